@@ -1,0 +1,1 @@
+"""Find out why your GPU is idle while you train."""

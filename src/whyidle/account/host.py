@@ -1,0 +1,73 @@
+"""What the host was doing at each moment."""
+
+import numpy as np
+
+from whyidle.account.track import Track
+from whyidle.model.cause import Cause
+from whyidle.model.columns import ABSENT, Mask
+from whyidle.model.timeline import MAIN_THREAD, DeviceKind, HostKind, Timeline
+
+# Getting from one operator to the next through the framework's own Python takes up to this
+# long. It is part of the cost of dispatch; only what exceeds it is the job's Python.
+CALL_ALLOWANCE_NS = 40_000
+
+RUNTIME_KINDS = (HostKind.RUNTIME, HostKind.LAUNCH, HostKind.GRAPH_LAUNCH, HostKind.COPY)
+
+
+def is_blocking(timeline: Timeline) -> Mask:
+    """The calls that wait for the device. Copies to or from pageable memory are among them."""
+    host, device = timeline.host, timeline.device
+    is_asynchronous = np.array(["Async" in name for name in timeline.names], dtype=bool)
+    is_pageable = np.array(["Pageable" in name for name in timeline.names], dtype=bool)
+    blocking = (host.kind == HostKind.SYNC) | (
+        (host.kind == HostKind.COPY) & ~is_asynchronous[host.name]
+    )
+    copies = (device.kind == DeviceKind.COPY) & is_pageable[device.name] & (device.launch != ABSENT)
+    blocking[device.launch[copies]] = True
+    return blocking
+
+
+def thread_track(timeline: Timeline, thread: int) -> Track:
+    """ABSENT where the thread was in no recorded call."""
+    own = timeline.host.thread == thread
+    host, track = timeline.host.take(own), Track.constant(ABSENT)
+    layers = [
+        (np.isin(host.kind, (HostKind.OPERATOR, *RUNTIME_KINDS)), Cause.DISPATCH),
+        (is_blocking(timeline)[own], Cause.SYNC),
+        (host.kind == HostKind.ALLOCATION, Cause.ALLOCATOR),
+        (host.kind == HostKind.INPUT, Cause.INPUT),
+        (host.kind == HostKind.COMPILE, Cause.COMPILE),
+    ]
+    for rows, cause in layers:
+        track = track.paint(host.start_ns[rows], host.end_ns[rows], cause)
+    return track
+
+
+def between_calls(timeline: Timeline, calls: Track) -> Track:
+    """Fills the time between recorded calls, where the trace shows enough to judge it."""
+    host = timeline.host
+    operators = host.kind == HostKind.OPERATOR
+    if not operators.any():
+        return calls.filled_from(Track.constant(Cause.UNEXPLAINED))
+    seen = np.array([host.start_ns.min(), host.end_ns.max()])
+    track = calls.filled_from(
+        Track.of(seen, np.array([Cause.PYTHON, Cause.UNEXPLAINED]), Cause.UNEXPLAINED)
+    )
+    resumes_ns = calls.edges_ns[1:][calls.values[1:] == ABSENT]
+    return track.paint(resumes_ns, resumes_ns + CALL_ALLOWANCE_NS, Cause.DISPATCH, (Cause.PYTHON,))
+
+
+def host_tracks(timeline: Timeline, launchers: list[int], known: Track) -> dict[int, Track]:
+    """For each launching thread: what held it up. `known` overrides, where it is not ABSENT.
+
+    Autograd's thread has nothing to do until the main thread gives it work, and the main thread
+    waits while autograd's runs, so each one's blanks are filled from the others.
+    """
+    threads = {thread: thread_track(timeline, thread) for thread in {MAIN_THREAD, *launchers}}
+    tracks = {}
+    for launcher in launchers:
+        calls = threads[launcher]
+        for other in sorted(threads.keys() - {launcher}):
+            calls = calls.filled_from(threads[other])
+        tracks[launcher] = known.filled_from(between_calls(timeline, calls))
+    return tracks

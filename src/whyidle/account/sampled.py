@@ -1,0 +1,89 @@
+"""Estimates, from stack samples, the time that no hook timed."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from whyidle.account.result import LineWeights
+from whyidle.account.steps import StepTimes, in_steps
+from whyidle.account.track import Track
+from whyidle.model.cause import Cause
+from whyidle.model.columns import Floats, Mask
+from whyidle.model.recording import Run
+
+FEWEST_CLOSE_SAMPLES = 30
+FEWEST_HITS = 3
+
+
+class Sampled:
+    """Ordinary steps and stalled ones are estimated apart: each group's length is known.
+
+    An `extent` says, for each sample, how far it counts as the thing asked about, from 0 to 1.
+    """
+
+    def __init__(self, run: Run, times: StepTimes) -> None:
+        self.samples = samples = run.samples
+        # A sample's weight reaches back from its time, and a call that holds the GIL delays it.
+        middle_ns = samples.at_ns - np.minimum(samples.weight_ns // 2, 200_000)
+        spans = run.spans.take(~np.isin(run.spans.cause, (Cause.INPUT, Cause.GC)))
+        in_span = Track.covering(spans.start_ns, spans.end_ns).at(middle_ns) == 1
+        steady = in_steps(run.steps, times.steady, middle_ns) & ~in_span
+        stalled = in_steps(run.steps, times.stalled, middle_ns)
+        self.in_loader = steady & (samples.timed == 1)
+        self._stalled = steady & (samples.timed == 0) & stalled
+        self._ordinary = steady & (samples.timed == 0) & ~stalled
+        self._close = self._ordinary & (samples.close == 1)
+        steps = int(times.steady.sum())
+        self._ordinary_ns = int(times.own_ns[times.steady & ~times.stalled].sum()) / steps
+        self._stalled_ns = int(times.own_ns[times.stalled].sum()) / steps
+
+    def _share(self, pool: Mask, extent: Floats, margins: float = 0) -> float:
+        """Less that many standard errors."""
+        weights = self.samples.weight_ns[pool].astype(np.float64)
+        if not weights.sum():
+            return 0
+        share = float((weights * extent[pool]).sum() / weights.sum())
+        count = weights.sum() ** 2 / (weights**2).sum()
+        return max(share - margins * math.sqrt(max(share * (1 - share), 1 / count) / count), 0)
+
+    def surely_ordinary_ns(self, extent: Floats) -> float:
+        """Per step, over the whole run. It sees drift that the first steps did not show."""
+        return self._ordinary_ns * self._share(self._ordinary & ~self._close, extent, margins=2)
+
+    def ordinary_ns(self, extent: Floats) -> float:
+        pool = self._close if self._close.sum() >= FEWEST_CLOSE_SAMPLES else self._ordinary
+        seen = extent[pool].sum() >= FEWEST_HITS
+        early_ns = self._ordinary_ns * self._share(pool, extent) if seen else 0
+        return max(early_ns, self.surely_ordinary_ns(extent))
+
+    def stalled_ns(self, extent: Floats, fewest_hits: int = 1) -> float:
+        if extent[self._stalled].sum() < fewest_hits:
+            return 0
+        return self._stalled_ns * self._share(self._stalled, extent)
+
+    def lines(self, extent: Floats) -> LineWeights:
+        """Nanoseconds per step, by stack."""
+        close = extent[self._close].sum() >= FEWEST_CLOSE_SAMPLES / 3
+        lines: Counter[int] = Counter()
+        for pool, amount_ns in (
+            (self._close if close else self._ordinary, self.ordinary_ns(extent)),
+            (self._stalled, self.stalled_ns(extent)),
+        ):
+            lines.update(self.spread(pool, extent, amount_ns))
+        return dict(lines)
+
+    def spread(self, pool: Mask, extent: Floats, amount_ns: float) -> LineWeights:
+        rows = pool & (extent > 0)
+        weights = self.samples.weight_ns[rows] * extent[rows]
+        if not amount_ns or not weights.sum():
+            return {}
+        stacks, group = np.unique(self.samples.stack[rows], return_inverse=True)
+        totals = np.bincount(group, weights) * amount_ns / weights.sum()
+        return dict(zip(stacks.tolist(), totals.tolist(), strict=True))
+
+    def loader_lines(self, amount_ns: float) -> LineWeights:
+        close = self.in_loader & (self.samples.close == 1)
+        few_sparse = (self.in_loader & ~close).sum() < min(FEWEST_CLOSE_SAMPLES, close.sum())
+        everything = np.ones(len(self.samples))
+        return self.spread(close if few_sparse else self.in_loader, everything, amount_ns)

@@ -1,0 +1,102 @@
+"""Sorts a live run's steps into warm-up, steady and stalled, and times them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.model.cause import Cause
+from whyidle.model.columns import ABSENT, Ints, Mask
+from whyidle.model.recording import Phase, Run, Spans, Steps
+from whyidle.model.report import Throughput
+
+WARM_UP_STEPS = 3
+LONGEST_WARM_UP_STEPS = 10
+# Fewer compiles than this are the model meeting its few shapes: late warm-up, not a fault.
+FEWEST_RECOMPILES = 3
+FEWEST_CLEAN_STEPS = 5
+STALL_MARGIN_NS = 2_000_000
+SPAN_CAUSES = (Cause.CHECKPOINT, Cause.EVALUATION, Cause.COMPILE, Cause.ALLOCATOR)
+
+
+@dataclass
+class StepTimes:
+    total_ns: Ints
+    hooked_ns: dict[Cause, Ints]
+    own_ns: Ints  # What no hook timed.
+    warm_up: Mask
+    steady: Mask
+    stalled: Mask  # Steady, but with far more time of its own than most.
+
+
+def step_at(steps: Steps, times_ns: Ints) -> Ints:
+    """Which step each time falls in, or ABSENT."""
+    index = np.minimum(np.searchsorted(steps.end_ns, times_ns), len(steps) - 1)
+    inside = (steps.start_ns[index] <= times_ns) & (times_ns <= steps.end_ns[index])
+    return np.where(inside, index, ABSENT)
+
+
+def in_steps(steps: Steps, chosen: Mask, times_ns: Ints) -> Mask:
+    return np.append(chosen, False)[step_at(steps, times_ns)]
+
+
+def per_step_ns(steps: Steps, spans: Spans) -> Ints:
+    totals = np.zeros(len(steps) + 1, dtype=np.int64)
+    np.add.at(totals, step_at(steps, spans.end_ns), spans.own_ns)
+    return totals[:-1]
+
+
+def step_times(run: Run) -> StepTimes:
+    steps = run.steps
+    total_ns = steps.end_ns - steps.start_ns
+    hooked_ns = {Cause.INPUT: steps.input_ns, Cause.GC: steps.gc_ns}
+    for cause in SPAN_CAUSES:
+        hooked_ns[cause] = per_step_ns(steps, run.spans.take(run.spans.cause == cause))
+    own_ns = np.maximum(total_ns - sum(hooked_ns.values()), 0)
+
+    timed = steps.phase != Phase.PARTIAL
+    first = max(min(WARM_UP_STEPS, int(timed.sum()) // 2), 1)
+    usual_ns = np.median(own_ns[timed][first:]) if timed[first:].any() else 0
+    while first < min(LONGEST_WARM_UP_STEPS, len(steps) // 2) and own_ns[first] > 2 * usual_ns:
+        first += 1
+    warm_up = np.arange(len(steps)) < first
+    compiles = (hooked_ns[Cause.COMPILE] > 0) & ~warm_up
+    if compiles.sum() < FEWEST_RECOMPILES:
+        warm_up |= compiles
+
+    steady = (steps.phase == Phase.PLAIN) & ~warm_up
+    if steady.sum() < FEWEST_CLEAN_STEPS:
+        # Never the first step after the window, which may hold the export.
+        steady[1:] |= (steps.phase[1:] == Phase.RECOVERING) & (steps.phase[:-1] == Phase.RECOVERING)
+        steady &= ~warm_up
+    usual_ns = np.median(own_ns[steady]) if steady.any() else 0
+    stalled = steady & (own_ns > 2 * usual_ns + STALL_MARGIN_NS)
+    return StepTimes(total_ns, hooked_ns, own_ns, warm_up, steady, stalled)
+
+
+def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
+    result = Throughput(steps=len(steps), startup_s=(int(steps.end_ns[0]) - launched_ns) / 1e9)
+    seconds = int(times.total_ns[times.steady].sum()) / 1e9
+    if seconds > 0:
+
+        def rate(counts: Ints) -> float | None:
+            return int(np.maximum(counts[times.steady], 0).sum()) / seconds or None
+
+        result.steady_steps = int(times.steady.sum())
+        result.step_ms = 1e3 * seconds / result.steady_steps
+        result.samples_per_s, result.tokens_per_s = rate(steps.samples), rate(steps.tokens)
+        result.warmup_s = int(times.total_ns[1:][times.warm_up[1:]].sum()) / 1e9
+    return result
+
+
+def slowdown_after_window(steps: Steps, times: StepTimes) -> float | None:
+    """How much slower steps stayed, if nearly all later ones are slower than the earlier ones."""
+    opened = np.flatnonzero(steps.phase == Phase.TRACED)
+    if not len(opened):
+        return None
+    earlier = np.arange(len(steps)) < opened[0]
+    before, after = times.own_ns[times.steady & earlier], times.own_ns[times.steady & ~earlier]
+    if min(len(before), len(after)) < FEWEST_CLEAN_STEPS:
+        return None
+    ratio = float(np.median(after) / max(np.median(before), 1))
+    clear = np.quantile(after, 0.1) > np.quantile(before, 0.9)
+    return ratio - 1 if clear and ratio > 1.1 else None

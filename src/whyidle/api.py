@@ -1,0 +1,78 @@
+"""Composes the stages: collect or read, account, judge."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from whyidle import readers
+from whyidle.account import accounts_of
+from whyidle.collect.launcher import run_job
+from whyidle.collect.progress import Progress
+from whyidle.model.recording import Job, Recording
+from whyidle.model.report import Report
+from whyidle.readers import live
+from whyidle.rules.verdict import judge
+
+# A job that has trained this long, and past its window, is told its verdict so far.
+EARLY_VERDICT_S = 10.0
+STEPS_WITHOUT_WINDOW = 40
+FIRST_PROGRESS_S = 5.0
+
+
+def diagnose(recording: Recording) -> Report:
+    return judge(recording, accounts_of(recording))
+
+
+def explain(paths: Sequence[Path]) -> Report:
+    return diagnose(readers.read(paths))
+
+
+def record(
+    command: Sequence[str],
+    step_limit: int | None,
+    light: bool,
+    say: Callable[[str], None],
+    show_early: Callable[[Report], None],
+    on_exit: Callable[[int], None],
+) -> Recording:
+    with tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        job = run_job(command, folder, step_limit, light, _Commentary(folder, say, show_early))
+        on_exit(job.exit_code or 0)
+        return live.read(folder, job)
+
+
+class _Commentary:
+    """A few lines, at growing intervals: the terminal belongs to the job."""
+
+    def __init__(
+        self, folder: Path, say: Callable[[str], None], show_early: Callable[[Report], None]
+    ) -> None:
+        self._folder = folder
+        self._say = say
+        self._show_early = show_early
+        self._started_s = time.monotonic()
+        self._first_step_s: float | None = None
+        self._next_line_s = FIRST_PROGRESS_S
+        self._judged = False
+
+    def __call__(self, progress: Progress, job_so_far: Callable[[], Job]) -> None:
+        elapsed_s = time.monotonic() - self._started_s
+        if progress.steps and self._first_step_s is None:
+            self._first_step_s = elapsed_s
+            self._next_line_s = elapsed_s + FIRST_PROGRESS_S
+            self._say(f"training began after {elapsed_s:.1f} s")
+        elif elapsed_s >= self._next_line_s:
+            self._next_line_s = 3 * elapsed_s
+            seen = f"{progress.steps:,} steps" if progress.steps else "no training step yet"
+            self._say(f"{seen} after {elapsed_s:.0f} s")
+        if self._judged or self._first_step_s is None or progress.any_stopped:
+            return
+        enough_steps = progress.steps > (progress.steps_at_window_end or STEPS_WITHOUT_WINDOW) + 2
+        if enough_steps and elapsed_s - self._first_step_s >= EARLY_VERDICT_S:
+            self._judged = True
+            try:
+                self._show_early(diagnose(live.read(self._folder, job_so_far())))
+            except Exception as error:  # Whatever is wrong with us, the job must go on.
+                self._say(f"no early verdict: {error!r}")

@@ -1,0 +1,33 @@
+"""The command line. Each command imports what it needs when it runs, so that --help is quick."""
+
+import sys
+
+import typer
+
+from whyidle.cli import demo, explain, rules, run
+from whyidle.model.errors import InputError
+
+app = typer.Typer(
+    help="Find out why your GPU is idle while you train, with no change to the training code.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(explain.explain)
+app.command()(rules.rules)
+app.command()(demo.demo)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="whyidle")
+    except InputError as error:
+        from whyidle.cli.output import say
+
+        say(str(error))
+        sys.exit(2)

@@ -1,0 +1,83 @@
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from whyidle.cli import output
+from whyidle.model.errors import InputError
+
+if TYPE_CHECKING:
+    from whyidle.model.report import Report
+
+
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The job, as you run it.")
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="End the job after N steps, before it saves."),
+    ] = None,
+    light: Annotated[bool, typer.Option("--light", help="Open no profiler window.")] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the recording in this folder.")
+    ] = None,
+    outputs: output.Outputs = None,
+) -> None:
+    """Run a training command, unmodified, and say where its time goes."""
+    if not command:
+        raise InputError("Give the command to run, such as: whyidle run -- python train.py")
+    raise typer.Exit(watch(command, steps, light, save, outputs or [], on_stderr=True))
+
+
+def watch(
+    command: list[str],
+    steps: int | None,
+    light: bool,
+    save: Path | None,
+    outputs: list[Path],
+    on_stderr: bool,
+) -> int:
+    """Run, report, and give the job's exit code, whatever goes wrong after it has ended."""
+    from whyidle import api
+    from whyidle.model import storage
+
+    if save is not None:
+        _prepare(save)
+    output.check_outputs(outputs)
+    exit_codes: list[int] = []
+    try:
+        recording = api.record(command, steps, light, output.say, _show_early, exit_codes.append)
+        if save is not None:
+            try:
+                output.say(f"saved {storage.save(recording, save)}")
+            except OSError as error:
+                output.say(f"Cannot save in {save}: {error.strerror}.")
+        report = api.diagnose(recording)
+        with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.
+            print(file=sys.stderr)
+            if report.exit_code:
+                output.say(f"the job ended with exit code {report.exit_code}; until then:")
+            output.show(report, on_stderr)
+        output.write(report, outputs)
+    except Exception as error:
+        if not exit_codes:
+            raise
+        output.say(str(error) if isinstance(error, InputError) else f"no report: {error!r}")
+    return exit_codes[0]
+
+
+def _prepare(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot save in {folder}: choose a folder that you may write.")
+
+
+def _show_early(report: "Report") -> None:
+    output.say("the verdict so far; the job goes on")
+    with contextlib.suppress(SystemExit):
+        output.show(report, on_stderr=True)

@@ -1,0 +1,1 @@
+"""Runs outside the job: starts it, and samples it."""

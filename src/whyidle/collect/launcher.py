@@ -1,0 +1,143 @@
+"""Starts the user's command with the probe on its path, and otherwise leaves it alone."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from whyidle.collect.host import HostSampler, process_tree, usable_cores
+from whyidle.collect.progress import Progress
+from whyidle.model.errors import InputError
+from whyidle.model.recording import Job
+
+BOOT_FOLDER = Path(__file__).parents[1] / "probe" / "boot"
+POLL_S = 0.2
+SLOWEST_POLL_S = 2.0
+# After one rank has reached --steps, the others get this long to reach it too.
+RANK_PATIENCE_S = 10.0
+
+_SECRET_FLAG = re.compile(r"--?[\w.-]*(token|key|secret|password)", re.IGNORECASE)
+_SECRET_VALUE = re.compile(
+    r"((?:\b[A-Z_][A-Z0-9_]*=)|(?i:(?:token|key|secret|password)[= ]))\S+",
+)
+
+
+def run_job(
+    command: Sequence[str],
+    folder: Path,
+    step_limit: int | None,
+    light: bool,
+    on_progress: Callable[[Progress, Callable[[], Job]], None],
+) -> Job:
+    """Run until the job ends. The probe writes its journals in `folder`."""
+    started_ns, cores = time.monotonic_ns(), usable_cores()
+    children: list[subprocess.Popen[bytes]] = []
+    with _passing_signals_to(children):
+        child = _start(command, _environment(folder, step_limit, light))
+        children.append(child)
+        sampler, progress = HostSampler(child.pid), Progress(folder)
+
+        def job_so_far(exit_code: int | None = None) -> Job:
+            return Job(_without_secrets(command), started_ns, cores, sampler.samples(), exit_code)
+
+        stop_by = float("inf")
+        while True:
+            elapsed_s = (time.monotonic_ns() - started_ns) / 1e9
+            poll_s = POLL_S if step_limit else min(max(POLL_S, elapsed_s / 100), SLOWEST_POLL_S)
+            if (status := _wait(child, poll_s)) is not None:
+                return job_so_far(128 - status if status < 0 else status)
+            # Our own trouble, such as a vanished folder or a closed terminal, must not end the job.
+            with contextlib.suppress(OSError):
+                sampler.sample()
+                progress.update()
+                on_progress(progress, job_so_far)
+            if progress.any_stopped:
+                stop_by = min(stop_by, elapsed_s + RANK_PATIENCE_S)
+                if progress.all_stopped or elapsed_s >= stop_by:
+                    _kill_tree(child)
+                    return job_so_far(0)
+
+
+def _wait(child: "subprocess.Popen[bytes]", seconds: float) -> int | None:
+    try:
+        return child.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+
+
+def _environment(folder: Path, step_limit: int | None, light: bool) -> dict[str, str]:
+    path = [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "WHYIDLE_JOURNAL": str(folder),
+        "WHYIDLE_STEPS": str(step_limit or ""),
+        "WHYIDLE_LIGHT": "1" if light else "",
+    }
+
+
+def _start(command: Sequence[str], environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        name = command[0]
+        if name.endswith(".py"):
+            remedy = f"Name the interpreter: whyidle run -- python {name}"
+        elif re.match(r"\w+=", name):
+            remedy = (
+                f"Set variables before whyidle: {name.partition('=')[0]}=... whyidle run -- ..."
+            )
+        elif " " in name:
+            remedy = "Give the command after -- without quotes around it."
+        else:
+            remedy = "Check that it runs by itself in this shell."
+        raise InputError(f"Cannot run {name!r}: {error.strerror}. {remedy}") from error
+
+
+@contextlib.contextmanager
+def _passing_signals_to(children: list["subprocess.Popen[bytes]"]) -> Iterator[None]:
+    def forward(number: int, _frame: object) -> None:
+        for child in children:
+            child.send_signal(number)
+
+    def outlive(_number: int, _frame: object) -> None:
+        """The terminal sends these to the job too. SIG_IGN would be inherited."""
+
+    handlers = dict.fromkeys(
+        (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2), forward
+    )
+    handlers |= dict.fromkeys((signal.SIGINT, signal.SIGQUIT), outlive)  # type: ignore[arg-type]
+    # What nohup or a shell has set to be ignored must stay ignored in the job.
+    before = {
+        number: signal.signal(number, handler)
+        for number, handler in handlers.items()
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _kill_tree(child: "subprocess.Popen[bytes]") -> None:
+    for process in process_tree(child.pid):
+        with contextlib.suppress(psutil.Error):
+            # multiprocessing's tracker frees shared memory, and exits once the others have.
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+    child.kill()
+    child.wait()
+
+
+def _without_secrets(command: Sequence[str]) -> list[str]:
+    """A recording gets shared, and a command may set variables or pass keys."""
+    return [
+        "..." if _SECRET_FLAG.fullmatch(previous) else _SECRET_VALUE.sub(r"\1...", argument)
+        for previous, argument in zip(["", *command], command, strict=False)
+    ]

@@ -1,0 +1,1 @@
+"""Plain data, and saving and loading it."""

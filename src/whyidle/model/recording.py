@@ -1,0 +1,132 @@
+"""Everything that was observed, before any judgement. Live jobs and files both become this."""
+
+from enum import IntEnum
+
+import msgspec
+
+from whyidle.model.columns import ABSENT, Ints, Table
+from whyidle.model.stacks import Stacks
+from whyidle.model.timeline import Timeline
+
+
+class Phase(IntEnum):
+    """How far the probe disturbed a step."""
+
+    PLAIN = 0
+    TRACED = 1
+    PROFILED = 2
+    RECOVERING = 3
+    PARTIAL = 4  # Counted, but its end was not seen.
+
+
+class Steps(Table):
+    start_ns: Ints
+    end_ns: Ints
+    phase: Ints
+    samples: Ints  # This and the next two are ABSENT where they could not be counted.
+    tokens: Ints
+    positions: Ints  # Tokens with their padding.
+    backward_passes: Ints
+    input_ns: Ints
+    gc_ns: Ints
+
+
+class Spans(Table):
+    """Stretches that a hook timed."""
+
+    cause: Ints
+    start_ns: Ints
+    end_ns: Ints
+    own_ns: Ints  # Without the spans inside it.
+    stack: Ints
+
+
+class Samples(Table):
+    at_ns: Ints
+    weight_ns: Ints  # The time that this sample stands for.
+    cpu_ns: Ints  # How much of that the thread ran, or ABSENT.
+    stack: Ints
+    timed: Ints  # 1 if a hook was timing the thread; in a worker, if it was building a batch.
+    close: Ints  # 1 if taken often enough, and fairly enough, to see short stretches of Python.
+
+
+class HostSamples(Table):
+    """Running totals over the job's own process tree."""
+
+    at_ns: Ints
+    cpu_ns: Ints
+    runnable_ns: Ints  # Time that its threads were ready to run and had no core.
+    active_threads: Ints  # Those that ran since the last sample.
+    in_disk_wait: Ints  # Processes that were blocked on a disk at that moment.
+
+
+class Loader(msgspec.Struct):
+    workers: int
+    persistent: bool
+    streams: bool
+    workers_settable: bool
+    built_at: int
+    used_at: int
+
+
+class Settings(msgspec.Struct):
+    framework: str | None = None
+    device: str | None = None
+    device_name: str | None = None
+    threads: int | None = None
+    threads_at: int = ABSENT
+    anomaly_detection: bool = False
+    anomaly_detection_at: int = ABSENT
+    launch_blocking: bool = False
+    data_parallel_gpus: int = 0
+    data_parallel_at: int = ABSENT
+    allocator_retries: int | None = None
+    reserved_bytes: int | None = None
+    memory_bytes: int | None = None
+
+
+class Reading(msgspec.Struct):
+    at_ns: int
+    settings: Settings
+
+
+class Run(msgspec.Struct):
+    """What the always-on hooks saw of one training process."""
+
+    steps: Steps
+    spans: Spans
+    restarts: Spans  # The part of the input time that went on starting and ending workers' epochs.
+    samples: Samples
+    worker_samples: Samples  # Of loader workers, and of threads that the training thread awaited.
+    worker_batch_ns: int | None  # The median time in which a worker builds a batch.
+    loaders: list[Loader]
+    readings: list[Reading]
+    training_stacks: list[int]  # Where the model and the backward pass are called.
+    feeding_stacks: list[int]  # Lines whose results are passed to the model.
+
+    @property
+    def settings(self) -> Settings:
+        return self.readings[-1].settings if self.readings else Settings()
+
+
+class Process(msgspec.Struct):
+    rank: int
+    timeline: Timeline | None = None
+    run: Run | None = None
+
+
+class Job(msgspec.Struct):
+    command: list[str]
+    started_ns: int
+    usable_cores: float
+    host: HostSamples
+    exit_code: int | None = None
+
+
+class Recording(msgspec.Struct):
+    stacks: Stacks
+    processes: list[Process]
+    job: Job | None = None
+    notes: list[str] = []
+    # Why nothing can be said, if that is known before analysis.
+    obstacle: str | None = None

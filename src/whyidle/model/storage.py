@@ -1,0 +1,60 @@
+"""A saved recording: a zip of `recording.json` and one `.npy` file per column."""
+
+import io
+import secrets
+import time
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from whyidle.model.errors import InputError
+from whyidle.model.recording import Recording
+
+FORMAT_VERSION = 1
+SUFFIX = ".whyidle"
+MANIFEST = "recording.json"
+
+
+class _Manifest(msgspec.Struct):
+    format_version: int
+    recording: msgspec.Raw
+
+
+def save(recording: Recording, folder: Path) -> Path:
+    """Write a new file in the folder. Nothing that is there already is touched."""
+    path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}{SUFFIX}"
+    with zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+
+        def store_column(column: Any) -> str:
+            name = f"{len(archive.filelist)}.npy"
+            with archive.open(name, "w", force_zip64=True) as member:
+                np.save(member, column, allow_pickle=False)
+            return name
+
+        body = msgspec.Raw(msgspec.json.encode(recording, enc_hook=store_column))
+        archive.writestr(MANIFEST, msgspec.json.encode(_Manifest(FORMAT_VERSION, body)))
+    return path
+
+
+def load(content: bytes) -> Recording:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if MANIFEST not in archive.namelist():
+                raise InputError("is a zip file, but not a whyidle recording. Unpack it first.")
+            manifest = msgspec.json.decode(archive.read(MANIFEST), type=_Manifest)
+            if manifest.format_version > FORMAT_VERSION:
+                raise InputError(
+                    f"is in format {manifest.format_version}, and this whyidle reads up to "
+                    f"{FORMAT_VERSION}. Upgrade whyidle."
+                )
+
+            def read_column(_type: type, name: Any) -> Any:
+                return np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+
+            return msgspec.json.decode(manifest.recording, type=Recording, dec_hook=read_column)
+    except (zipfile.BadZipFile, zlib.error, msgspec.DecodeError, KeyError, EOFError) as error:
+        raise InputError(f"is a cut or damaged recording ({error}). Copy it again.") from error

@@ -1,0 +1,48 @@
+"""Call back once a module has been imported."""
+
+import sys
+
+TYPE_CHECKING = False  # Importing typing would slow the start of every Python in the job.
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+
+def after_import(name: str, callback: "Callable[[Any], None]") -> None:
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Finder(name, callback))
+
+
+class _Finder:
+    def __init__(self, name: str, callback: "Callable[[Any], None]") -> None:
+        self.name = name
+        self.callback = callback
+        self.armed = True
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name != self.name or not self.armed:
+            return None
+        import importlib.util
+
+        self.armed = False
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            # A search is not an import: only running the module disarms this finder.
+            self.armed = True
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: "Any") -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: "Any") -> None:
+            execute(module)
+            if self.armed and module.__name__ == self.name:
+                self.armed = False
+                vars(loader).pop("exec_module", None)
+                self.callback(module)
+
+        loader.exec_module = exec_module

@@ -1,0 +1,45 @@
+"""The hooks for PyTorch, put together."""
+
+import atexit
+import gc
+import os
+from typing import Any
+
+import torch
+
+from ..hooks import Hooks
+from ..imports import after_import
+from ..journal import Journal
+from ..watch import Watch
+from . import compiler
+from .loop import Loop
+
+
+def install(journal: Journal) -> None:
+    torch_folder = os.path.dirname(torch.__file__)
+    # A line inside NumPy's wrappers tells the user as little as one inside torch's.
+    folders = (torch_folder + os.sep, os.path.join(os.path.dirname(torch_folder), "numpy", ""))
+    watch = Watch(journal, folders)
+    hooks = Hooks(watch, getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False))
+    loop = Loop(watch, hooks)
+    for part in (loop.updates, loop.loaders, loop.window, loop.settings):
+        hooks.attempt(type(part).__name__.lower(), part.install)
+
+    hooks.time("checkpoint", torch, "save")
+    torch.serialization.save = torch.save  # pickle finds a function by its home module.
+    hooks.time("allocator", torch.cuda, "empty_cache")
+    torch.cuda.memory.empty_cache = torch.cuda.empty_cache
+    gc.callbacks.append(watch.on_collection)
+
+    def watch_compiler(_module: Any) -> None:
+        hooks.attempt("compile", compiler.install, watch, hooks, loop.forwards)
+
+    after_import("torch._dynamo", watch_compiler)
+    atexit.register(hooks.attempt, "exit", loop.finish)
+    if hasattr(os, "register_at_fork"):
+        # Python 3.12 warns of a fork that finds a second thread. The next step restarts it.
+        os.register_at_fork(
+            before=lambda: watch.sampler.stop(),
+            after_in_child=lambda: hooks.attempt("fork", loop.restart_in_child),
+        )
+    open(os.path.join(journal.folder, "framework-torch"), "a").close()

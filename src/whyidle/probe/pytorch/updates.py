@@ -1,0 +1,177 @@
+"""Finds the step boundaries: one per update of the weights, however it is written."""
+
+import weakref
+from collections import deque
+from typing import Any, Callable, Dict, Optional, Tuple
+
+import torch
+
+from ..clock import now_ns
+from ..hooks import RAISED, Args, Hooks
+from ..watch import Watch
+
+MOST_OPTIMIZERS = 4096
+MOST_GRAPH_NODES = 2000
+
+
+class Updates:
+    def __init__(
+        self,
+        watch: Watch,
+        hooks: Hooks,
+        before_backward: Callable[[], None],
+        after_backward: Callable[[], None],
+        after_update: Callable[[Optional[int], bool], None],
+    ) -> None:
+        self._watch = watch
+        self._hooks = hooks
+        self._on_backward = before_backward
+        self._on_backward_done = after_backward
+        self._on_update = after_update
+        self._optimizer_built = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.in_backward = False
+        self._in_optimizer = False
+        self._lead: Optional[int] = None
+        # For each other optimizer: the step at which it last ran, and when, if only once so far.
+        self._others: Dict[int, Tuple[int, Optional[int]]] = {}
+        self._weight: Callable[[], Any] = lambda: None
+        self._fingerprint: Any = None
+        self._changes_are_visible = False
+
+    def install(self) -> None:
+        # The engine's entry serves backward() and grad() alike, and TorchScript, which knows
+        # those two by identity, never sees it.
+        if hasattr(torch.autograd, "_engine_run_backward"):
+            owner, name = torch.autograd, "_engine_run_backward"
+        else:
+            owner, name = torch.Tensor, "backward"  # type: ignore[assignment]
+        self._hooks.patch("backward", owner, name, self._before_backward, self._after_backward)
+
+        # Optimizer hooks run inside a profiler range, where the window may not open or close.
+        optimizer: Any = torch.optim.Optimizer
+        add_range = getattr(optimizer, "profile_hook_step", None)
+        if add_range is None:
+            return  # Before torch 2.0, updates are found as hand-written ones are.
+
+        def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
+            self._optimizer_built = True
+            return self._hooks.wrap("optimizer", add_range(step), self._before, self._after)
+
+        optimizer.profile_hook_step = staticmethod(profile_hook_step)
+
+    def weight(self) -> Any:
+        """One of the tensors being trained, if any is known."""
+        return self._weight()
+
+    def _before(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
+        if self._in_optimizer:
+            return None  # A wrapper's inner optimizer, or a call of super().step().
+        if not self.in_backward and not self._watch.is_training_thread():
+            self._watch.adopt_thread()
+        self._in_optimizer = True
+        return args[0]
+
+    def _after(self, optimizer: Any, result: Any) -> None:
+        self._in_optimizer = False
+        if result is RAISED:
+            return
+        end_ns = now_ns()
+        # Named by its weights, an optimizer that is built anew stays the same one.
+        groups = optimizer.param_groups
+        weight = groups[0]["params"][0] if groups and groups[0]["params"] else None
+        key = id(weight)
+        if key != self._lead:
+            if self._lead is None:
+                self._watch.steps = 0  # Anything inferred so far was part of this first step.
+            elif not self._takes_the_lead(key, end_ns):
+                self._on_update(None, False)
+                return
+            self._lead = key
+            if weight is not None:
+                self._weight = weakref.ref(weight)
+        self._on_update(end_ns, False)
+
+    def _takes_the_lead(self, key: int, end_ns: int) -> bool:
+        """An optimizer that runs twice while the leading one rests now marks the steps."""
+        earlier = self._others.get(key)
+        if earlier is None or earlier[0] != self._watch.steps:
+            if len(self._others) > MOST_OPTIMIZERS:
+                self._others.clear()
+            self._others[key] = (self._watch.steps, None if earlier else end_ns)
+            return False
+        if earlier[1] is not None:
+            self._on_update(earlier[1], False)  # Its first update was a step of its own after all.
+        return True
+
+    def _before_backward(self, args: Args, kwargs: Dict[str, Any]) -> Any:
+        if self.in_backward or self._watch.depth:
+            return None
+        if not self._watch.is_training_thread():
+            self._watch.adopt_thread()
+        accumulates = kwargs.get("accumulate_grad", True)
+        # Beside an optimizer, grad() computes penalties or attacks, and updates nothing.
+        infers = self._lead is None and (accumulates or not self._optimizer_built)
+        self._on_backward()
+        if infers and self._weights_changed():
+            self._on_update(now_ns(), True)
+        if infers and self._weight() is None:
+            weight = _nearest_weight(args[0])
+            if weight is not None:
+                self._weight = weakref.ref(weight)
+        self.in_backward = True
+        return infers
+
+    def _after_backward(self, infers: bool, result: Any) -> None:
+        self.in_backward = False
+        if infers and result is not RAISED and self._weight() is not None:
+            self._fingerprint = _fingerprint(self._weight())
+        self._on_backward_done()
+
+    def _weights_changed(self) -> bool:
+        before, self._fingerprint = self._fingerprint, None
+        if before is None:
+            return False
+        weight = self._weight()
+        if weight is None:
+            return True
+        if _fingerprint(weight) != before:
+            self._changes_are_visible = True
+            return True
+        if not self._changes_are_visible and self._watch.backward_passes > 256:
+            self._weight = lambda: None  # This tensor is not being trained. Pick again.
+        # On a GPU an update through `.data` leaves no sign that can be read without a sync.
+        return weight.is_cuda and not (self._changes_are_visible or self._optimizer_built)
+
+    def has_uncounted_update(self) -> bool:
+        return self._lead is None and self._weights_changed()
+
+
+def _nearest_weight(outputs: Any) -> Any:
+    """A trained tensor close to the loss: such a one gets a gradient on every step."""
+    loss = outputs[0] if isinstance(outputs, (tuple, list)) else outputs
+    nodes = deque([getattr(loss, "grad_fn", None)])
+    leaves = []
+    for _ in range(MOST_GRAPH_NODES):
+        if not nodes or len(leaves) >= 4:
+            break
+        node = nodes.popleft()
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif node is not None:
+            nodes.extend(following for following, _ in node.next_functions)
+    parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+    return min(parameters or leaves, key=lambda leaf: int(leaf.numel()), default=None)
+
+
+def _fingerprint(weight: Any) -> Tuple[Any, ...]:
+    if weight.is_cuda:
+        gradient = weight.grad
+        return weight._version, None if gradient is None else gradient._version
+    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or weight.device.type != "cpu":
+        return (weight._version,)
+    # An update through `.data` does not raise the version, so compare some values as well.
+    values = weight.detach().reshape(-1)
+    return weight._version, repr(values[:: max(values.numel() // 8, 1)].tolist())

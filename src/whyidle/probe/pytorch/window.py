@@ -1,0 +1,195 @@
+"""The one short stretch of torch's profiler: first with lines traced, then alone."""
+
+import os
+import threading
+import warnings
+from typing import Any, Callable, Dict
+
+import torch
+
+from ..clock import now_ns, unix_offset_ns
+from ..hooks import Args, Hooks
+from ..watch import PLAIN, PROFILED, RECOVERING, TRACED, WARM_UP_STEPS, Watch
+
+EARLIEST_STEP = 10
+LATEST_STEP = 16
+TRACED_STEPS = 2
+PROFILED_STEPS = 5
+# Each part of the window ends early once it has taken this long.
+PART_BUDGET_NS = 500000000
+HANDOVER_PATIENCE_S = 10.0
+
+
+class Window:
+    def __init__(
+        self, watch: Watch, hooks: Hooks, step_limit: int, uses_gpu: Callable[[], bool]
+    ) -> None:
+        self._watch = watch
+        self._hooks = hooks
+        self._uses_gpu = uses_gpu
+        self._step_limit = step_limit
+        self.busy = not os.environ.get("WHYIDLE_LIGHT")  # Whether steps still concern it.
+        self.wanted_elsewhere = False
+        # Kept for good: a range that began under it may end under the job's own profiler.
+        self._profiler: Any = None
+        self._open = False
+        self._closed = threading.Event()
+        self._lock = threading.RLock()
+        self._thread = 0
+        self._thread_end = threading.local()
+        self._steps_left = 0
+        self._part_start_ns = 0
+        self._queue_depth = 0
+
+    def install(self) -> None:
+        profiler = torch.autograd.profiler
+        for owner, name in (
+            (profiler.profile, "_prepare_trace"),
+            (profiler.emit_nvtx, "__enter__"),
+            (getattr(profiler, "emit_itt", None), "__enter__"),
+            (torch.autograd.profiler_legacy.profile, "__enter__"),
+        ):
+            if owner is not None:
+                self._hooks.patch("window", owner, name, self._yield_to_job)
+
+    def _yield_to_job(self, args: Args, _kwargs: Dict[str, Any]) -> None:
+        """Two profilers at once crash the process, and a warming-up one cannot be detected."""
+        if args[0] is self._profiler:
+            return
+        with self._lock:
+            if self.busy and self._profiler is None:
+                self._give_up("the job runs a profiler of its own; explain that one's trace")
+            self.wanted_elsewhere = self._open
+        if self._open and threading.get_ident() != self._thread:
+            self._closed.wait(HANDOVER_PATIENCE_S + 2 * self._watch.typical_step_ns() / 1e9)
+        self.close()
+
+    def _give_up(self, reason: str) -> None:
+        self.busy = False
+        self._watch.journal.note("No profiler window was opened: %s." % reason)
+
+    def advance(self, loaders: Any) -> None:
+        """Called between steps, outside every range that torch itself opens."""
+        watch = self._watch
+        self._steps_left -= 1
+        if self._profiler is None:
+            if self._is_time_to_open(loaders.training):
+                with self._lock:
+                    if self.busy:
+                        self._start(loaders.training)
+        elif not self._open:
+            if self._steps_left <= 0:
+                watch.phase = PLAIN
+                self.busy = False
+        elif self.wanted_elsewhere:
+            self.close()
+        elif self._steps_left <= 0 or now_ns() - self._part_start_ns > self._budget_ns():
+            if watch.phase == TRACED:
+                watch.tracer.stop()
+                self._begin_part(PROFILED, PROFILED_STEPS)
+            else:
+                self.close()
+
+    def _budget_ns(self) -> float:
+        if self._watch.phase == TRACED:
+            return PART_BUDGET_NS / 2
+        return max(PART_BUDGET_NS, 2.5 * self._watch.typical_step_ns())
+
+    def _is_time_to_open(self, loader: Any) -> bool:
+        watch = self._watch
+        earliest, latest = EARLIEST_STEP, LATEST_STEP
+        if 0 < self._step_limit < 30:
+            earliest = latest = max(WARM_UP_STEPS + 1, min(earliest, self._step_limit // 2))
+        if watch.steps < earliest:
+            return False
+        if self._uses_gpu() and torch.cuda.is_current_stream_capturing():
+            return False
+        # New workers close the window, so let it begin where their epoch does.
+        if loader is not None and loader.workers and not loader.persistent and loader.epoch_batches:
+            left = loader.epoch_batches - loader.position
+            cut_short = left < min(TRACED_STEPS + PROFILED_STEPS, loader.epoch_batches - 2)
+            if cut_short and watch.steps < 2 * LATEST_STEP:
+                return False
+        steady = watch.recent_step_ns[-1] < 2 * watch.typical_step_ns()
+        return steady or watch.steps >= latest
+
+    def _start(self, loader: Any) -> None:
+        watch = self._watch
+        if torch.autograd._profiler_enabled():
+            return self._give_up("another profiler was running")
+        if threading.current_thread().daemon:
+            return self._give_up("training runs on a daemon thread, which may end without warning")
+        options: Dict[str, Any] = {"use_kineto": True, "record_shapes": True}
+        if self._uses_gpu():
+            modern = torch.__version__ >= (2, 4)  # type: ignore[operator]
+            options.update({"use_device": "cuda"} if modern else {"use_cuda": True})
+        watch.sampler.stop()
+        quiet = "KINETO_LOG_LEVEL" not in os.environ
+        if quiet:
+            os.environ["KINETO_LOG_LEVEL"] = "6"
+        try:
+            self._profiler = torch.autograd.profiler.profile(**options)
+            self._profiler.__enter__()
+        finally:
+            if quiet:
+                del os.environ["KINETO_LOG_LEVEL"]
+        self._open = True
+        self._thread = threading.get_ident()
+        if threading.current_thread() is not threading.main_thread():
+            self._thread_end.closer = _AtThreadEnd(self.close)
+        self._queue_depth = loader.queue_depth if loader else 0
+        short_epochs = loader and loader.workers and 0 < (loader.epoch_batches or 0) < 6
+        short = short_epochs or 0 < self._step_limit < 16
+        watch.journal.write("window", "open", unix_offset_ns())
+        self._begin_part(TRACED, 1 if short else TRACED_STEPS)
+        if not watch.tracer.start(2 * PART_BUDGET_NS + 4 * watch.typical_step_ns()):
+            watch.journal.note("Lines were not traced: a debugger or coverage tool is tracing.")
+        return None
+
+    def _begin_part(self, phase: int, steps: int) -> None:
+        self._watch.phase = phase
+        self._steps_left = steps
+        self._watch.step_start_ns = self._part_start_ns = now_ns()
+
+    def close(self) -> None:
+        # Stopping on another thread than the one that started it crashes the export.
+        if not self._open or threading.get_ident() != self._thread:
+            return
+        watch = self._watch
+        self._open = self.wanted_elsewhere = False
+        watch.tracer.stop()
+        # Workers fill their queue meanwhile, which makes the next steps look too fast.
+        watch.phase = RECOVERING
+        self._steps_left = 1 + self._queue_depth
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._profiler.__exit__(None, None, None)
+                self._profiler.export_chrome_trace(watch.journal.path(".trace.json"))
+            watch.journal.write("lines", watch.tracer.log)
+            watch.journal.write("window", "closed", unix_offset_ns())
+        except Exception as error:
+            self._hooks.fail("window", error)
+        finally:
+            del watch.tracer.log[:]
+            self._closed.set()
+
+    def disown(self) -> None:
+        """In a forked child, a running profiler is the parent's: only stop it from recording."""
+        self._lock = threading.RLock()
+        if self._profiler is not None:
+            self.busy = False
+        if self._open:
+            self._open = False
+            self._watch.tracer.stop()
+            torch.autograd._enable_record_function(False)
+
+
+class _AtThreadEnd:
+    """Thread-local values are dropped by their own thread, as its last act."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __del__(self) -> None:
+        self._action()

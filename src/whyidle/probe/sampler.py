@@ -1,0 +1,134 @@
+"""A thread that looks at another thread's stack now and then, to put lines to time."""
+
+import gc
+import random
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Callable, Dict, Optional, Tuple
+
+from .clock import now_ns, own_cpu_clock
+from .journal import Journal
+from .stacks import Stacks
+
+CLOSE_SAMPLES = 300
+SPARSE_INTERVAL_S = 0.05
+# At the default of 5 ms the sampler only gets the GIL when an operator lets go of it, and so
+# never sees a short stretch of pure Python.
+CLOSE_SWITCH_INTERVAL_S = 0.0001
+
+
+class Sampler:
+    """Samples closely at first, then sparsely for as long as the job runs.
+
+    `status` gives whether a hook is timing the thread now, and the total time in collections.
+    """
+
+    def __init__(
+        self, journal: Journal, stacks: Stacks, status: Callable[[], Tuple[bool, int]]
+    ) -> None:
+        self.close_interval_s = 0.001
+        self.close_left = 0
+        self.running = False
+        self._journal = journal
+        self._stacks = stacks
+        self._status = status
+        self._random = random.Random(0)  # The job's own generator must not advance.
+        self._born_ns = now_ns()
+        self._usual_switch_s: Optional[float] = None
+        self._thread: Optional[threading.Thread] = None
+        self._halt = threading.Lock()
+
+    def start(self) -> None:
+        """Sample the calling thread."""
+        self.running = True
+        self._halt = threading.Lock()
+        self._halt.acquire()
+        if self.close_left > 0:
+            self._usual_switch_s = sys.getswitchinterval()
+            sys.setswitchinterval(CLOSE_SWITCH_INTERVAL_S)
+        self._thread = threading.Thread(
+            target=self._run,
+            args=(threading.get_ident(), own_cpu_clock()),
+            name="whyidle",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self._halt.release()
+            thread.join(1.0)
+            self.running = False
+
+    def _restore_switching(self) -> None:
+        usual, self._usual_switch_s = self._usual_switch_s, None
+        # If the job has set an interval of its own since, that one stays.
+        if usual is not None and abs(sys.getswitchinterval() - CLOSE_SWITCH_INTERVAL_S) < 2e-6:
+            sys.setswitchinterval(usual)
+
+    def _interval_s(self) -> float:
+        if self.close_left > 0:
+            return self.close_interval_s
+        self._restore_switching()
+        # A long run has samples enough, and its journal should stay small.
+        return min(max(SPARSE_INTERVAL_S, (now_ns() - self._born_ns) / 2e12), 1.0)
+
+    def _run(self, target: int, cpu_clock: Optional[int]) -> None:
+        try:
+            self._sample(target, cpu_clock)
+        except OSError:
+            pass  # The thread has ended, and its clock with it.
+        except Exception as error:
+            self._journal.note_failure("stack sampling", error)
+        finally:
+            self._restore_switching()
+
+    def _sample(self, target: int, cpu_clock: Optional[int]) -> None:
+        def cpu_ns() -> int:
+            return 0 if cpu_clock is None else time.clock_gettime_ns(cpu_clock)
+
+        before = (now_ns(), cpu_ns(), self._status()[1])
+        # Random waits cannot fall into step with the job.
+        while not self._halt.acquire(timeout=self._interval_s() * self._random.uniform(0.5, 1.5)):
+            frames = _current_frames()
+            if target not in frames or self._journal.broken:
+                return
+            timed, gc_ns = self._status()
+            after = (now_ns(), cpu_ns(), gc_ns)
+            stack = self._stacks.capture(frames[target])
+            weight_ns = max(after[0] - before[0] - (after[2] - before[2]), 0)
+            ran_ns = -1 if cpu_clock is None else after[1] - before[1]
+            close = self.close_left > 0
+            line = b'["sample",%d,%d,%d,%d,%d,%d]\n'
+            self._journal.write_line(line % (after[0], weight_ns, ran_ns, stack, timed, close))
+            if _is_waiting(frames[target]):
+                self._sample_helpers(frames, target, weight_ns)
+            # A frame that is held keeps its tensors alive.
+            frames.clear()
+            self.close_left -= close
+            before = after
+
+    def _sample_helpers(self, frames: Dict[int, FrameType], target: int, weight_ns: int) -> None:
+        """A thread that waits on a queue is as slow as the thread that fills it."""
+        for thread, frame in frames.items():
+            if thread not in (target, threading.get_ident()) and not _is_waiting(frame):
+                self._journal.write("helper", now_ns(), weight_ns, self._stacks.capture(frame))
+
+
+def _is_waiting(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == threading.__file__
+
+
+def _current_frames() -> Dict[int, FrameType]:
+    # Before 3.12 a collection can start inside this call, under a lock, and deadlock.
+    pause = sys.hexversion < 0x030C0000 and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()

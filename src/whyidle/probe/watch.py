@@ -1,0 +1,168 @@
+"""What is known about the step in progress, whatever the framework."""
+
+import os
+import sys
+import threading
+from collections import deque
+from typing import Any, Deque, Dict, Optional, Tuple
+
+from .clock import now_ns
+from .journal import Journal
+from .lines import STANDARD_LIBRARY, LineTracer
+from .sampler import CLOSE_SAMPLES, Sampler
+from .stacks import Stacks
+
+# How far the probe disturbed a step. The journal reader shares these numbers.
+PLAIN, TRACED, PROFILED, RECOVERING, PARTIAL = range(5)
+ABSENT = -1
+WARM_UP_STEPS = 3
+LONG_COLLECTION_NS = 1000000
+
+Entered = Tuple[int, int]
+
+
+class Counts:
+    """Samples, real tokens, and token positions with padding; zero where they are unknown."""
+
+    __slots__ = ("positions", "samples", "tokens")
+
+    def __init__(self, samples: int = 0, tokens: int = 0, positions: int = 0) -> None:
+        self.samples = samples
+        self.tokens = tokens
+        self.positions = positions
+
+    def add(self, other: "Counts") -> None:
+        self.samples += other.samples
+        self.tokens += other.tokens
+        self.positions += other.positions
+
+
+class Watch:
+    def __init__(self, journal: Journal, framework_folders: Tuple[str, ...]) -> None:
+        self.framework_folders = framework_folders
+        self.restart(journal)
+
+    def restart(self, journal: Journal) -> None:
+        """Begin afresh, as a forked child must."""
+        self.journal = journal
+        self.active = True
+        self.stacks = Stacks(journal)
+        self.sampler = Sampler(journal, self.stacks, lambda: (self.depth > 0, self.gc_total_ns))
+        self.sampler.close_left = CLOSE_SAMPLES
+        self.tracer = LineTracer(self.stacks, self.framework_folders)
+        self.thread = threading.get_ident()
+        self.phase = PLAIN
+        self.steps = 0
+        self.recent_step_ns: Deque[int] = deque(maxlen=5)
+        self.depth = 0
+        # Time already charged to some cause, so that an enclosing span can leave it out.
+        self.claimed_ns = 0
+        self.gc_total_ns = 0
+        self.step_start_ns = now_ns()
+        self._gc_start_ns = 0
+        self._introduced = False
+        self._clear_step()
+
+    def _clear_step(self) -> None:
+        self.fetched = Counts()
+        self.forwarded = Counts()
+        self.input_ns = 0
+        self.backward_passes = 0
+        self._gc_before_ns = self.gc_total_ns
+
+    def is_training_thread(self) -> bool:
+        return threading.get_ident() == self.thread
+
+    def adopt_thread(self) -> None:
+        """Training runs on the calling thread from here on."""
+        self.sampler.stop()
+        self.thread = threading.get_ident()
+
+    def here(self) -> int:
+        return self.stacks.capture(sys._getframe(1))
+
+    def introduce(self, role: str) -> None:
+        if self._introduced:
+            return
+        self._introduced = True
+        main = sys.modules.get("__main__")
+        script = None if getattr(main, "__spec__", None) else getattr(main, "__file__", None)
+        rank = os.environ.get("RANK", "")
+        facts = {
+            "role": role,
+            "pid": os.getpid(),
+            "parent_pid": os.getppid(),
+            "rank": int(rank) if rank.isdigit() else None,
+            "script": script,
+            "folder": os.getcwd(),
+            "standard_library": STANDARD_LIBRARY,
+            "framework_folders": self.framework_folders,
+        }
+        self.journal.write("process", facts)
+
+    def enter(self) -> Entered:
+        self.depth += 1
+        self.tracer.paused = True
+        return now_ns(), self.claimed_ns
+
+    def leave_unclaimed(self, entered: Entered) -> Tuple[int, int]:
+        """The time now, and the time since `enter` that no nested span has claimed."""
+        end_ns = now_ns()
+        self.depth -= 1
+        self.tracer.paused = self.depth > 0
+        return end_ns, end_ns - entered[0] - (self.claimed_ns - entered[1])
+
+    def leave(self, cause: str, entered: Entered, stack: Optional[int] = None) -> None:
+        end_ns, own_ns = self.leave_unclaimed(entered)
+        self.claim(cause, entered[0], end_ns, own_ns, self.here() if stack is None else stack)
+
+    def claim(self, cause: str, start_ns: int, end_ns: int, own_ns: int, stack: int) -> None:
+        self.claimed_ns += own_ns
+        self.journal.write("span", cause, start_ns, end_ns, own_ns, stack)
+
+    def on_collection(self, stage: str, _info: Dict[str, Any]) -> None:
+        # Any thread's collection holds the GIL, and so stops the training thread too.
+        if stage == "start":
+            self._gc_start_ns = now_ns()
+        elif self._gc_start_ns and self.active:
+            end_ns = now_ns()
+            took_ns = end_ns - self._gc_start_ns
+            self.gc_total_ns += took_ns
+            self.claimed_ns += took_ns
+            if took_ns > LONG_COLLECTION_NS and self.steps:
+                self.journal.write("span", "gc", self._gc_start_ns, end_ns, took_ns, self.here())
+
+    def typical_step_ns(self) -> int:
+        recent = sorted(self.recent_step_ns)
+        return recent[(len(recent) - 1) // 2] if recent else 0
+
+    def end_step(self, end_ns: int, inferred: bool) -> None:
+        """Journal a step. `inferred` says that no optimizer announced it."""
+        self.steps += 1
+        text = self.fetched if self.fetched.positions else self.forwarded
+        self.journal.write_line(
+            b'["step",%d,%d,%d,%d,%d,%d,%d,%d,%d,%d]\n'
+            % (
+                self.step_start_ns,
+                end_ns,
+                self.phase,
+                inferred,
+                self.fetched.samples or self.forwarded.samples or ABSENT,
+                text.tokens if text.positions else ABSENT,
+                text.positions or ABSENT,
+                self.backward_passes,
+                self.input_ns,
+                self.gc_total_ns - self._gc_before_ns,
+            )
+        )
+        if self.phase == PLAIN:
+            self.recent_step_ns.append(end_ns - self.step_start_ns)
+        self.step_start_ns = end_ns
+        self._clear_step()
+
+    def keep_sampling(self) -> None:
+        if self.sampler.running or self.steps < WARM_UP_STEPS or self.phase in (TRACED, PROFILED):
+            return
+        # Spread the close samples over several steps, however long those are.
+        self.sampler.close_interval_s = max(0.001, min(self.recent_step_ns, default=0) / 50e9)
+        self.sampler.start()

@@ -1,0 +1,93 @@
+"""Turns files into a Recording. A new format is one module and one line in READERS."""
+
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from whyidle.model import storage
+from whyidle.model.errors import InputError
+from whyidle.model.recording import Recording
+from whyidle.model.stacks import Stacks
+from whyidle.readers import kineto
+
+LARGEST_UNPACKED_BYTES = 2 * 2**30
+
+# Whether some content looks like the format, and how to read it.
+READERS: list[tuple[Callable[[bytes], bool], Callable[[bytes, Stacks], Recording]]] = [
+    (lambda content: content.startswith(b"PK"), lambda content, _: storage.load(content)),
+    (kineto.looks_like, kineto.read),
+]
+
+
+def read(paths: Sequence[Path]) -> Recording:
+    """One saved run, or the traces of one job's ranks."""
+    notes: list[str] = []
+    files = [file for path in paths for file in _expand(path, notes)]
+    stacks = Stacks()
+    recordings = [_read_file(file, stacks) for file in files]
+    if len(recordings) == 1:
+        recordings[0].notes += notes
+        return recordings[0]
+    processes = [process for recording in recordings for process in recording.processes]
+    ranks = {process.rank for process in processes}
+    if len(ranks) < len(processes) or any(each.stacks is not stacks for each in recordings):
+        raise InputError(
+            f"These {len(files)} files are not the ranks of one job. Explain them one at a "
+            f"time, such as: whyidle explain {files[0]}"
+        )
+    notes += dict.fromkeys(note for recording in recordings for note in recording.notes)
+    return Recording(stacks, sorted(processes, key=lambda process: process.rank), notes=notes)
+
+
+def _expand(path: Path, notes: list[str]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    saved = sorted(path.glob(f"*{storage.SUFFIX}"), key=lambda file: file.stat().st_mtime_ns)
+    if len(saved) > 1:
+        notes.append(f"{path} holds {len(saved)} recordings. This is the newest, {saved[-1].name}.")
+    files = saved[-1:] or sorted([*path.glob("*.json"), *path.glob("*.json.gz")])
+    if not files:
+        raise InputError(f"{path} holds no saved run and no .json or .json.gz trace.")
+    return files
+
+
+def _read_file(path: Path, stacks: Stacks) -> Recording:
+    try:
+        content = _read_bytes(path)
+        if not content or content.isspace():
+            raise InputError("is empty. If a profiler wrote it, the job may have ended too soon.")
+        for looks_like, read_format in READERS:
+            if looks_like(content):
+                return read_format(content, stacks)
+        raise InputError(
+            "is not a PyTorch profiler trace (.json or .json.gz) or a run saved with --save."
+        )
+    except InputError as error:
+        name = "The input" if str(path) == "-" else str(path)
+        raise InputError(f"{name} {error}") from error
+
+
+def _read_bytes(path: Path) -> bytes:
+    too_large = InputError(
+        f"is over {LARGEST_UNPACKED_BYTES // 2**30} GiB unpacked. Profile fewer steps."
+    )
+    try:
+        if str(path) != "-" and path.stat().st_size > LARGEST_UNPACKED_BYTES:
+            raise too_large
+        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        if not content.startswith(b"\x1f\x8b"):
+            return content
+        unpacked = io.BytesIO()
+        with gzip.open(io.BytesIO(content)) as stream:
+            while piece := stream.read(2**24):
+                if unpacked.tell() + len(piece) > LARGEST_UNPACKED_BYTES:
+                    raise too_large
+                unpacked.write(piece)
+        return unpacked.getvalue()
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"is a cut or damaged gzip file ({error}). Copy it again.") from error
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}.") from error

@@ -1,0 +1,161 @@
+"""Joins the journals and the profiler windows of a watched job into a Recording."""
+
+import linecache
+import statistics
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from whyidle.model.cause import Cause
+from whyidle.model.columns import ABSENT
+from whyidle.model.errors import InputError
+from whyidle.model.recording import (
+    Job,
+    Loader,
+    Process,
+    Reading,
+    Recording,
+    Run,
+    Samples,
+    Settings,
+    Spans,
+    Steps,
+)
+from whyidle.model.stacks import Stacks
+from whyidle.model.timeline import Lines, Timeline
+from whyidle.readers import kineto
+from whyidle.readers.feeding import feeding_stacks
+from whyidle.readers.journal import Journal
+
+INFERRED_COLUMN = 3
+
+
+def read(folder: Path, job: Job) -> Recording:
+    linecache.checkcache()
+    stacks = Stacks()
+    journals = [Journal(path, stacks) for path in sorted(folder.glob("*.jsonl"))]
+    notes = list(dict.fromkeys(text for each in journals for (text,) in each.records["note"]))
+    trainers = _one_job([each for each in journals if each.who and each.records["step"]], notes)
+    processes = []
+    for rank, trainer in trainers:
+        workers = [
+            each
+            for each in journals
+            if each.who and trainer.who and each.who.role == "worker"
+            if each.who.parent_pid == trainer.who.pid or len(trainers) == 1
+        ]
+        run = _run(trainer, workers, stacks)
+        processes.append(Process(rank, _window(trainer, stacks, notes), run))
+    return Recording(stacks, processes, job, notes, None if processes else _why_no_steps(folder))
+
+
+def _one_job(trainers: list[Journal], notes: list[str]) -> list[tuple[int, Journal]]:
+    """The process that trained longest, and those that trained beside it, by rank."""
+
+    def period(journal: Journal) -> range:
+        return range(journal.records["step"][0][1], journal.records["step"][-1][1] + 1)
+
+    if not trainers:
+        return []
+    longest = max(map(period, trainers), key=len)
+    together = [
+        each
+        for each in trainers
+        if period(each).start < longest.stop and longest.start < period(each).stop
+    ]
+    if len(together) < len(trainers):
+        notes.append(f"{len(trainers)} processes trained in turn. This is the longest training.")
+    together.sort(key=lambda each: each.who.pid if each.who else 0)
+    ranks = [each.who.rank for each in together if each.who and each.who.rank is not None]
+    if len(set(ranks)) < len(together):
+        return list(enumerate(together))
+    return sorted(zip(ranks, together, strict=True), key=lambda pair: pair[0])
+
+
+def _why_no_steps(folder: Path) -> str:
+    versions = [path.name.removeprefix("python-") for path in folder.glob("python-*")]
+    if not versions:
+        return (
+            "The probe never loaded. Python skips it under -I, -E or -S, when the command "
+            "replaces PYTHONPATH (append to it instead), and in a container that the command "
+            "starts (run whyidle inside)."
+        )
+    if all(tuple(map(int, version.split("."))) < (3, 6) for version in versions):
+        return f"The job runs on Python {versions[0]}, and the probe needs 3.6 or later."
+    if not any(folder.glob("framework-*")):
+        return "No training step was seen: no process that loaded the probe imported PyTorch."
+    return "No training step was seen: the job ended before any update of the weights."
+
+
+def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
+    records = trainer.records
+    announced = [row for row in records["step"] if not row[INFERRED_COLUMN]]
+    rows = [
+        row[:INFERRED_COLUMN] + row[INFERRED_COLUMN + 1 :] for row in announced or records["step"]
+    ]
+    spans = [
+        (Cause[cause.upper()], *rest) for cause, *rest in records["span"] if cause != "restart"
+    ]
+    restarts = [(Cause.INPUT, *rest) for cause, *rest in records["span"] if cause == "restart"]
+    helpers = [
+        (at_ns, weight_ns, ABSENT, trainer.stack(stack), True, False)
+        for at_ns, weight_ns, stack in records["helper"]
+    ]
+    fetches_ns = [took_ns for each in workers for (took_ns,) in each.records["fetch"]]
+    loaders = [_with_stacks(trainer, facts, Loader) for (facts,) in records["loader"]]
+    model_calls = {trainer.stack(stack) for (stack,) in records["forward"]}
+    return Run(
+        steps=Steps.from_rows(rows),
+        spans=_spans(trainer, spans),
+        restarts=_spans(trainer, restarts),
+        samples=Samples.from_rows(_samples(trainer)),
+        worker_samples=Samples.from_rows([row for w in workers for row in _samples(w)] + helpers),
+        worker_batch_ns=int(statistics.median(fetches_ns)) if fetches_ns else None,
+        loaders=loaders,
+        readings=[
+            Reading(at_ns, _with_stacks(trainer, facts, Settings))
+            for at_ns, facts in records["settings"]
+        ],
+        training_stacks=sorted(model_calls | {trainer.stack(s) for (s,) in records["backward"]}),
+        feeding_stacks=feeding_stacks(stacks, model_calls, user_code_only=bool(loaders)),
+    )
+
+
+def _with_stacks(journal: Journal, facts: dict[str, Any], kind: type[Any]) -> Any:
+    """Fields whose names end in `_at` hold stacks."""
+    stacks = {name: journal.stack(value) for name, value in facts.items() if name.endswith("_at")}
+    return msgspec.convert(facts | stacks, kind)
+
+
+def _spans(journal: Journal, rows: list[Any]) -> Spans:
+    spans = Spans.from_rows(rows)
+    spans.stack = journal.stacks(spans.stack)
+    return spans
+
+
+def _samples(journal: Journal) -> list[tuple[int, ...]]:
+    return [
+        (at_ns, weight_ns, cpu_ns, journal.stack(stack), timed, close)
+        for at_ns, weight_ns, cpu_ns, stack, timed, close in journal.records["sample"]
+    ]
+
+
+def _window(trainer: Journal, stacks: Stacks, notes: list[str]) -> Timeline | None:
+    offsets_ns = dict(map(tuple, trainer.records["window"]))
+    if "closed" not in offsets_ns:
+        return None
+    try:
+        content = trainer.path.with_suffix(".trace.json").read_bytes()
+        timeline = kineto.read(content, stacks).processes[0].timeline
+    except (OSError, InputError) as error:
+        notes.append(f"The profiler window was lost: its trace {error}")
+        return None
+    assert timeline is not None
+    for events in (timeline.host, timeline.device):
+        events.start_ns -= offsets_ns["open"]
+        events.end_ns -= offsets_ns["open"]
+    log = np.array(trainer.records["lines"][0][0], dtype=np.int64)
+    timeline.lines = Lines(log[0::2].copy(), trainer.stacks(log[1::2]))
+    return timeline

@@ -1,0 +1,16 @@
+"""Formatting only. A new format is one module and one line in FORMATS."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from whyidle.model.errors import InputError
+from whyidle.model.report import Report
+from whyidle.reports import json
+
+FORMATS: dict[str, Callable[[Report], bytes]] = {".json": json.render}
+
+
+def format_for(path: Path) -> Callable[[Report], bytes]:
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"Cannot write {path}: the name must end in {' or '.join(FORMATS)}.")
+    return FORMATS[path.suffix.lower()]

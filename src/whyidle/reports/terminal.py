@@ -1,0 +1,157 @@
+"""The one-screen report. Text from the job or a trace is never read as markup or escapes."""
+
+import os
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from whyidle.model.report import DeviceReport, Finding, LedgerReport, Place, Report
+
+MOST_CAUSES = 4
+MOST_FINDINGS = 3
+MOST_DEVICES = 8
+SMALLEST_CAUSE = 0.03
+BAR_WIDTH = 30
+WIDEST = 100
+
+
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def show(report: Report, console: Console) -> None:
+    fancy = console.encoding.startswith("utf")
+    for part in _parts(report, "█░" if fancy else "#."):
+        console.print(part, width=min(console.width, WIDEST))
+
+
+def _text(text: str, style: str = "", indent: int = 0) -> RenderableType:
+    return Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False)
+
+
+def _parts(report: Report, bar: str) -> Iterator[RenderableType]:
+    yield _text(report.summary, "bold")
+    devices = [device for device in report.devices if device.ledger]
+    blamed = report.findings[0] if report.findings else None
+    shown = min(devices, key=lambda device: _blame_order(device, blamed), default=None)
+    if facts := _facts(report, shown):
+        yield _text(" · ".join(facts), "dim")
+    if shown and shown.ledger:
+        yield ""
+        yield from _ledger(shown.ledger, report.throughput.step_ms, bar)
+    if len(devices) > 1:
+        yield _text(_other_devices(devices), "dim", 2)
+    for number, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
+        yield ""
+        yield from _finding(number, finding, len(devices))
+    footer = [f"Note: {note}" for note in report.notes]
+    if report.would_not_help:
+        footer.insert(0, f"Would not help: {'; '.join(report.would_not_help)}.")
+    if folded := report.findings[MOST_FINDINGS:]:
+        footer.insert(0, f"Also: {', '.join(each.rule for each in folded)} (see -o report.json).")
+    if report.next:
+        footer.append(f"Next: {report.next}")
+    if footer:
+        yield ""
+        yield from map(_text, footer)
+
+
+def _blame_order(device: DeviceReport, blamed: Finding | None) -> tuple[bool, float]:
+    at_fault = blamed is None or (device.rank in blamed.ranks and device.id in blamed.devices)
+    return not at_fault, _computing(device)
+
+
+def _computing(device: DeviceReport) -> float:
+    return device.ledger.causes_ms.get("compute", 0) / device.ledger.span_ms if device.ledger else 0
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def _facts(report: Report, device: DeviceReport | None) -> list[str]:
+    rates = report.throughput
+    facts = [
+        f"{_number(value)} {unit}"
+        for value, unit in (
+            (rates.step_ms, "ms a step"),
+            (rates.samples_per_s, "samples/s"),
+            (rates.tokens_per_s, "tokens/s"),
+        )
+        if value
+    ]
+    if device:
+        rank = f", rank {device.rank}" if len(report.devices) > 1 else ""
+        facts.append((device.name or device.id) + rank)
+    if rates.steps:
+        facts.append(f"{rates.steps:,} step{'s' * (rates.steps != 1)}")
+    if rates.startup_s:
+        facts.append(f"{rates.startup_s + (rates.warmup_s or 0):.1f} s to start and warm up")
+    return facts
+
+
+def _ledger(ledger: LedgerReport, step_ms: float | None, bar: str) -> Iterator[RenderableType]:
+    shares = {cause: ms / ledger.span_ms for cause, ms in ledger.causes_ms.items()}
+    ranked = sorted(shares.items(), key=lambda item: (item[0] != "compute", -item[1]))
+    rows = [row for row in ranked if row[1] >= SMALLEST_CAUSE or row[0] == "compute"][:MOST_CAUSES]
+    rest = [row for row in ranked if row not in rows]
+    if len(rest) > 1:
+        rest = [(f"{len(rest)} others", sum(share for _, share in rest))]
+    rows += [row for row in rest if row[1] >= 0.005]
+    width = max(len(label) for label, _ in rows)
+    for label, share in rows:
+        filled = round(share * BAR_WIDTH)
+        yield Text.assemble(
+            f"  {label:<{width}}  ",
+            (bar[0] * filled, "green" if label == "compute" else "yellow"),
+            (bar[1] * (BAR_WIDTH - filled), "dim"),
+            f" {share:>4.0%} {_number(share * (step_ms or ledger.span_ms)):>6} ms",
+            no_wrap=True,
+        )
+
+
+def _other_devices(devices: list[DeviceReport]) -> str:
+    if not all(device.ledger and "compute" in device.ledger.causes_ms for device in devices):
+        return f"{len(devices)} devices in all."
+    one_process = len({device.rank for device in devices}) == 1
+    listed = [
+        f"{device.id if one_process else f'rank {device.rank}'} {_computing(device):.0%}"
+        for device in devices[:MOST_DEVICES]
+    ]
+    more = f", and {len(devices) - MOST_DEVICES} more" if len(devices) > MOST_DEVICES else ""
+    return f"Computing: {', '.join(listed)}{more}"
+
+
+def _finding(number: int, finding: Finding, devices: int) -> Iterator[RenderableType]:
+    title = f"{number}. {finding.rule}"
+    if finding.at_most:
+        amount = f"{finding.at_most:.1f}" if finding.at_most >= 1.2 else f"{finding.at_most:.2f}"
+        title += (
+            f" · {'an estimated' if finding.estimated else 'at most'} {amount}× faster without it"
+        )
+    if 1 < devices != len(finding.ranks) <= MOST_DEVICES:
+        title += f" · rank {', '.join(map(str, finding.ranks))}"
+    yield _text(title, "bold")
+    timed = [place for place in finding.where if place.role == "time"][: 2 if number == 1 else 1]
+    others = [place for place in finding.where if place.role != "time"]
+    for place in timed + others[: 1 if timed else 2]:
+        yield _place(place)
+    yield _text(finding.message, indent=3)
+    for advice in finding.advice[: 2 if number == 1 else 1]:
+        yield _text(advice, indent=3)
+
+
+def _place(place: Place) -> Text:
+    file = place.file.rpartition("-packages/")[2].removeprefix(os.path.join(os.getcwd(), ""))
+    if len(file) > 40:
+        file = os.path.join(*PurePath(file).parts[-2:])
+    return Text.assemble(
+        "   from " if place.role == "caller" else "   ",
+        (printable(f"{file}:{place.line}"), "cyan"),
+        "  " + printable(place.code or place.function),
+        no_wrap=True,
+        overflow="ellipsis",
+    )

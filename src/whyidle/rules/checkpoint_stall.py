@@ -1,0 +1,15 @@
+from whyidle.model.cause import Cause
+from whyidle.rules.rule import Rule
+from whyidle.rules.stalls import stall
+
+REMEDY = "Save less often, or copy the state and write it in the background."
+
+RULE = Rule(
+    "checkpoint-stall",
+    "saving checkpoints",
+    problem="Training waits while checkpoints are written.",
+    evidence="Time in `torch.save` between steps, and stack samples in other code that saves. "
+    "A save after the last step does not count.",
+    remedy=REMEDY,
+    check=lambda case: stall(case, Cause.CHECKPOINT, "saves", REMEDY),
+)

@@ -1,0 +1,62 @@
+import math
+
+from whyidle.model.cause import Cause
+from whyidle.rules.host_load import host_load
+from whyidle.rules.input_work import slowest_loader
+from whyidle.rules.rule import Case, Claim, Rule
+
+# A few more threads than cores is ordinary, and costs little.
+THREADS_PER_CORE = 2.5
+
+
+def check(case: Case) -> Claim | None:
+    load, loader = host_load(case), slowest_loader(case)
+    if load is None:
+        return None
+    ranks, workers = len(case.peers), loader.workers if loader else 0
+    threads = case.settings.threads or 1
+    limit = THREADS_PER_CORE * max(load.usable_cores, 1)
+    asked = max(ranks * (threads + workers), load.active_threads)
+    if asked <= limit or load.waiting_threads < 0.5 * load.usable_cores:
+        return None
+    if load.active_threads <= 2 * load.usable_cores:
+        return None
+    cap = max(math.floor(load.usable_cores / ranks), 1)
+    advice, fixes, where = [], [], []
+    if threads > cap or workers <= cap:
+        advice.append(f"Cap the threads: OMP_NUM_THREADS={cap}, or torch.set_num_threads({cap}).")
+        fixes.append(f"threads={cap}")
+        where += case.setting(case.settings.threads_at)
+    if loader and workers > cap:
+        advice.append(f"Lower num_workers to {cap}.")
+        fixes.append(f"workers={cap}")
+        where += case.setting(loader.built_at)
+    queued = load.waiting_threads / (load.waiting_threads + load.busy_cores)
+    # Threads that take turns still do useful work, so only part of the queueing is a loss.
+    slowed = 1 - case.share(Cause.COMPUTE) if case.account.on_gpu else 1
+    return Claim(
+        f"{load.active_threads} of the job's threads compete for {load.usable_cores:g} cores.",
+        [*advice, "Or ask for more cores."],
+        where,
+        {
+            "usable_cores": load.usable_cores,
+            "active_threads": load.active_threads,
+            "waiting_threads": round(load.waiting_threads, 1),
+            "threads": threads,
+            "workers": workers,
+        },
+        estimate=0.5 * queued * slowed,
+        fixes=fixes,
+    )
+
+
+RULE = Rule(
+    "cpu-oversubscribed",
+    "queueing for CPU cores",
+    problem="The job runs many more threads than it has cores, and they queue for them.",
+    evidence="Over 2.5 threads for each core that affinity and the container's quota allow, and "
+    "the job's own threads measured waiting for one. The loss is an estimate. It needs a live run.",
+    remedy="Cap the threads or the workers, or ask for more cores.",
+    check=check,
+    outranks=("launch-bound", "python-overhead", "slow-input"),
+)

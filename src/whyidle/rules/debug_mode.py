@@ -1,0 +1,39 @@
+from whyidle.model.cause import Cause
+from whyidle.rules.rule import Case, Claim, Rule
+
+SLOWED = (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.QUEUED)
+
+
+def check(case: Case) -> Claim | None:
+    settings = case.settings
+    if settings.anomaly_detection:
+        message = "Anomaly detection is on: it records a traceback for every operator."
+        advice, where = "Switch it off.", case.setting(settings.anomaly_detection_at)
+    elif settings.launch_blocking:
+        message = "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel."
+        advice, where = "Unset it.", []
+    else:
+        return None
+    return Claim(
+        message,
+        [advice],
+        where,
+        {
+            "anomaly_detection": settings.anomaly_detection,
+            "launch_blocking": settings.launch_blocking,
+        },
+        {cause: case.share(cause) for cause in SLOWED},
+        estimate=case.share(*SLOWED) or None,
+        fixes=["debug=off"],
+    )
+
+
+RULE = Rule(
+    "debug-mode",
+    "running with a debug switch on",
+    problem="A debugging switch slows every operator.",
+    evidence="Anomaly detection or `CUDA_LAUNCH_BLOCKING`, read inside the running job, since a "
+    "library may have set it. The loss is an estimate: all of the host's overhead.",
+    remedy="Switch it off.",
+    check=check,
+)

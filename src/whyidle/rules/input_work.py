@@ -1,0 +1,56 @@
+"""Where batches are built, and whether that work computes or waits. Shared by the input rules."""
+
+import numpy as np
+
+from whyidle.account.result import LineWeights
+from whyidle.account.steps import in_steps
+from whyidle.account.track import sum_by
+from whyidle.model.cause import Cause
+from whyidle.model.recording import Loader, Samples
+from whyidle.rules.rule import Case
+
+
+def slowest_loader(case: Case) -> Loader | None:
+    """The training loader whose `for` line holds the most input time."""
+    stacks = case.recording.stacks
+
+    def weight(loader: Loader) -> float:
+        site = stacks.site(loader.used_at)
+        lines = case.lines(Cause.INPUT).items()
+        return sum(ns for stack, ns in lines if site in stacks.nodes(stack))
+
+    return max(case.run.loaders, key=weight, default=None) if case.run else None
+
+
+def building_samples(case: Case) -> Samples | None:
+    """Samples of whichever process or thread builds the batches."""
+    run, steady = case.run, case.account.steady
+    if run is None or steady is None:
+        return None
+    loader = slowest_loader(case)
+    workers = run.worker_samples.take(run.worker_samples.timed == 1)
+    if len(workers) and (loader.workers if loader else _waits_on_a_thread(case)):
+        return workers
+    own = np.isin(run.samples.stack, list(case.lines(Cause.INPUT)))
+    return run.samples.take(own & in_steps(run.steps, steady, run.samples.at_ns))
+
+
+def _waits_on_a_thread(case: Case) -> bool:
+    lines, stacks = case.lines(Cause.INPUT), case.recording.stacks
+    waiting = (ns for s, ns in lines.items() if s >= 0 and stacks.leaf(s).function == "wait")
+    return sum(waiting) > sum(lines.values()) / 2
+
+
+def building_lines(case: Case) -> LineWeights:
+    samples = building_samples(case)
+    if samples is None or np.isin(samples.stack, list(case.lines(Cause.INPUT))).all():
+        return case.lines(Cause.INPUT)
+    return dict(sum_by(samples.stack, samples.weight_ns))
+
+
+def waiting_share(samples: Samples | None) -> float | None:
+    """How much of the building was spent off the CPU."""
+    known = samples.take(samples.cpu_ns >= 0) if samples is not None else None
+    if known is None or not known.weight_ns.sum():
+        return None
+    return max(1 - int(known.cpu_ns.sum()) / int(known.weight_ns.sum()), 0)

@@ -1,0 +1,59 @@
+from whyidle.model.cause import Cause
+from whyidle.model.report import Place
+from whyidle.rules.input_work import building_lines, slowest_loader
+from whyidle.rules.rule import Case, Claim, Rule
+
+# Random batches of natural sentences are nearly half padding.
+LEAST_PADDING = 0.55
+# Shorter batches use the device less well: one real job gained 1.23× where 1.65× was implied.
+RECOVERABLE = 0.6
+_SKIPS_PADDING = ("aten::_pack_padded_sequence", "aten::_nested_tensor_from_mask")
+
+
+def check(case: Case) -> Claim | None:
+    run, steady = case.run, case.account.steady
+    if run is None or steady is None:
+        return None
+    steps = run.steps.take(steady & (run.steps.positions > 0))
+    if not len(steps) or (case.timeline and set(_SKIPS_PADDING) & set(case.timeline.names)):
+        return None
+    padding = 1 - int(steps.tokens.sum()) / int(steps.positions.sum())
+    working = case.share(Cause.COMPUTE if case.account.profiled else Cause.UNEXPLAINED)
+    estimate = RECOVERABLE * padding * working
+    if padding < LEAST_PADDING or not case.loses_real_time(estimate):
+        return None
+    loader = slowest_loader(case)
+    where = _padding_lines(case)
+    if loader is not None:
+        where += case.setting(loader.built_at)
+    where = where or case.where(dict.fromkeys(run.training_stacks[:1], 1))
+    return Claim(
+        f"{padding:.0%} of the positions in a batch are padding. Utilisation counts them as work.",
+        ["Pad each batch to its own longest sequence, and batch sequences of like length."],
+        where,
+        {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},
+        estimate=estimate,
+        fixes=["bucket=true"],
+    )
+
+
+def _padding_lines(case: Case) -> list[Place]:
+    """Where the job was seen to pad, if it does so batch by batch."""
+    stacks = case.recording.stacks
+    padding = {
+        stack: weight
+        for stack, weight in building_lines(case).items()
+        if (site := stacks.site(stack)) >= 0 and "pad" in (stacks.leaf(site).code or "").lower()
+    }
+    return case.where(padding)[:1]
+
+
+RULE = Rule(
+    "padding",
+    "computing on padding",
+    problem="Most positions in a batch are padding, so the device is busy with nothing.",
+    evidence="Over 55% padding, read from a mask, from lengths or from the pad id of batches on "
+    "the CPU, in a model that does not pack its sequences. The loss is an estimate.",
+    remedy="Pad per batch, bucket by length, or fill batches to a budget of tokens.",
+    check=check,
+)

@@ -1,0 +1,44 @@
+import numpy as np
+
+from whyidle.account.lines import copy_lines
+from whyidle.model.cause import Cause
+from whyidle.model.timeline import DeviceKind
+from whyidle.rules.rule import Case, Claim, Rule
+
+
+def check(case: Case) -> Claim | None:
+    work, track, timeline = case.account.work, case.account.track, case.timeline
+    if work is None or track is None or timeline is None:
+        return None
+    is_pageable = np.array(["Pageable" in name for name in timeline.names], dtype=bool)
+    copies = work.take(work.kind == DeviceKind.COPY)
+    pageable = copies.take(is_pageable[copies.name])
+
+    exposed = track.holds(Cause.COPY)
+    all_ns = int(exposed.between(copies.start_ns, copies.end_ns).sum())
+    pageable_ns = int(exposed.between(pageable.start_ns, pageable.end_ns).sum())
+    share = case.share(Cause.COPY) * pageable_ns / max(all_ns, 1)
+    lengths_ns = pageable.end_ns - pageable.start_ns
+    # Copies of a few bytes take as long pinned as not.
+    if not case.loses_real_time(share) or lengths_ns.max() < 20_000:
+        return None
+    launched = np.flatnonzero(pageable.launch >= 0)
+    lines = copy_lines(timeline, pageable.launch[launched], lengths_ns[launched])
+    return Claim(
+        "Copies of pageable memory hold the GPU up, with no computing beside them.",
+        ["Pin the memory (pin_memory=True on a DataLoader) and copy with non_blocking=True."],
+        case.where(lines),
+        {"copies": len(pageable), "longest_copy_ms": int(lengths_ns.max()) / 1e6},
+        {Cause.COPY: share},
+        fixes=["pin_memory=true"],
+    )
+
+
+RULE = Rule(
+    "pageable-copy",
+    "copying pageable memory",
+    problem="Copies between the GPU and ordinary host memory are slow, and block the host.",
+    evidence="Copies that the trace marks pageable, with no computing beside them.",
+    remedy="Pin the memory, and copy with `non_blocking=True`.",
+    check=check,
+)

@@ -1,0 +1,31 @@
+from whyidle.model.cause import Cause
+from whyidle.rules.rule import Case, Claim, Rule
+
+# Trainers and the framework have Python of their own, spread thin, that no one line can cure.
+LEAST_SHARE = 0.15
+
+
+def check(case: Case) -> Claim | None:
+    share = case.share(Cause.PYTHON)
+    if share < LEAST_SHARE:
+        return None
+    where = case.where(case.lines(Cause.PYTHON))
+    advice = "Vectorise the line, keep its result, or take it out of the step."
+    return Claim(
+        "Python runs between operators while the device has nothing to do.",
+        [advice if where else "To see the line, use whyidle run, or profile with_stack=True."],
+        where,
+        {},
+        {Cause.PYTHON: share},
+    )
+
+
+RULE = Rule(
+    "python-overhead",
+    "running Python between operators",
+    problem="Python code inside the step leaves the device with nothing to do.",
+    evidence="At least 15% of the step lies between operators, beyond the fixed cost of calling "
+    "them, and is not input, logging or saving.",
+    remedy="Vectorise the line, keep its result, or take it out of the step.",
+    check=check,
+)

@@ -1,0 +1,82 @@
+"""What a rule is, what it is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from whyidle.account.result import Account, LineWeights
+from whyidle.model.cause import Cause
+from whyidle.model.recording import Recording, Run, Settings
+from whyidle.model.report import Evidence, Place
+from whyidle.model.timeline import Timeline
+from whyidle.rules import places
+
+LEAST_SHARE = 0.05
+# A CPU has nothing to overlap its host work with, so healthy jobs there spend more on it.
+LEAST_CPU_SHARE = 0.10
+# Without a window, host time may be hidden behind a busy GPU.
+LEAST_UNPROFILED_GPU_SHARE = 0.20
+
+
+@dataclass
+class Claim:
+    message: str
+    advice: list[str]
+    where: list[Place]
+    evidence: Evidence
+    # The shares of the ledger that this explains. Later rules see only what is left.
+    takes: dict[Cause, float] = field(default_factory=dict)
+    # In their place, for a loss that the ledger cannot size.
+    estimate: float | None = None
+    fixes: list[str] = field(default_factory=list)
+    would_not_help: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Case:
+    recording: Recording
+    account: Account
+    peers: list[Account]  # Every device of the job, this one included.
+    left: dict[Cause, float]
+    notes: list[str] = field(default_factory=list)
+
+    def share(self, *causes: Cause) -> float:
+        """What no earlier rule has explained."""
+        return sum(self.left.get(cause, 0) for cause in causes)
+
+    def loses_real_time(self, share: float) -> bool:
+        if not self.account.on_gpu:
+            return share >= LEAST_CPU_SHARE
+        return share >= (LEAST_SHARE if self.account.profiled else LEAST_UNPROFILED_GPU_SHARE)
+
+    def lines(self, cause: Cause) -> LineWeights:
+        return self.account.lines.get(cause, {})
+
+    def where(self, lines: LineWeights) -> list[Place]:
+        return places.heaviest(self.recording.stacks, lines)
+
+    def setting(self, stack: int) -> list[Place]:
+        return places.setting(self.recording.stacks, stack)
+
+    @property
+    def run(self) -> Run | None:
+        return self.account.process.run
+
+    @property
+    def timeline(self) -> Timeline | None:
+        return self.account.process.timeline
+
+    @property
+    def settings(self) -> Settings:
+        return self.run.settings if self.run else Settings()
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    headline: str  # Completes "mostly ...".
+    problem: str
+    evidence: str
+    remedy: str
+    check: Callable[[Case], Claim | None]
+    # Rules whose findings are symptoms of this one, and so rank below it.
+    outranks: tuple[str, ...] = ()

@@ -1,0 +1,104 @@
+import math
+
+from whyidle.model.cause import Cause
+from whyidle.model.recording import Loader
+from whyidle.model.timeline import HostKind
+from whyidle.rules.host_load import host_load
+from whyidle.rules.input_work import building_lines, building_samples, slowest_loader, waiting_share
+from whyidle.rules.places import at
+from whyidle.rules.rule import Case, Claim, Rule
+
+MOST_WORKERS_SUGGESTED = 8
+CHEAPER = "Make the work cheaper, or do it once before training and keep the result."
+
+
+def check(case: Case) -> Claim | None:
+    share = case.share(Cause.INPUT)
+    if not case.loses_real_time(share):
+        return None
+    where = case.where(building_lines(case)) or case.where(case.lines(Cause.INPUT))
+    claim = Claim("Each step waits for its batch.", [CHEAPER], where, {}, {Cause.INPUT: share})
+    if case.run is None:
+        _advise_from_trace(case, claim)
+    elif loader := slowest_loader(case):
+        _advise_on_loader(case, claim, loader)
+    else:
+        claim.message = "The training loop builds or awaits each batch itself, with no DataLoader."
+        claim.advice.append("Or prepare the next batches in other processes while this one trains.")
+    return claim
+
+
+def _advise_from_trace(case: Case, claim: Claim) -> None:
+    assert case.timeline is not None
+    fetches = case.timeline.host.take(case.timeline.host.kind == HostKind.INPUT)
+    if not len(fetches):
+        return
+    lengths_ns = fetches.end_ns - fetches.start_ns
+    claim.evidence = {"fetches": len(fetches), "longest_fetch_ms": int(lengths_ns.max()) / 1e6}
+    if "SingleProcess" in case.timeline.names[fetches.name[lengths_ns.argmax()]]:
+        claim.message = "Batches are built in the training process."
+        claim.advice.insert(0, "Give the DataLoader num_workers, up to the cores that are free.")
+    else:
+        claim.message = "The loader's workers do not keep up."
+        claim.advice.append("Raise num_workers only if cores are free, which a trace cannot show.")
+
+
+def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
+    assert case.recording.job is not None
+    built = case.setting(loader.built_at)
+    named = {(place.file, place.line) for place in claim.where}
+    leading = case.setting(loader.used_at) if loader.workers else []
+    for place in leading:
+        place.role = "caller"
+    for place in leading[-1:] + built[:1]:
+        if (place.file, place.line) not in named:
+            claim.where.append(place)
+            named.add((place.file, place.line))
+
+    load, waiting = host_load(case), waiting_share(building_samples(case))
+    cores = case.recording.job.usable_cores / len(case.peers)
+    claim.evidence = {
+        "workers": loader.workers,
+        "usable_cores": case.recording.job.usable_cores,
+        "busy_cores": load and round(load.busy_cores, 2),
+        "off_cpu_share": waiting and round(waiting, 2),
+    }
+    claim.message = (
+        f"The loader's {loader.workers} workers do not keep up."
+        if loader.workers > 1
+        else "The loader's one worker does not keep up."
+        if loader.workers
+        else "Batches are built in the training process."
+    )
+    mostly_waits = (waiting or 0) > 0.5
+    if loader.workers and load is not None:
+        no_room = load.cores_are_used_up or (loader.workers >= cores and not mostly_waits)
+    else:
+        no_room = not mostly_waits and max(loader.workers, 1) >= cores
+    if not loader.workers_settable:
+        claim.would_not_help.append("asking for more loader workers (the library fixes the number)")
+    elif no_room:
+        claim.would_not_help.append("more loader workers (the job's cores are used up)")
+    else:
+        workers = min(max(2, math.floor(cores)), MOST_WORKERS_SUGGESTED)
+        if mostly_waits or workers <= loader.workers:
+            workers = max(workers, 2 * loader.workers, 4)
+        claim.fixes = [f"workers={workers}"]
+        text = f"Try num_workers={workers}{at(built)}."
+        if len(built) > 1:
+            text = f"Try {workers} loader workers, through the library's own option if it has one."
+        if loader.streams and not loader.workers:
+            text += " An IterableDataset must then split its data by worker, or each repeats it."
+        claim.advice.insert(0, text)
+
+
+RULE = Rule(
+    "slow-input",
+    "waiting for data",
+    problem="The device is idle while the next batch is fetched or built.",
+    evidence="Time in a DataLoader, or on the lines whose results are passed to the model. It is "
+    "a mean over all steps, since the waits often come in bursts.",
+    remedy="Loader workers, up to the cores that the job may use; caching; or a faster version of "
+    "the line. Workers are not advised when the cores are used up or a library fixes the number.",
+    check=check,
+)

@@ -1,0 +1,35 @@
+"""What the rules about work between steps have in common."""
+
+from whyidle.account.steps import in_steps
+from whyidle.model.cause import Cause
+from whyidle.rules.rule import Case, Claim
+
+
+def occurrences(case: Case, cause: Cause) -> int | None:
+    """How often a hook timed this cause in the steady state. None for a trace."""
+    run, steady = case.run, case.account.steady
+    if run is None or steady is None:
+        return None
+    return int(((run.spans.cause == cause) & in_steps(run.steps, steady, run.spans.end_ns)).sum())
+
+
+def stall(case: Case, cause: Cause, activity: str, advice: str) -> Claim | None:
+    share, count = case.share(cause), occurrences(case, cause)
+    if not case.loses_real_time(share):
+        return None
+    rates = case.account.throughput
+    claim = Claim(
+        f"Training stands still for {activity}.",
+        [advice],
+        case.where(case.lines(cause)),
+        {},
+        {cause: share},
+    )
+    if count and rates.step_ms and rates.steady_steps:
+        each_ms = share * rates.step_ms * rates.steady_steps / count
+        claim.evidence = {"count": count, "mean_ms": round(each_ms, 1)}
+        claim.message = (
+            f"Training stands still for {activity}: {count:,} in {rates.steady_steps:,} steps, "
+            f"{each_ms:,.0f} ms each."
+        )
+    return claim

@@ -1,0 +1,153 @@
+"""Puts the findings and the accounts together as a report."""
+
+import shlex
+
+import msgspec
+
+from whyidle.account.result import Account
+from whyidle.model.cause import WORKING, Cause
+from whyidle.model.recording import Recording
+from whyidle.model.report import DeviceReport, LedgerReport, Report, Throughput
+from whyidle.rules.findings import Found, find
+
+# With more unexplained or less work than this, the lack of a finding is no sign of health.
+MOST_UNEXPLAINED = 0.25
+LEAST_WORKING = 0.55
+
+
+def judge(recording: Recording, accounts: list[Account]) -> Report:
+    notes = [*recording.notes, *(note for each in accounts for note in each.doubts + each.notes)]
+    found = find(recording, accounts, notes)
+    judged = [each for each in accounts if each.ledger and not each.obstacle]
+    if judged:
+        notes += [
+            f"Rank {each.process.rank}: {each.obstacle}" for each in accounts if each.obstacle
+        ]
+        if any(each.on_gpu and not each.profiled for each in judged) and found:
+            notes.append("These are the host's times. The GPU may have worked through some of it.")
+    if found:
+        verdict, summary = found[0].rule.name, _summary(found[0])
+    elif judged:
+        verdict, summary = _without_findings(recording, judged)
+    else:
+        obstacles = [recording.obstacle, *(each.obstacle for each in accounts)]
+        verdict, summary = "unknown", next(filter(None, obstacles), "Nothing was recorded.")
+    return Report(
+        verdict=verdict,
+        summary=summary,
+        throughput=_throughput(accounts),
+        devices=[_device(each) for each in accounts if each.device],
+        findings=[each.finding for each in found],
+        would_not_help=_would_not_help(found),
+        notes=list(dict.fromkeys(notes)),
+        next=_next(recording, found, judged),
+        exit_code=recording.job.exit_code if recording.job else None,
+    )
+
+
+def _state(account: Account) -> str:
+    assert account.ledger is not None
+    busy, computing = account.ledger.share(*WORKING), account.ledger.share(Cause.COMPUTE)
+    if not account.on_gpu:
+        return f"Training runs on the CPU, which computes {computing:.0%} of the time"
+    if busy > 0.8:
+        return f"The GPU is busy {busy:.0%} of the time"
+    return f"The GPU is idle {1 - busy:.0%} of the time"
+
+
+def _summary(first: Found) -> str:
+    account, share, headline = first.account, first.finding.share, first.rule.headline
+    assert account.ledger is not None
+    loses = f"time is lost {headline}"
+    if share and not first.finding.estimated:
+        loses = f"{share:.0%} of the time is spent {headline}"
+    if account.doubts:
+        return f"The trace cannot show how idle the GPU is, but {loses}."
+    if not account.profiled:
+        return f"{loses[0].upper()}{loses[1:]}."
+    idle = 1 - account.ledger.share(*WORKING)
+    if first.is_idleness and not first.finding.estimated and (share or 0) > idle / 2:
+        if not account.on_gpu:
+            return f"{_state(account)}; the rest is mostly {headline}."
+        return f"The GPU is idle {idle:.0%} of the time, mostly {headline}."
+    return f"{_state(account)}; {loses}."
+
+
+def _without_findings(recording: Recording, judged: list[Account]) -> tuple[str, str]:
+    def working(account: Account) -> float:
+        return account.ledger.share(*WORKING) if account.ledger else 0
+
+    worst = min(judged, key=working)
+    assert worst.ledger is not None
+    if not worst.profiled:
+        return "unknown", (
+            "No time is lost to input, saving, evaluation or logging. Judging the rest takes a "
+            "profiler window, which needs about 30 steps and no --light."
+        )
+    if worst.doubts:
+        return "unknown", "The trace does not show how idle the GPU really is. See the notes."
+    if worst.ledger.share(Cause.UNEXPLAINED) > MOST_UNEXPLAINED:
+        remedy = (
+            "The profiled steps were unlike the others; run again on a quiet machine."
+            if recording.job
+            else "Profile again with both CPU and CUDA activities."
+        )
+        return "unknown", f"{_state(worst)}, and much of the rest is unexplained. {remedy}"
+    if working(worst) < LEAST_WORKING:
+        return "unknown", f"{_state(worst)}, and no one cause stands out. See the ledger."
+    return "healthy", f"{_state(worst)}, and no fault was found."
+
+
+def _would_not_help(found: list[Found]) -> list[str]:
+    items = [item for each in found for item in each.would_not_help]
+    account = found[0].account if found else None
+    if account and account.ledger and account.on_gpu and account.profiled and not account.doubts:
+        computing = account.ledger.share(Cause.COMPUTE)
+        if computing < 0.4:
+            items.append(f"mixed precision (the GPU computes {computing:.0%} of the time)")
+    return items
+
+
+def _next(recording: Recording, found: list[Found], judged: list[Account]) -> str | None:
+    if found:
+        return f"whyidle rules {found[0].rule.name}"
+    if recording.job and judged and not any(each.profiled for each in judged):
+        return f"whyidle run -- {shlex.join(recording.job.command)}"
+    return None
+
+
+def _throughput(accounts: list[Account]) -> Throughput:
+    """Ranks step together, and their samples add up."""
+    ranks = list({each.process.rank: each.throughput for each in accounts}.values())
+    if not ranks:
+        return Throughput(steps=0)
+
+    def total(rates: list[float | None]) -> float | None:
+        return None if None in rates else sum(filter(None, rates))
+
+    return msgspec.structs.replace(
+        max(ranks, key=lambda each: (each.steps or 0, each.step_ms or 0)),
+        samples_per_s=total([each.samples_per_s for each in ranks]),
+        tokens_per_s=total([each.tokens_per_s for each in ranks]),
+    )
+
+
+def _device(account: Account) -> DeviceReport:
+    def in_ms(ns: int | None) -> float | None:
+        return None if ns is None else ns / 1e6
+
+    ledger = account.ledger
+    return DeviceReport(
+        id=account.device,
+        rank=account.process.rank,
+        name=account.name,
+        utilization=None,
+        activity_ms=in_ms(account.activity_ns),
+        activity_span_ms=in_ms(account.activity_span_ns),
+        ledger=ledger
+        and LedgerReport(
+            ledger.span_ns / 1e6,
+            {cause.label: ns / 1e6 for cause, ns in sorted(ledger.causes_ns.items())},
+            ledger.per,
+        ),
+    )
