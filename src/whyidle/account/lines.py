@@ -37,6 +37,12 @@ def outermost_operators(
     return events, _stacks_of(timeline, events).tolist()
 
 
+def autograd_nodes(timeline: Timeline, from_ns: int, to_ns: int) -> HostEvents:
+    host = timeline.host
+    is_node = np.array([name.startswith("autograd::") for name in timeline.names], dtype=bool)
+    return host.take(is_node[host.name] & (host.start_ns >= from_ns) & (host.start_ns < to_ns))
+
+
 def time_by_line(
     timeline: Timeline, track: Track, from_ns: int, to_ns: int
 ) -> dict[Cause, LineWeights]:

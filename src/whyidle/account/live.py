@@ -16,6 +16,7 @@ from whyidle.account.steps import (
     slowdown_after_window,
     step_times,
     throughput,
+    window_delay_ns,
 )
 from whyidle.account.track import sum_by
 from whyidle.account.window import Window, read_window
@@ -30,6 +31,7 @@ K = TypeVar("K")
 SAMPLED_CAUSES = (Cause.INPUT, Cause.LOGGING, Cause.CHECKPOINT, Cause.COMPILE)
 STEP_WORK = (Cause.COMPUTE, Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.COMMUNICATION)
 FEWEST_STEADY_STEPS = 2
+NOTICEABLE_DELAY_S = 1.0
 
 
 def live_account(process: Process, run: Run, stacks: Stacks, launched_ns: int) -> Account:
@@ -52,6 +54,11 @@ def live_account(process: Process, run: Run, stacks: Stacks, launched_ns: int) -
         account.notes.append(
             f"Steps stayed {slowdown:.0%} slower after the profiler window than before it. "
             "--light times the job without one."
+        )
+    if (delay_s := window_delay_ns(run.steps, times) / 1e9) >= NOTICEABLE_DELAY_S:
+        account.notes.append(
+            f"The profiler window delayed the job by {delay_s:.1f} s, which its own log will show. "
+            "These figures leave that out."
         )
     span_ns = float(times.total_ns[times.steady].mean())
     amounts = _divide(account, run, times, stacks, window, span_ns)
@@ -88,7 +95,7 @@ def _divide(
     python = _python_extent(stacks, window)[run.samples.stack]
     plain_python = python * (sample_purpose == ABSENT)
     account.lines[Cause.PYTHON] = sampled.lines(plain_python)
-    for cause in (Cause.DISPATCH, Cause.ALLOCATOR, Cause.COMMUNICATION):
+    for cause in (Cause.ALLOCATOR, Cause.COMMUNICATION):
         traced = window.traced_ns.get(cause, {})
         own = {stack: ns for stack, ns in traced.items() if purpose[stack] == ABSENT}
         account.lines[cause] = account.lines.get(cause) or own
@@ -104,8 +111,8 @@ def _divide(
         seen[Cause.PYTHON] = seen.get(Cause.PYTHON, 0) * plain_share
 
     if not account.on_gpu:
-        drifted_ns = sampled.surely_ordinary_ns(plain_python)
-        seen[Cause.PYTHON] = max(seen.get(Cause.PYTHON, 0), drifted_ns)
+        if window.traced_ns:
+            ordinary[Cause.PYTHON] = _settle_python(seen, sampled, plain_python)
         return fit.fit_cpu(span_ns, _added(hooked, ordinary, stalled), seen)
 
     # Host time costs nothing while the GPU works through its queue.
@@ -118,6 +125,18 @@ def _divide(
     exposure = 1 - min(max(covered_ns, 0) / max(window.host_ns[Cause.PYTHON], 1), 1)
     ordinary = {cause: ns * exposure for cause, ns in ordinary.items()}
     return fit.fit_gpu(span_ns, _added(hooked, ordinary, stalled), seen)
+
+
+def _settle_python(seen: fit.Amounts, sampled: Sampled, extent: Floats) -> float:
+    """Takes out of `seen`, and returns, the Python time that unprofiled samples vouch for."""
+    least_ns, most_ns = sampled.ordinary_bounds_ns(extent)
+    between_ns = seen.get(Cause.PYTHON, 0)
+    python_ns = min(between_ns, most_ns)
+    # The rest of the time between operators is torch's own, such as freeing tensors.
+    seen[Cause.DISPATCH] += between_ns - python_ns
+    sure_ns = max(min(python_ns, least_ns), sampled.surely_ordinary_ns(extent))
+    seen[Cause.PYTHON] = max(python_ns - sure_ns, 0)
+    return sure_ns
 
 
 def _added(*parts: dict[K, float]) -> dict[K, float]:

@@ -19,6 +19,7 @@ class Operators:
 
     events: HostEvents
     stacks: list[int]
+    backward: HostEvents  # The autograd nodes that ran in the same steps.
     steps: int | None
     samples: int | None = None  # In those steps together; likewise the next three.
     tokens: int | None = None

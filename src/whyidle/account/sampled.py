@@ -10,10 +10,13 @@ from whyidle.account.steps import StepTimes, in_steps
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
 from whyidle.model.columns import Floats, Mask
-from whyidle.model.recording import Run
+from whyidle.model.recording import Run, Samples
 
 FEWEST_CLOSE_SAMPLES = 30
 FEWEST_HITS = 3
+# A sparse sample that waited less than Python's switch interval got the GIL only because some
+# later line let go of it. It shows that line, not the one that was running when it was due.
+DISPLACED_NS = (400_000, 5_000_000)
 
 
 class Sampled:
@@ -49,7 +52,16 @@ class Sampled:
 
     def surely_ordinary_ns(self, extent: Floats) -> float:
         """Per step, over the whole run. It sees drift that the first steps did not show."""
-        return self._ordinary_ns * self._share(self._ordinary & ~self._close, extent, margins=2)
+        delay_ns = self.samples.delay_ns
+        in_place = (delay_ns < DISPLACED_NS[0]) | (delay_ns > DISPLACED_NS[1])
+        sparse = self._ordinary & ~self._close
+        return self._ordinary_ns * self._share(sparse, extent * in_place, margins=2)
+
+    def ordinary_bounds_ns(self, extent: Floats) -> tuple[float, float]:
+        if self._close.sum() < FEWEST_CLOSE_SAMPLES:
+            return 0, math.inf
+        least, most = (self._share(self._close, extent, margins) for margins in (2, -2))
+        return self._ordinary_ns * least, self._ordinary_ns * most
 
     def ordinary_ns(self, extent: Floats) -> float:
         pool = self._close if self._close.sum() >= FEWEST_CLOSE_SAMPLES else self._ordinary
@@ -83,7 +95,14 @@ class Sampled:
         return dict(zip(stacks.tolist(), totals.tolist(), strict=True))
 
     def loader_lines(self, amount_ns: float) -> LineWeights:
-        close = self.in_loader & (self.samples.close == 1)
-        few_sparse = (self.in_loader & ~close).sum() < min(FEWEST_CLOSE_SAMPLES, close.sum())
-        everything = np.ones(len(self.samples))
-        return self.spread(close if few_sparse else self.in_loader, everything, amount_ns)
+        pool = fairest(self.samples, self.in_loader)
+        return self.spread(pool, np.ones(len(self.samples)), amount_ns)
+
+
+def fairest(samples: Samples, chosen: Mask) -> Mask:
+    """The close ones among the chosen, unless the trouble only began after those were taken."""
+    close = samples.close == 1
+    if (chosen & close).sum() < FEWEST_CLOSE_SAMPLES / 3:
+        return chosen
+    later = (~close).sum() >= FEWEST_CLOSE_SAMPLES and chosen[~close].mean() > 2 * chosen[close].mean()
+    return chosen if later else chosen & close

@@ -88,6 +88,11 @@ def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
     return result
 
 
+def window_delay_ns(steps: Steps, times: StepTimes) -> float:
+    disturbed = np.isin(steps.phase, (Phase.TRACED, Phase.PROFILED, Phase.RECOVERING))
+    return float((times.own_ns[disturbed] - times.own_ns[times.steady].mean()).sum())
+
+
 def slowdown_after_window(steps: Steps, times: StepTimes) -> float | None:
     """How much slower steps stayed, if nearly all later ones are slower than the earlier ones."""
     opened = np.flatnonzero(steps.phase == Phase.TRACED)
@@ -98,5 +103,5 @@ def slowdown_after_window(steps: Steps, times: StepTimes) -> float | None:
     if min(len(before), len(after)) < FEWEST_CLEAN_STEPS:
         return None
     ratio = float(np.median(after) / max(np.median(before), 1))
-    clear = np.quantile(after, 0.1) > np.quantile(before, 0.9)
+    clear = np.quantile(after, 0.05) > before.max()
     return ratio - 1 if clear and ratio > 1.1 else None

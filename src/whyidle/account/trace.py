@@ -4,7 +4,7 @@ import numpy as np
 
 from whyidle.account.cpu import cpu_track
 from whyidle.account.gpu import device_marks, gpu_track
-from whyidle.account.lines import line_track, outermost_operators, sync_lines, time_by_line
+from whyidle.account.lines import autograd_nodes, line_track, outermost_operators, sync_lines, time_by_line
 from whyidle.account.purposes import purposes
 from whyidle.account.result import Account, Operators
 from whyidle.account.track import Track, covered_ns, nesting_depth
@@ -149,7 +149,8 @@ def _judge(
     account.profiled, account.track, account.judged_ns = True, track, (from_ns, to_ns)
     account.lines = time_by_line(timeline, track, from_ns, to_ns)
     account.lines[Cause.SYNC] = sync_lines(timeline, track, from_ns, to_ns)
-    account.operators = Operators(*outermost_operators(timeline, from_ns, to_ns), steps)
+    backward = autograd_nodes(timeline, from_ns, to_ns)
+    account.operators = Operators(*outermost_operators(timeline, from_ns, to_ns), backward, steps)
 
 
 def _warm_up_steps(track: Track, ends_ns: Ints) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from whyidle.account.cpu import cpu_track
 from whyidle.account.gpu import device_marks, gpu_track
 from whyidle.account.host import between_calls, thread_track
-from whyidle.account.lines import outermost_operators, sync_lines, time_by_line
+from whyidle.account.lines import autograd_nodes, outermost_operators, sync_lines, time_by_line
 from whyidle.account.result import Account, LineWeights, Operators
 from whyidle.account.steps import StepTimes
 from whyidle.account.trace import describe_gpu
@@ -55,6 +55,9 @@ def _mean_totals(track: Track, starts_ns: Ints, ends_ns: Ints) -> Counter[Cause]
 def read_window(account: Account, run: Run, times: StepTimes, timeline: Timeline) -> Window | None:
     """Also gives the account its activity, its operators and the lines of its syncs."""
     profiled = run.steps.phase == Phase.PROFILED
+    if not profiled.any() and not account.on_gpu:
+        # Tracing mostly slows Python, whose time the stack samples bound anyway.
+        profiled = run.steps.phase == Phase.TRACED
     if not profiled.any():
         return None
     steps = run.steps.take(profiled & (times.own_ns <= 2 * np.median(times.own_ns[profiled])))
@@ -110,6 +113,7 @@ def _read_traced_steps(
     account.operators = Operators(
         events.take(in_training),
         [stacks[row] for row in in_training.tolist()],
+        autograd_nodes(timeline, from_ns, to_ns),
         len(steps),
         total(steps.samples),
         total(steps.tokens),

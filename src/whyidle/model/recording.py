@@ -45,6 +45,7 @@ class Samples(Table):
     at_ns: Ints
     weight_ns: Ints  # The time that this sample stands for.
     cpu_ns: Ints  # How much of that the thread ran, or ABSENT.
+    delay_ns: Ints  # How long the sampler had to wait for the GIL.
     stack: Ints
     timed: Ints  # 1 if a hook was timing the thread; in a worker, if it was building a batch.
     close: Ints  # 1 if taken often enough, and fairly enough, to see short stretches of Python.

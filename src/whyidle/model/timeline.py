@@ -41,6 +41,8 @@ class HostEvents(Table):
     kind: Ints
     name: Ints  # Index into Timeline.names.
     shape: Ints  # Of the first input: an index into Timeline.shapes, or ABSENT.
+    # An operator's first autograd node, or a node's own number, or ABSENT.
+    sequence: Ints
 
 
 class DeviceEvents(Table):

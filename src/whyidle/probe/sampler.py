@@ -16,7 +16,7 @@ CLOSE_SAMPLES = 300
 SPARSE_INTERVAL_S = 0.05
 # At the default of 5 ms the sampler only gets the GIL when an operator lets go of it, and so
 # never sees a short stretch of pure Python.
-CLOSE_SWITCH_INTERVAL_S = 0.0001
+CLOSE_SWITCH_INTERVAL_S = 0.00005
 
 
 class Sampler:
@@ -91,8 +91,12 @@ class Sampler:
             return 0 if cpu_clock is None else time.clock_gettime_ns(cpu_clock)
 
         before = (now_ns(), cpu_ns(), self._status()[1])
-        # Random waits cannot fall into step with the job.
-        while not self._halt.acquire(timeout=self._interval_s() * self._random.uniform(0.5, 1.5)):
+        while True:
+            # Random waits cannot fall into step with the job.
+            wait_s = self._interval_s() * self._random.uniform(0.5, 1.5)
+            due_ns = now_ns() + int(wait_s * 1e9)
+            if self._halt.acquire(timeout=wait_s):
+                return
             frames = _current_frames()
             if target not in frames or self._journal.broken:
                 return
@@ -102,8 +106,8 @@ class Sampler:
             weight_ns = max(after[0] - before[0] - (after[2] - before[2]), 0)
             ran_ns = -1 if cpu_clock is None else after[1] - before[1]
             close = self.close_left > 0
-            line = b'["sample",%d,%d,%d,%d,%d,%d]\n'
-            self._journal.write_line(line % (after[0], weight_ns, ran_ns, stack, timed, close))
+            fields = (after[0], weight_ns, ran_ns, after[0] - due_ns, stack, timed, close)
+            self._journal.write_line(b'["sample",%d,%d,%d,%d,%d,%d,%d]\n' % fields)
             if _is_waiting(frames[target]):
                 self._sample_helpers(frames, target, weight_ns)
             # A frame that is held keeps its tensors alive.

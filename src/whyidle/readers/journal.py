@@ -58,9 +58,9 @@ class Journal:
 
 def _frame(who: Introduction, file: str, line: int, function: str) -> Frame:
     if file.startswith("<"):
-        return Frame(
-            file, line, function, "user" if file in ("<string>", "<stdin>") else "standard"
-        )
+        # multiprocessing starts a spawned worker with a `-c` program of its own.
+        typed = file in ("<string>", "<stdin>") and who.role != "worker"
+        return Frame(file, line, function, "user" if typed else "standard")
     path = os.path.normpath(os.path.join(who.folder, file))
     origin = _origin(who, file)
     code = linecache.getline(path, line).strip()[:LONGEST_CODE] if origin != "standard" else ""

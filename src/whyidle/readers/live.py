@@ -100,7 +100,7 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
     ]
     restarts = [(Cause.INPUT, *rest) for cause, *rest in records["span"] if cause == "restart"]
     helpers = [
-        (at_ns, weight_ns, ABSENT, trainer.stack(stack), True, False)
+        (at_ns, weight_ns, ABSENT, 0, trainer.stack(stack), True, True)
         for at_ns, weight_ns, stack in records["helper"]
     ]
     fetches_ns = [took_ns for each in workers for (took_ns,) in each.records["fetch"]]
@@ -137,8 +137,8 @@ def _spans(journal: Journal, rows: list[Any]) -> Spans:
 
 def _samples(journal: Journal) -> list[tuple[int, ...]]:
     return [
-        (at_ns, weight_ns, cpu_ns, journal.stack(stack), timed, close)
-        for at_ns, weight_ns, cpu_ns, stack, timed, close in journal.records["sample"]
+        (at_ns, weight_ns, cpu_ns, delay_ns, journal.stack(stack), timed, close)
+        for at_ns, weight_ns, cpu_ns, delay_ns, stack, timed, close in journal.records["sample"]
     ]
 
 

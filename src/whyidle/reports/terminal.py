@@ -1,11 +1,11 @@
 """The one-screen report. Text from the job or a trace is never read as markup or escapes."""
 
 import os
+import textwrap
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from rich.console import Console, RenderableType
-from rich.padding import Padding
+from rich.console import Console
 from rich.text import Text
 
 from whyidle.model.report import DeviceReport, Finding, LedgerReport, Place, Report
@@ -16,6 +16,7 @@ MOST_DEVICES = 8
 SMALLEST_CAUSE = 0.03
 BAR_WIDTH = 30
 WIDEST = 100
+UNWRAPPED = 1000
 
 
 def printable(text: str) -> str:
@@ -24,15 +25,27 @@ def printable(text: str) -> str:
 
 def show(report: Report, console: Console) -> None:
     fancy = console.encoding.startswith("utf")
+    # A file or a pipe has no width, and wrapped lines there only hinder a search.
+    width = min(console.width, WIDEST) if console.is_terminal else UNWRAPPED
     for part in _parts(report, "█░" if fancy else "#."):
-        console.print(part, width=min(console.width, WIDEST))
+        if part.no_wrap:
+            part.truncate(width, overflow="ellipsis")
+            lines = [part]
+        else:
+            indent = " " * (len(part.plain) - len(part.plain.lstrip(" ")))
+            wrapped = textwrap.wrap(
+                part.plain, max(width, 20), subsequent_indent=indent, break_on_hyphens=False
+            )
+            lines = [Text(line, part.style) for line in wrapped or [""]]
+        for line in lines:
+            console.print(line, soft_wrap=True)
 
 
-def _text(text: str, style: str = "", indent: int = 0) -> RenderableType:
-    return Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False)
+def _text(text: str, style: str = "", indent: int = 0) -> Text:
+    return Text(" " * indent + printable(text), style)
 
 
-def _parts(report: Report, bar: str) -> Iterator[RenderableType]:
+def _parts(report: Report, bar: str) -> Iterator[Text]:
     yield _text(report.summary, "bold")
     devices = [device for device in report.devices if device.ledger]
     blamed = report.findings[0] if report.findings else None
@@ -40,12 +53,12 @@ def _parts(report: Report, bar: str) -> Iterator[RenderableType]:
     if facts := _facts(report, shown):
         yield _text(" · ".join(facts), "dim")
     if shown and shown.ledger:
-        yield ""
+        yield Text()
         yield from _ledger(shown.ledger, report.throughput.step_ms, bar)
     if len(devices) > 1:
         yield _text(_other_devices(devices), "dim", 2)
     for number, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
-        yield ""
+        yield Text()
         yield from _finding(number, finding, len(devices))
     footer = [f"Note: {note}" for note in report.notes]
     if report.would_not_help:
@@ -55,7 +68,7 @@ def _parts(report: Report, bar: str) -> Iterator[RenderableType]:
     if report.next:
         footer.append(f"Next: {report.next}")
     if footer:
-        yield ""
+        yield Text()
         yield from map(_text, footer)
 
 
@@ -93,7 +106,7 @@ def _facts(report: Report, device: DeviceReport | None) -> list[str]:
     return facts
 
 
-def _ledger(ledger: LedgerReport, step_ms: float | None, bar: str) -> Iterator[RenderableType]:
+def _ledger(ledger: LedgerReport, step_ms: float | None, bar: str) -> Iterator[Text]:
     shares = {cause: ms / ledger.span_ms for cause, ms in ledger.causes_ms.items()}
     ranked = sorted(shares.items(), key=lambda item: (item[0] != "compute", -item[1]))
     rows = [row for row in ranked if row[1] >= SMALLEST_CAUSE or row[0] == "compute"][:MOST_CAUSES]
@@ -125,7 +138,7 @@ def _other_devices(devices: list[DeviceReport]) -> str:
     return f"Computing: {', '.join(listed)}{more}"
 
 
-def _finding(number: int, finding: Finding, devices: int) -> Iterator[RenderableType]:
+def _finding(number: int, finding: Finding, devices: int) -> Iterator[Text]:
     title = f"{number}. {finding.rule}"
     if finding.at_most:
         amount = f"{finding.at_most:.1f}" if finding.at_most >= 1.2 else f"{finding.at_most:.2f}"
@@ -153,5 +166,4 @@ def _place(place: Place) -> Text:
         (printable(f"{file}:{place.line}"), "cyan"),
         "  " + printable(place.code or place.function),
         no_wrap=True,
-        overflow="ellipsis",
     )

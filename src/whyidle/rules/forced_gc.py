@@ -17,7 +17,10 @@ def check(case: Case) -> Claim | None:
         return claim
     claim.advice = ["Python starts these by itself. Call gc.freeze() once the data is loaded."]
     claim.fixes = ["gc=freeze"]
-    return claim if (occurrences(case, Cause.GC) or 0) >= FEWEST_UNFORCED else None
+    if (occurrences(case, Cause.GC) or 0) >= FEWEST_UNFORCED:
+        return claim
+    case.notes.append("The gc time is one or two long collections. A longer run shows if they recur.")
+    return None
 
 
 RULE = Rule(

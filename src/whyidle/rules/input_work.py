@@ -3,6 +3,7 @@
 import numpy as np
 
 from whyidle.account.result import LineWeights
+from whyidle.account.sampled import fairest
 from whyidle.account.steps import in_steps
 from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
@@ -28,11 +29,11 @@ def building_samples(case: Case) -> Samples | None:
     if run is None or steady is None:
         return None
     loader = slowest_loader(case)
-    workers = run.worker_samples.take(run.worker_samples.timed == 1)
+    workers = run.worker_samples.take(fairest(run.worker_samples, run.worker_samples.timed == 1))
     if len(workers) and (loader.workers if loader else _waits_on_a_thread(case)):
         return workers
     own = np.isin(run.samples.stack, list(case.lines(Cause.INPUT)))
-    return run.samples.take(own & in_steps(run.steps, steady, run.samples.at_ns))
+    return run.samples.take(fairest(run.samples, own & in_steps(run.steps, steady, run.samples.at_ns)))
 
 
 def _waits_on_a_thread(case: Case) -> bool:

@@ -1,3 +1,5 @@
+from collections import Counter
+
 from whyidle.model.cause import WORKING, Cause
 from whyidle.rules.rule import Case, Claim, Rule
 
@@ -24,7 +26,8 @@ def check(case: Case) -> Claim | None:
         "The operators are so small that starting them takes much of the step: the model, at "
         f"this batch size, is too small to fill this {'GPU' if on_gpu else 'CPU'}.",
         [f"Try torch.compile{graphs}, and a fused optimizer."],
-        case.where(case.lines(Cause.DISPATCH)),
+        # The backward pass only repeats these operators, so its line would tell nothing.
+        case.where(dict(Counter(operators.stacks if operators else ()))),
         {"forward_operators_per_step": per_step},
         {Cause.DISPATCH: share},
         fixes=["compile=true", "fused_optimizer=true"],

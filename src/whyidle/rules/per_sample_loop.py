@@ -1,4 +1,7 @@
+import re
 from collections import Counter, defaultdict
+
+import numpy as np
 
 from whyidle.account.result import Operators
 from whyidle.model.cause import Cause
@@ -9,8 +12,11 @@ SMALLEST_BATCH = 4
 # A count that matches neither samples nor tokens must be this large to be a loop over data.
 MANY_REPEATS = 100
 MANY_REPEATS_IN_A_TRACE = 1000
+TINY_OPERATOR_NS = 200_000
+RECOVERABLE = 0.8
 # These take the whole batch as their input in any loop, and so say nothing about it.
 _INDEXING = ("aten::select", "aten::slice", "aten::unbind", "aten::index", "aten::narrow")
+_ON_PARAMETERS = re.compile(r"\.step\(|clip_grad|zero_grad|\.grad\b|parameters\(\)")
 _TAKES_WEIGHTS_FIRST = ("aten::embedding", "aten::t")
 
 
@@ -30,6 +36,8 @@ def check(case: Case) -> Claim | None:
             (timeline.names[name], None if shape == ABSENT else timeline.shapes[shape])
         )
     calls.pop(ABSENT, None)
+    for site in _over_parameters(case, operators):
+        calls.pop(site, None)
     loops = _loop_sites(case, calls, operators)
     if not loops:
         return None
@@ -38,14 +46,17 @@ def check(case: Case) -> Claim | None:
     # The backward pass repeats each forward operator, so the loop has the same part in both.
     takes = {Cause.DISPATCH: case.share(Cause.DISPATCH) * issued / len(operators.events)}
     weights = {site: takes[Cause.DISPATCH] * len(calls[site]) / issued for site in loops}
+    repeated = loops | _run_as_often(case, issued / len(loops))
     for cause in (Cause.PYTHON, Cause.SYNC):
         lines = case.lines(cause)
         total, takes[cause] = sum(lines.values()), 0
         for stack, ns in lines.items():
-            if ns and (site := case.recording.stacks.site(stack)) in loops:
+            if ns and (site := case.recording.stacks.site(stack)) in repeated:
                 takes[cause] += case.share(cause) * ns / total
-                weights[site] += case.share(cause) * ns / total
-    if not case.loses_real_time(sum(takes.values())):
+                weights[site] = weights.get(site, 0) + case.share(cause) * ns / total
+    host_share = sum(takes.values())
+    wasted = case.share(Cause.COMPUTE) * _wasted_computing(case, operators, loops)
+    if not case.loses_real_time(host_share + wasted):
         return None
     per_step = round(issued / (operators.steps or 1))
     return Claim(
@@ -55,8 +66,49 @@ def check(case: Case) -> Claim | None:
         case.where(weights),
         {"operators": per_step, "samples": operators.samples},
         takes,
+        estimate=host_share + wasted if wasted > host_share / 2 else None,
         would_not_help=["a larger batch (the cost is per sample)"],
     )
+
+
+def _run_as_often(case: Case, repeats: float) -> set[int]:
+    """Lines of plain Python that do the rest of the work for each sample or token."""
+    assert case.timeline is not None
+    stacks, visits = np.unique(case.timeline.lines.stack, return_counts=True)
+    if case.run is None or repeats < MANY_REPEATS:
+        return set()
+    return set(stacks[(visits >= repeats / 2) & (visits <= 12 * repeats)].tolist()) - {ABSENT}
+
+
+def _over_parameters(case: Case, operators: Operators) -> set[int]:
+    """Optimizers and gradient clipping loop over the weights, however many samples there are."""
+    stacks = case.recording.stacks
+    return {
+        site
+        for site in map(stacks.site, set(operators.stacks))
+        if site != ABSENT and _ON_PARAMETERS.search(stacks.leaf(site).code or "")
+    }
+
+
+def _wasted_computing(case: Case, operators: Operators, loops: set[int]) -> float:
+    """Roughly the part of the arithmetic that batching would spare.
+
+    A tiny operator can have a large backward pass: each single lookup in an embedding fills and
+    adds a gradient the size of the whole table.
+    """
+    forward, backward = operators.events, operators.backward
+    forward_ns, backward_ns = forward.end_ns - forward.start_ns, backward.end_ns - backward.start_ns
+    sites = np.array([case.recording.stacks.site(stack) for stack in operators.stacks])
+    tiny = [site for site in loops if forward_ns[sites == site].mean() < TINY_OPERATOR_NS]
+    if case.account.on_gpu or not tiny:
+        return 0
+    in_loop = np.isin(sites, tiny)
+    # A node belongs to the last operator that began at or before its number.
+    numbered = np.flatnonzero(forward.sequence != ABSENT)
+    owner = np.searchsorted(forward.sequence[numbered], backward.sequence, "right") - 1
+    looped = np.append(in_loop[numbered], False)[owner] & (backward.sequence != ABSENT)
+    loop_ns = int(forward_ns[in_loop].sum() + backward_ns[looped].sum())
+    return RECOVERABLE * loop_ns / max(int(forward_ns.sum() + backward_ns.sum()), 1)
 
 
 def _loop_sites(
@@ -91,11 +143,14 @@ def _loop_sites(
 
 def _matches_the_data(repeats: int, operators: Operators) -> bool:
     samples = operators.samples or 0
-    per_token = any(
+    steps = operators.steps or 1
+    per_token = repeats / steps >= MANY_REPEATS and any(
         count and abs(repeats - count) <= max(0.05 * count, samples)
         for count in (operators.tokens, operators.positions)
     )
-    return per_token or (repeats % samples == 0 and repeats <= 3 * samples)
+    # Small numbers are multiples of each other by chance.
+    most_per_sample = 3 if samples / steps >= 16 else 1
+    return per_token or (repeats % samples == 0 and repeats <= most_per_sample * samples)
 
 
 def _holds_a_batch(shape: list[int], batch: int, count_matches: bool) -> bool:

@@ -9,6 +9,8 @@ from whyidle.rules.places import at
 from whyidle.rules.rule import Case, Claim, Rule
 
 MOST_WORKERS_SUGGESTED = 8
+# Every DataLoader pays for handling, which beside a small model on a CPU is seldom worth a change.
+LEAST_CPU_HANDLING_SHARE = 0.3
 CHEAPER = "Make the work cheaper, or do it once before training and keep the result."
 
 
@@ -16,16 +18,52 @@ def check(case: Case) -> Claim | None:
     share = case.share(Cause.INPUT)
     if not case.loses_real_time(share):
         return None
+    loader = slowest_loader(case)
+    if loader and _is_only_handling(case, loader):
+        return _handling_claim(case, loader, share)
     where = case.where(building_lines(case)) or case.where(case.lines(Cause.INPUT))
     claim = Claim("Each step waits for its batch.", [CHEAPER], where, {}, {Cause.INPUT: share})
     if case.run is None:
         _advise_from_trace(case, claim)
-    elif loader := slowest_loader(case):
+    elif loader:
         _advise_on_loader(case, claim, loader)
     else:
         claim.message = "The training loop builds or awaits each batch itself, with no DataLoader."
         claim.advice.append("Or prepare the next batches in other processes while this one trains.")
     return claim
+
+
+def _is_only_handling(case: Case, loader: Loader) -> bool:
+    """Whether the time goes on torch's own indexing, stacking and passing between processes."""
+    stacks, lines = case.recording.stacks, case.lines(Cause.INPUT)
+    handling_ns = sum(
+        ns
+        for stack, ns in lines.items()
+        if stack >= 0
+        and stacks.site(stack) == stacks.site(loader.used_at)
+        and stacks.leaf(stack).function not in ("select", "wait")
+    )
+    return handling_ns > 0.7 * sum(lines.values())
+
+
+def _handling_claim(case: Case, loader: Loader, share: float) -> Claim | None:
+    if not case.account.on_gpu and share < LEAST_CPU_HANDLING_SHARE:
+        return None
+    message, advice = (
+        (
+            "The workers keep up, but taking each batch over from them is slow.",
+            "Return fewer, larger tensors, or load in the training process if the data is in memory.",
+        )
+        if loader.workers
+        else (
+            "The DataLoader picks the samples one by one and stacks them, in the training process.",
+            "If the data is in tensors, index a whole batch at once.",
+        )
+    )
+    where = case.where(case.lines(Cause.INPUT))[:1]
+    named = {each.line for each in where}
+    where += [each for each in case.setting(loader.built_at)[:1] if each.line not in named]
+    return Claim(message, [advice], where, {"workers": loader.workers}, {Cause.INPUT: share})
 
 
 def _advise_from_trace(case: Case, claim: Claim) -> None:
@@ -50,7 +88,7 @@ def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
     leading = case.setting(loader.used_at) if loader.workers else []
     for place in leading:
         place.role = "caller"
-    for place in leading[-1:] + built[:1]:
+    for place in leading[-1:] + (built[:1] if loader.workers_settable else []):
         if (place.file, place.line) not in named:
             claim.where.append(place)
             named.add((place.file, place.line))

@@ -6,11 +6,12 @@ from whyidle.rules.rule import Case, Claim
 
 
 def occurrences(case: Case, cause: Cause) -> int | None:
-    """How often a hook timed this cause in the steady state. None for a trace."""
+    """How often a hook timed this cause in the steady state, trifles aside. None for a trace."""
     run, steady = case.run, case.account.steady
     if run is None or steady is None:
         return None
-    return int(((run.spans.cause == cause) & in_steps(run.steps, steady, run.spans.end_ns)).sum())
+    own_ns = run.spans.own_ns[(run.spans.cause == cause) & in_steps(run.steps, steady, run.spans.end_ns)]
+    return int((own_ns >= 0.1 * own_ns.max(initial=0)).sum())
 
 
 def stall(case: Case, cause: Cause, activity: str, advice: str) -> Claim | None:

@@ -8,6 +8,7 @@ from typing import Any, Callable, Dict
 import torch
 
 from ..clock import now_ns, unix_offset_ns
+from ..heap import give_back_free_memory, resident_bytes
 from ..hooks import Args, Hooks
 from ..watch import PLAIN, PROFILED, RECOVERING, TRACED, WARM_UP_STEPS, Watch
 
@@ -16,7 +17,12 @@ LATEST_STEP = 16
 TRACED_STEPS = 2
 PROFILED_STEPS = 5
 # Each part of the window ends early once it has taken this long.
-PART_BUDGET_NS = 500000000
+TRACED_BUDGET_NS = 100000000
+PROFILED_BUDGET_NS = 300000000
+# The whole window ends early once it has cost this much.
+LONGEST_DELAY_NS = 2000000000
+MOST_GROWTH_BYTES = 256 * 2**20
+MOST_RECOVERY_STEPS = 16
 HANDOVER_PATIENCE_S = 10.0
 
 
@@ -40,6 +46,7 @@ class Window:
         self._steps_left = 0
         self._part_start_ns = 0
         self._queue_depth = 0
+        self._resident_bytes = 0
 
     def install(self) -> None:
         profiler = torch.autograd.profiler
@@ -83,17 +90,25 @@ class Window:
                 self.busy = False
         elif self.wanted_elsewhere:
             self.close()
-        elif self._steps_left <= 0 or now_ns() - self._part_start_ns > self._budget_ns():
-            if watch.phase == TRACED:
+        else:
+            self._end_part_if_due()
+
+    def _end_part_if_due(self) -> None:
+        watch = self._watch
+        took_ns, typical_ns = now_ns() - self._part_start_ns, watch.typical_step_ns()
+        # A GPU's first profiled step holds CUPTI's start-up, so there one step is never enough.
+        may_end = watch.phase == PROFILED or not self._uses_gpu()
+        if may_end and (self._has_grown() or took_ns > 2 * typical_ns + LONGEST_DELAY_NS):
+            self.close()
+        elif watch.phase == TRACED:
+            if self._steps_left <= 0 or took_ns > TRACED_BUDGET_NS:
                 watch.tracer.stop()
                 self._begin_part(PROFILED, PROFILED_STEPS)
-            else:
-                self.close()
+        elif self._steps_left <= 0 or took_ns > max(PROFILED_BUDGET_NS, 1.8 * typical_ns):
+            self.close()
 
-    def _budget_ns(self) -> float:
-        if self._watch.phase == TRACED:
-            return PART_BUDGET_NS / 2
-        return max(PART_BUDGET_NS, 2.5 * self._watch.typical_step_ns())
+    def _has_grown(self) -> bool:
+        return resident_bytes() - self._resident_bytes > MOST_GROWTH_BYTES
 
     def _is_time_to_open(self, loader: Any) -> bool:
         watch = self._watch
@@ -124,6 +139,7 @@ class Window:
             modern = torch.__version__ >= (2, 4)  # type: ignore[operator]
             options.update({"use_device": "cuda"} if modern else {"use_cuda": True})
         watch.sampler.stop()
+        self._resident_bytes = resident_bytes()
         quiet = "KINETO_LOG_LEVEL" not in os.environ
         if quiet:
             os.environ["KINETO_LOG_LEVEL"] = "6"
@@ -142,7 +158,7 @@ class Window:
         short = short_epochs or 0 < self._step_limit < 16
         watch.journal.write("window", "open", unix_offset_ns())
         self._begin_part(TRACED, 1 if short else TRACED_STEPS)
-        if not watch.tracer.start(2 * PART_BUDGET_NS + 4 * watch.typical_step_ns()):
+        if not watch.tracer.start(LONGEST_DELAY_NS // 2 + 4 * watch.typical_step_ns()):
             watch.journal.note("Lines were not traced: a debugger or coverage tool is tracing.")
         return None
 
@@ -160,12 +176,14 @@ class Window:
         watch.tracer.stop()
         # Workers fill their queue meanwhile, which makes the next steps look too fast.
         watch.phase = RECOVERING
-        self._steps_left = 1 + self._queue_depth
+        self._steps_left = 1 + min(self._queue_depth, MOST_RECOVERY_STEPS)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self._profiler.__exit__(None, None, None)
                 self._profiler.export_chrome_trace(watch.journal.path(".trace.json"))
+            if self._has_grown():
+                give_back_free_memory()
             watch.journal.write("lines", watch.tracer.log)
             watch.journal.write("window", "closed", unix_offset_ns())
         except Exception as error:

@@ -1,0 +1,88 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+JOBS = Path(__file__).parent / "jobs"
+WHYIDLE = [sys.executable, "-m", "whyidle"]
+
+
+@dataclass
+class Outcome:
+    code: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    @property
+    def rules(self):
+        return [finding["rule"] for finding in self.report["findings"]]
+
+    def per_step(self, rate):
+        throughput = self.report["throughput"]
+        return throughput[rate] * throughput["step_ms"] / 1000
+
+
+class Shell:
+    """Runs whyidle as a user does, in a folder of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = os.environ | {"PYTHONPATH": str(JOBS), "OMP_NUM_THREADS": "1"}
+
+    def execute(self, *command, **options):
+        report = self.folder / "report.json"
+        report.unlink(missing_ok=True)
+        done = subprocess.run(
+            list(map(str, command)),
+            cwd=self.folder,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            **options,
+        )
+        written = json.loads(report.read_text()) if report.exists() else None
+        return Outcome(done.returncode, done.stdout, done.stderr, written)
+
+    def whyidle(self, *arguments, **options):
+        return self.execute(*WHYIDLE, *arguments, **options)
+
+    def run(self, *command, flags=()):
+        return self.whyidle("run", "-o", "report.json", *flags, "--", *command)
+
+    def python(self, *arguments, flags=()):
+        return self.run(sys.executable, *arguments, flags=flags)
+
+    def write(self, *sources, name="job.py"):
+        path = self.folder / name
+        path.write_text("\n".join(map(textwrap.dedent, sources)))
+        return path
+
+    def script(self, *sources, flags=()):
+        """Watch a script that must succeed, with every hook intact."""
+        outcome = self.python(self.write(*sources), flags=flags)
+        assert outcome.code == 0, outcome.stderr
+        assert "switched off" not in outcome.stderr
+        return outcome
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not os.environ.get("WHYIDLE_CORPUS"):
+        pytest.skip("WHYIDLE_CORPUS is not set")
+    return Path(os.environ["WHYIDLE_CORPUS"])

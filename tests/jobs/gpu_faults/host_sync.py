@@ -1,0 +1,14 @@
+import torch
+from common import FIXED, update
+from torch import nn
+
+layers = nn.ModuleList(nn.Linear(4096, 4096) for _ in range(8)).cuda()
+optimizer = torch.optim.SGD(layers.parameters(), lr=1e-3)
+x = torch.randn(2048, 4096, device="cuda")
+for _ in range(40):
+    hidden, peaks = x, []
+    for layer in layers:
+        hidden = layer(hidden).tanh()
+        peaks.append(hidden.max() if FIXED else hidden.max().item())  # blame
+        sum(range(60000))  # Host work that a full queue would hide.
+    update(optimizer, hidden.square().mean())

@@ -1,0 +1,56 @@
+"""Checks shared by the planted faults on the CPU and on CUDA."""
+
+from pathlib import Path
+
+import pytest
+
+JOBS = Path(__file__).parent / "jobs"
+FAULTS = sorted((JOBS / "faults").glob("*.py"))
+GPU_FAULTS = sorted((JOBS / "gpu_faults").glob("*.py"))
+HEALTHY = sorted((JOBS / "healthy").glob("*.py"))
+
+TINY = """
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1), nn.Linear(8, 1))
+x = torch.randn(16, 8)
+"""
+WITH_OPTIMIZER = (
+    TINY
+    + """
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+def step(batch=x):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
+)
+
+
+def each(paths):
+    return pytest.mark.parametrize("job", paths, ids=lambda path: path.stem)
+
+
+def rule_of(job):
+    return job.stem.partition("__")[0].replace("_", "-")
+
+
+def assert_found(outcome, job):
+    assert outcome.code == 0, outcome.stderr
+    assert outcome.report["verdict"] == rule_of(job), outcome.stderr
+    blamed = [n for n, line in enumerate(job.read_text().splitlines(), 1) if "# blame" in line]
+    if blamed:
+        first = outcome.report["findings"][0]["where"][0]
+        assert first["file"] == str(job) and first["line"] in blamed, outcome.stderr
+    ledger = outcome.report["devices"][0]["ledger"]
+    assert sum(ledger["causes_ms"].values()) == pytest.approx(ledger["span_ms"])
+
+
+def assert_not_found(outcome, job):
+    assert outcome.code == 0, outcome.stderr
+    assert "compute" in outcome.report["devices"][0]["ledger"]["causes_ms"], outcome.stderr
+    assert rule_of(job) not in outcome.rules, outcome.stderr

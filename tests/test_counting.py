@@ -1,0 +1,174 @@
+"""Steps, samples and tokens, however the loop is written."""
+
+import pytest
+from planted import TINY, WITH_OPTIMIZER
+
+LOOPS = {
+    "accumulation": """
+        optimizer = torch.optim.Adam(model.parameters())
+        for n, (batch,) in enumerate(DataLoader(TensorDataset(torch.randn(360, 8)), batch_size=4)):
+            model(batch).sum().backward()
+            if n % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    """,
+    "two optimizers with a backward pass each": """
+        critic = nn.Linear(1, 1)
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (critic, model)]
+        for _ in range(30):
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+                critic(model(x[:12])).mean().backward()
+                optimizer.step()
+    """,
+    "one optimizer after another": """
+        for part in (model[2], model):
+            optimizer = torch.optim.SGD(part.parameters(), lr=0.01)
+            for _ in range(15):
+                model(x[:12]).mean().backward()
+                optimizer.step()
+    """,
+    "custom optimizers, nested": """
+        class Clipped(torch.optim.SGD):
+            def step(self):
+                super().step()
+
+        class Wrapper(torch.optim.Optimizer):
+            def __init__(self, inner):
+                super().__init__(inner.param_groups, {})
+                self.inner = inner
+
+            def step(self):
+                self.inner.step()
+
+        torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = Wrapper(Clipped(model.parameters(), lr=0.01))
+        for _ in range(30):
+            model(x[:12]).mean().backward()
+            optimizer.step()
+    """,
+    "hand-written update through .data, with accumulation": """
+        for _ in range(30):
+            for _ in range(2):
+                model(x[:6]).square().mean().backward()
+            for weight in model.parameters():
+                weight.data -= 0.01 * weight.grad
+                weight.grad.data.zero_()
+    """,
+    "hand-written update from autograd.grad": """
+        def main():
+            for _ in range(30):
+                weights = list(model.parameters())
+                gradients = torch.autograd.grad(model(x[:12]).square().mean(), weights)
+                with torch.no_grad():
+                    for weight, gradient in zip(weights, gradients):
+                        weight -= 0.01 * gradient
+        main()
+    """,
+    "validation and a vocabulary pass are not training": """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        training = DataLoader(torch.randn(60, 8), batch_size=12)
+        validation = DataLoader(torch.randn(70, 8), batch_size=7)
+        list(training)
+        for _ in range(6):
+            model.train()
+            for batch in training:
+                model(batch).mean().backward()
+                optimizer.step()
+            model.eval()
+            for batch in validation:
+                model(batch)
+            with torch.no_grad():
+                for batch in training:
+                    model(batch)
+    """,
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_thirty_steps_of_twelve_samples(shell, loop):
+    outcome = shell.script(TINY, LOOPS[loop])
+    assert outcome.report["throughput"]["steps"] == 30
+    assert outcome.per_step("samples_per_s") == pytest.approx(12)
+    assert outcome.report["throughput"]["tokens_per_s"] is None
+    assert "compute" in outcome.report["devices"][0]["ledger"]["causes_ms"]
+
+
+def test_lightning(shell):
+    outcome = shell.script("""
+        import lightning, torch
+        from torch.utils.data import DataLoader
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Sequential(*(torch.nn.Linear(768, 768) for _ in range(3)))
+
+            def training_step(self, batch, _):
+                loss = self.net(batch).square().mean()
+                self.log("loss", loss)
+                return loss
+
+            def validation_step(self, batch, _):
+                self.net(batch)
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.01)
+
+        loader = lambda count: DataLoader(torch.randn(count, 128, 768), batch_size=None)
+        trainer = lightning.Trainer(
+            max_epochs=2, accumulate_grad_batches=2, accelerator="cpu", enable_checkpointing=False
+        )
+        trainer.fit(Model(), loader(40), loader(2))
+    """)
+    assert outcome.report["throughput"]["steps"] == 40
+    assert outcome.per_step("samples_per_s") == pytest.approx(256)
+    assert outcome.report["verdict"] == "healthy", outcome.stderr
+    assert "evaluation" in outcome.report["devices"][0]["ledger"]["causes_ms"]
+
+
+def test_hugging_face_trainer(shell):
+    outcome = shell.script("""
+        import torch
+        from transformers import BertConfig, BertForSequenceClassification
+        from transformers import Trainer, TrainingArguments
+
+        config = BertConfig(
+            vocab_size=100, hidden_size=128, num_hidden_layers=2, num_attention_heads=2,
+            intermediate_size=512,
+        )
+        mask = (torch.arange(96) < 12).long()
+        rows = [
+            {"input_ids": torch.randint(1, 100, (96,)) * mask, "attention_mask": mask, "labels": 1}
+            for _ in range(800)
+        ]
+        arguments = TrainingArguments(
+            "out", max_steps=30, per_device_train_batch_size=4, gradient_accumulation_steps=2,
+            eval_strategy="steps", eval_steps=25, report_to=[], use_cpu=True,
+        )
+        model = BertForSequenceClassification(config)
+        Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:8]).train()
+    """)
+    assert outcome.report["throughput"]["steps"] == 30
+    assert outcome.per_step("samples_per_s") == pytest.approx(8)
+    assert outcome.per_step("tokens_per_s") == pytest.approx(8 * 12)
+    assert outcome.report["verdict"] == "padding", outcome.stderr
+    assert "evaluation" in outcome.report["devices"][0]["ledger"]["causes_ms"]
+
+
+def test_ranks_add_up(shell):
+    job = shell.write(
+        WITH_OPTIMIZER,
+        """
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        for _ in range(300):
+            step()
+        torch.distributed.destroy_process_group()
+        """,
+    )
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    outcome = shell.python(*torchrun, "--nproc-per-node=2", job)
+    assert [device["rank"] for device in outcome.report["devices"]] == [0, 1], outcome.stderr
+    assert outcome.report["throughput"]["steps"] == 300
+    assert outcome.per_step("samples_per_s") == pytest.approx(32, rel=0.25)

@@ -1,0 +1,68 @@
+import re
+import statistics
+
+import pytest
+from planted import FAULTS, GPU_FAULTS, HEALTHY, assert_found, assert_not_found, each
+
+pytestmark = pytest.mark.gpu
+
+ON_CUDA = [job for job in FAULTS if "oversubscribed" not in job.stem] + GPU_FAULTS
+
+METERED = """
+import sys, time
+import pynvml, torch
+from common import batch, classifier, train_step
+
+model, optimizer = classifier()
+x, y = batch(4096)
+pynvml.nvmlInit()
+uuid = str(torch.cuda.get_device_properties(0).uuid)
+gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid if uuid.startswith("GPU-") else "GPU-" + uuid)
+started = read = time.monotonic()
+while time.monotonic() - started < 9:
+    train_step(model, optimizer, x, y).item()
+    time.sleep(float(sys.argv[1]))
+    if time.monotonic() - started > 5 and time.monotonic() - read > 0.25:
+        read = time.monotonic()
+        print("utilisation", pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
+"""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def needs_cuda():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.exit("make gpu-check needs a CUDA build of torch and a GPU that it can see", 1)
+
+
+@each(ON_CUDA)
+def test_fault_is_the_first_finding_on_its_line(shell, job):
+    outcome = shell.python(job, "--cuda")
+    assert_found(outcome, job)
+    assert outcome.report["devices"][0]["id"] == "cuda:0"
+
+
+@each([job for job in ON_CUDA if "__" not in job.stem])
+def test_fixed_twin_does_not_get_the_finding(shell, job):
+    assert_not_found(shell.python(job, "--cuda", "--fixed"), job)
+
+
+@each(HEALTHY)
+def test_healthy_job_is_at_most_told_about_precision(shell, job):
+    outcome = shell.python(job, "--cuda")
+    assert outcome.report["verdict"] in ("healthy", "no-tensor-cores"), outcome.stderr
+
+
+def test_launch_blocking_is_a_debug_mode(shell):
+    shell.env["CUDA_LAUNCH_BLOCKING"] = "1"
+    assert "debug-mode" in shell.python(HEALTHY[0], "--cuda").rules
+
+
+@pytest.mark.parametrize("pause_s", [0, 0.02, 0.08])
+def test_busy_share_agrees_with_nvml(shell, pause_s):
+    outcome = shell.python(shell.write(METERED), pause_s, "--cuda")
+    readings = [int(each) for each in re.findall(r"utilisation (\d+)", outcome.stdout)]
+    ledger = outcome.report["devices"][0]["ledger"]
+    busy = ledger["causes_ms"]["compute"] / ledger["span_ms"]
+    assert busy == pytest.approx(statistics.mean(readings) / 100, abs=0.1)
