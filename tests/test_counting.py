@@ -94,6 +94,62 @@ def test_thirty_steps_of_twelve_samples(shell, loop):
     assert "compute" in outcome.report["devices"][0]["ledger"]["causes_ms"]
 
 
+def test_counts_hold_once_most_steps_are_only_timed(shell):
+    outcome = shell.script(
+        WITH_OPTIMIZER,
+        """
+        import time
+        text = nn.Sequential(nn.EmbeddingBag(9, 8), model)
+        optimizer = torch.optim.SGD(text.parameters(), lr=0.01)
+        lengths = torch.tensor([2, 4, 6, 8] * 100)
+        rows = (torch.arange(8) < lengths[:, None]).long()
+        for epoch in range(6):
+            for batch in DataLoader(rows, batch_size=4):
+                text(batch).mean().backward()
+                optimizer.step()
+            text.eval()
+            text(rows), time.sleep(0.2), text(rows)
+            text.train()
+        """,
+    )
+    assert outcome.report["throughput"]["steps"] == 600
+    assert outcome.per_step("samples_per_s") == pytest.approx(4)
+    assert outcome.per_step("tokens_per_s") == pytest.approx(20)
+    assert outcome.report["verdict"] == "evaluation-stall"
+    assert outcome.report["findings"][0]["evidence"]["count"] == 5
+
+
+def test_an_evaluation_that_never_calls_eval_is_seen_late_in_a_run(shell):
+    outcome = shell.script(
+        WITH_OPTIMIZER,
+        """
+        import time
+        for n in range(1, 1000):
+            step()
+            if n % 200 == 0:
+                with torch.no_grad():
+                    for _ in range(50):
+                        model(x), time.sleep(0.01)
+        """,
+    )
+    assert outcome.report["throughput"]["steps"] == 999
+    assert outcome.report["verdict"] == "evaluation-stall"
+
+
+@pytest.mark.parametrize(("flags", "steps"), [([], 500), (["--steps", "321"], 321)])
+def test_many_hand_written_updates(shell, flags, steps):
+    loop = """
+        for _ in range(500):
+            model(x).mean().backward()
+            for weight in model.parameters():
+                weight.data -= 0.01 * weight.grad
+                weight.grad = None
+    """
+    outcome = shell.script(TINY, loop, flags=flags)
+    assert outcome.report["throughput"]["steps"] == steps
+    assert outcome.per_step("samples_per_s") == pytest.approx(16)
+
+
 def test_lightning(shell):
     outcome = shell.script("""
         import lightning, torch

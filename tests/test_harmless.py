@@ -60,7 +60,7 @@ def test_compile_makes_no_extra_graph(shell):
 
         eager = model
         model = torch.compile(eager, backend=count, fullgraph=True)
-        for _ in range(25):
+        for _ in range(90):
             step()
         print(len(graphs))
         model = eager
@@ -70,7 +70,7 @@ def test_compile_makes_no_extra_graph(shell):
         print(len(graphs), counters["stats"]["unique_graphs"], model[0].weight.sum().item())
         """,
     )
-    assert watched.report["throughput"]["steps"] == 35
+    assert watched.report["throughput"]["steps"] == 100
     assert has_window(watched)
 
 
@@ -91,12 +91,12 @@ def test_compiled_step_under_the_window_makes_no_extra_graph(shell):
             optimizer.step()
             optimizer.zero_grad()
 
-        for batch in DataLoader(torch.randn(120, 8), 4):
+        for batch in DataLoader(torch.randn(400, 8), 4):
             step(batch)
         print(len(graphs), model[0].weight.sum().item())
         """,
     )
-    assert watched.report["throughput"]["steps"] == 30
+    assert watched.report["throughput"]["steps"] == 100
     assert has_window(watched)
 
 

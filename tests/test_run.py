@@ -1,7 +1,6 @@
 """`whyidle run` with any command, and with jobs that end badly."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -107,7 +106,9 @@ def test_steps_ends_a_shell_script_before_any_save_code(shell):
 def test_a_module_in_an_environment_without_whyidle(shell):
     import torch
 
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", shell.folder / "env"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", shell.folder / "env"], check=True
+    )
     packages = next(shell.folder.glob("env/lib/*/site-packages"))
     for package in Path(torch.__file__).parents[1].iterdir():
         if "whyidle" not in package.name and package.suffix != ".pth":
@@ -175,7 +176,7 @@ def test_no_step_is_unknown_with_the_reason(shell, arguments, reason):
 
 @pytest.mark.parametrize("python", pythons(), ids=lambda path: path.parents[1].name)
 def test_the_probe_loads_in_every_python(shell, python):
-    probe = shutil.copytree(Path(whyidle.__file__).parent / "probe", shell.folder / "copy")
+    probe = Path(whyidle.__file__).parent / "probe"
     code = f"""
 import sys
 if sys.version_info >= (3, 6):

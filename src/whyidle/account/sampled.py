@@ -104,5 +104,7 @@ def fairest(samples: Samples, chosen: Mask) -> Mask:
     close = samples.close == 1
     if (chosen & close).sum() < FEWEST_CLOSE_SAMPLES / 3:
         return chosen
-    later = (~close).sum() >= FEWEST_CLOSE_SAMPLES and chosen[~close].mean() > 2 * chosen[close].mean()
+    later = (~close).sum() >= FEWEST_CLOSE_SAMPLES and chosen[~close].mean() > 2 * chosen[
+        close
+    ].mean()
     return chosen if later else chosen & close

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.model.cause import Cause
-from whyidle.model.columns import ABSENT, Ints, Mask
+from whyidle.model.columns import ABSENT, Floats, Ints, Mask
 from whyidle.model.recording import Phase, Run, Spans, Steps
 from whyidle.model.report import Throughput
 
@@ -14,6 +14,7 @@ LONGEST_WARM_UP_STEPS = 10
 # Fewer compiles than this are the model meeting its few shapes: late warm-up, not a fault.
 FEWEST_RECOMPILES = 3
 FEWEST_CLEAN_STEPS = 5
+STEPS_AVERAGED = 48
 STALL_MARGIN_NS = 2_000_000
 SPAN_CAUSES = (Cause.CHECKPOINT, Cause.EVALUATION, Cause.COMPILE, Cause.ALLOCATOR)
 
@@ -73,13 +74,24 @@ def step_times(run: Run) -> StepTimes:
     return StepTimes(total_ns, hooked_ns, own_ns, warm_up, steady, stalled)
 
 
+def _filled_in(counts: Ints, counted: Mask) -> Floats:
+    """A step that was only timed gets the mean of the last ones that were counted."""
+    known = np.maximum(counts[counted], 0)
+    sums, latest = np.append(0, np.cumsum(known)), np.cumsum(counted)
+    earliest = np.maximum(latest - STEPS_AVERAGED, 0)
+    means = (sums[latest] - sums[earliest]) / np.maximum(latest - earliest, 1)
+    return np.where(counted, np.maximum(counts, 0), means)
+
+
 def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
     result = Throughput(steps=len(steps), startup_s=(int(steps.end_ns[0]) - launched_ns) / 1e9)
     seconds = int(times.total_ns[times.steady].sum()) / 1e9
     if seconds > 0:
 
         def rate(counts: Ints) -> float | None:
-            return int(np.maximum(counts[times.steady], 0).sum()) / seconds or None
+            return (
+                float(_filled_in(counts, steps.counted == 1)[times.steady].sum()) / seconds or None
+            )
 
         result.steady_steps = int(times.steady.sum())
         result.step_ms = 1e3 * seconds / result.steady_steps

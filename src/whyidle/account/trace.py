@@ -4,7 +4,13 @@ import numpy as np
 
 from whyidle.account.cpu import cpu_track
 from whyidle.account.gpu import device_marks, gpu_track
-from whyidle.account.lines import autograd_nodes, line_track, outermost_operators, sync_lines, time_by_line
+from whyidle.account.lines import (
+    autograd_nodes,
+    line_track,
+    outermost_operators,
+    sync_lines,
+    time_by_line,
+)
 from whyidle.account.purposes import purposes
 from whyidle.account.result import Account, Operators
 from whyidle.account.track import Track, covered_ns, nesting_depth

@@ -13,10 +13,9 @@ def explain(
     outputs: output.Outputs = None,
 ) -> None:
     """Diagnose a saved run or a PyTorch profiler trace."""
-    from whyidle import api
+    from whyidle import api, readers
 
-    in_folders = [file for path in paths if path.is_dir() for file in path.glob("*.trace.json")]
-    output.check_outputs(outputs or [], [*paths, *in_folders])
+    output.check_outputs(outputs or [], readers.files_in(paths, notes=[]))
     report = api.explain(paths)
     output.write(report, outputs or [])
     output.show(report, on_stderr=False)

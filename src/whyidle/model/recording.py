@@ -23,6 +23,7 @@ class Steps(Table):
     start_ns: Ints
     end_ns: Ints
     phase: Ints
+    counted: Ints  # 0 if the step was only timed, so that the next four mean nothing.
     samples: Ints  # This and the next two are ABSENT where they could not be counted.
     tokens: Ints
     positions: Ints  # Tokens with their padding.

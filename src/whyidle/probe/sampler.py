@@ -13,7 +13,8 @@ from .journal import Journal
 from .stacks import Stacks
 
 CLOSE_SAMPLES = 300
-SPARSE_INTERVAL_S = 0.05
+SPARSE_INTERVAL_S = 0.1
+STALL_INTERVAL_S = 0.02
 # At the default of 5 ms the sampler only gets the GIL when an operator lets go of it, and so
 # never sees a short stretch of pure Python.
 CLOSE_SWITCH_INTERVAL_S = 0.00005
@@ -26,7 +27,11 @@ class Sampler:
     """
 
     def __init__(
-        self, journal: Journal, stacks: Stacks, status: Callable[[], Tuple[bool, int]]
+        self,
+        journal: Journal,
+        stacks: Stacks,
+        status: Callable[[], Tuple[bool, int]],
+        is_stalled: Callable[[], bool],
     ) -> None:
         self.close_interval_s = 0.001
         self.close_left = 0
@@ -34,6 +39,7 @@ class Sampler:
         self._journal = journal
         self._stacks = stacks
         self._status = status
+        self._is_stalled = is_stalled
         self._random = random.Random(0)  # The job's own generator must not advance.
         self._born_ns = now_ns()
         self._usual_switch_s: Optional[float] = None
@@ -74,7 +80,8 @@ class Sampler:
             return self.close_interval_s
         self._restore_switching()
         # A long run has samples enough, and its journal should stay small.
-        return min(max(SPARSE_INTERVAL_S, (now_ns() - self._born_ns) / 2e12), 1.0)
+        least_s = STALL_INTERVAL_S if self._is_stalled() else SPARSE_INTERVAL_S
+        return min(max(least_s, (now_ns() - self._born_ns) / 2e12), 1.0)
 
     def _run(self, target: int, cpu_clock: Optional[int]) -> None:
         try:

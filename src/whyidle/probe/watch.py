@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import deque
-from typing import Any, Deque, Dict, Optional, Tuple
+from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 
 from .clock import now_ns
 from .journal import Journal
@@ -40,6 +40,8 @@ class Counts:
 class Watch:
     def __init__(self, journal: Journal, framework_folders: Tuple[str, ...]) -> None:
         self.framework_folders = framework_folders
+        # Asked by the sampler's thread: whether the step in progress is far later than most.
+        self.check_for_stall: Callable[[], bool] = lambda: False
         self.restart(journal)
 
     def restart(self, journal: Journal) -> None:
@@ -47,12 +49,13 @@ class Watch:
         self.journal = journal
         self.active = True
         self.stacks = Stacks(journal)
-        self.sampler = Sampler(journal, self.stacks, lambda: (self.depth > 0, self.gc_total_ns))
+        self.sampler = Sampler(journal, self.stacks, self._status, lambda: self.check_for_stall())
         self.sampler.close_left = CLOSE_SAMPLES
         self.tracer = LineTracer(self.stacks, self.framework_folders)
         self.thread = threading.get_ident()
         self.phase = PLAIN
         self.steps = 0
+        self.last_step_was_counted = True
         self.recent_step_ns: Deque[int] = deque(maxlen=5)
         self.depth = 0
         # Time already charged to some cause, so that an enclosing span can leave it out.
@@ -68,7 +71,11 @@ class Watch:
         self.forwarded = Counts()
         self.input_ns = 0
         self.backward_passes = 0
+        self._counted = True
         self._gc_before_ns = self.gc_total_ns
+
+    def _status(self) -> Tuple[bool, int]:
+        return self.depth > 0, self.gc_total_ns
 
     def is_training_thread(self) -> bool:
         return threading.get_ident() == self.thread
@@ -139,14 +146,16 @@ class Watch:
     def end_step(self, end_ns: int, inferred: bool) -> None:
         """Journal a step. `inferred` says that no optimizer announced it."""
         self.steps += 1
+        self.last_step_was_counted = self._counted
         text = self.fetched if self.fetched.positions else self.forwarded
         self.journal.write_line(
-            b'["step",%d,%d,%d,%d,%d,%d,%d,%d,%d,%d]\n'
+            b'["step",%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d]\n'
             % (
                 self.step_start_ns,
                 end_ns,
                 self.phase,
                 inferred,
+                self._counted,
                 self.fetched.samples or self.forwarded.samples or ABSENT,
                 text.tokens if text.positions else ABSENT,
                 text.positions or ABSENT,
@@ -159,6 +168,23 @@ class Watch:
             self.recent_step_ns.append(end_ns - self.step_start_ns)
         self.step_start_ns = end_ns
         self._clear_step()
+
+    def end_uncounted_steps(self, steps: List[Tuple[int, int, int]]) -> None:
+        """Each has its end, and the running totals of input and collection time."""
+        lines, input_before_ns = [], 0
+        for end_ns, input_ns, gc_ns in steps:
+            times = (
+                self.step_start_ns,
+                end_ns,
+                input_ns - input_before_ns,
+                gc_ns - self._gc_before_ns,
+            )
+            lines.append(b'["step",%d,%d,0,0,0,-1,-1,-1,-1,%d,%d]\n' % times)
+            self.step_start_ns, input_before_ns, self._gc_before_ns = end_ns, input_ns, gc_ns
+        self.journal.write_line(b"".join(lines))
+        self.steps += len(steps)
+        self.input_ns -= input_before_ns
+        self._counted = False  # The step in progress began unobserved.
 
     def keep_sampling(self) -> None:
         if self.sampler.running or self.steps < WARM_UP_STEPS or self.phase in (TRACED, PROFILED):

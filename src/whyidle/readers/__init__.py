@@ -1,5 +1,6 @@
 """Turns files into a Recording. A new format is one module and one line in READERS."""
 
+import contextlib
 import gzip
 import io
 import sys
@@ -25,7 +26,7 @@ READERS: list[tuple[Callable[[bytes], bool], Callable[[bytes, Stacks], Recording
 def read(paths: Sequence[Path]) -> Recording:
     """One saved run, or the traces of one job's ranks."""
     notes: list[str] = []
-    files = [file for path in paths for file in _expand(path, notes)]
+    files = files_in(paths, notes)
     stacks = Stacks()
     recordings = [_read_file(file, stacks) for file in files]
     if len(recordings) == 1:
@@ -42,13 +43,25 @@ def read(paths: Sequence[Path]) -> Recording:
     return Recording(stacks, sorted(processes, key=lambda process: process.rank), notes=notes)
 
 
+def files_in(paths: Sequence[Path], notes: list[str]) -> list[Path]:
+    return [file for path in paths for file in _expand(path, notes)]
+
+
+def _is_report(file: Path) -> bool:
+    """An earlier `-o` may have written beside the traces."""
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return stream.read(64).split()[:2] == [b"{", b'"schema":']
+    return False
+
+
 def _expand(path: Path, notes: list[str]) -> list[Path]:
     if not path.is_dir():
         return [path]
     saved = sorted(path.glob(f"*{storage.SUFFIX}"), key=lambda file: file.stat().st_mtime_ns)
     if len(saved) > 1:
         notes.append(f"{path} holds {len(saved)} recordings. This is the newest, {saved[-1].name}.")
-    files = saved[-1:] or sorted([*path.glob("*.json"), *path.glob("*.json.gz")])
+    traces = sorted([*path.glob("*.json"), *path.glob("*.json.gz")])
+    files = saved[-1:] or [file for file in traces if not _is_report(file)]
     if not files:
         raise InputError(f"{path} holds no saved run and no .json or .json.gz trace.")
     return files

@@ -185,7 +185,9 @@ class _EventTable:
             self.host_kind[hosts],
             self.name[hosts],
             shape,
-            np.array([(self.events[row].args or NO_ARGS).sequence for row in hosts.tolist()], np.int64),
+            np.array(
+                [(self.events[row].args or NO_ARGS).sequence for row in hosts.tolist()], np.int64
+            ),
         )
         on_device = [self.events[row] for row in devices.tolist()]
         index, indices = _number(map(_device_of, on_device), len(devices))

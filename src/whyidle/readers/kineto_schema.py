@@ -16,7 +16,9 @@ class Args(msgspec.Struct, gc=False):
     stream: int | str | None = None
     rank: int | str | None = None  # Added by tools that merge ranks into one file.
     dims: msgspec.Raw = msgspec.field(default=NO_DIMS, name="Input Dims")
-    sequence: Annotated[int, msgspec.Meta(ge=-1, le=2**62)] = msgspec.field(default=-1, name="Sequence number")
+    sequence: Annotated[int, msgspec.Meta(ge=-1, le=2**62)] = msgspec.field(
+        default=-1, name="Sequence number"
+    )
     call_stack: str = msgspec.field(default="", name="Call stack")
 
 

@@ -91,10 +91,6 @@ def _why_no_steps(folder: Path) -> str:
 
 def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
     records = trainer.records
-    announced = [row for row in records["step"] if not row[INFERRED_COLUMN]]
-    rows = [
-        row[:INFERRED_COLUMN] + row[INFERRED_COLUMN + 1 :] for row in announced or records["step"]
-    ]
     spans = [
         (Cause[cause.upper()], *rest) for cause, *rest in records["span"] if cause != "restart"
     ]
@@ -107,7 +103,7 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
     loaders = [_with_stacks(trainer, facts, Loader) for (facts,) in records["loader"]]
     model_calls = {trainer.stack(stack) for (stack,) in records["forward"]}
     return Run(
-        steps=Steps.from_rows(rows),
+        steps=_steps(records["step"]),
         spans=_spans(trainer, spans),
         restarts=_spans(trainer, restarts),
         samples=Samples.from_rows(_samples(trainer)),
@@ -120,6 +116,14 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
         ],
         training_stacks=sorted(model_calls | {trainer.stack(s) for (s,) in records["backward"]}),
         feeding_stacks=feeding_stacks(stacks, model_calls, user_code_only=bool(loaders)),
+    )
+
+
+def _steps(records: list[list[int]]) -> Steps:
+    # Steps that were inferred before an optimizer showed itself were part of its first.
+    announced = [row for row in records if not row[INFERRED_COLUMN]] or records
+    return Steps.from_rows(
+        [row[:INFERRED_COLUMN] + row[INFERRED_COLUMN + 1 :] for row in announced]
     )
 
 

@@ -19,7 +19,9 @@ def check(case: Case) -> Claim | None:
     claim.fixes = ["gc=freeze"]
     if (occurrences(case, Cause.GC) or 0) >= FEWEST_UNFORCED:
         return claim
-    case.notes.append("The gc time is one or two long collections. A longer run shows if they recur.")
+    case.notes.append(
+        "The gc time is one or two long collections. A longer run shows if they recur."
+    )
     return None
 
 

@@ -33,7 +33,9 @@ def building_samples(case: Case) -> Samples | None:
     if len(workers) and (loader.workers if loader else _waits_on_a_thread(case)):
         return workers
     own = np.isin(run.samples.stack, list(case.lines(Cause.INPUT)))
-    return run.samples.take(fairest(run.samples, own & in_steps(run.steps, steady, run.samples.at_ns)))
+    return run.samples.take(
+        fairest(run.samples, own & in_steps(run.steps, steady, run.samples.at_ns))
+    )
 
 
 def _waits_on_a_thread(case: Case) -> bool:

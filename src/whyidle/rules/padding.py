@@ -14,7 +14,7 @@ def check(case: Case) -> Claim | None:
     run, steady = case.run, case.account.steady
     if run is None or steady is None:
         return None
-    steps = run.steps.take(steady & (run.steps.positions > 0))
+    steps = run.steps.take(steady & (run.steps.counted == 1) & (run.steps.positions > 0))
     if not len(steps) or (case.timeline and set(_SKIPS_PADDING) & set(case.timeline.names)):
         return None
     padding = 1 - int(steps.tokens.sum()) / int(steps.positions.sum())

@@ -10,7 +10,9 @@ def occurrences(case: Case, cause: Cause) -> int | None:
     run, steady = case.run, case.account.steady
     if run is None or steady is None:
         return None
-    own_ns = run.spans.own_ns[(run.spans.cause == cause) & in_steps(run.steps, steady, run.spans.end_ns)]
+    own_ns = run.spans.own_ns[
+        (run.spans.cause == cause) & in_steps(run.steps, steady, run.spans.end_ns)
+    ]
     return int((own_ns >= 0.1 * own_ns.max(initial=0)).sum())
 
 

@@ -13,6 +13,7 @@ from whyidle.rules.findings import Found, find
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
 MOST_UNEXPLAINED = 0.25
 LEAST_WORKING = 0.55
+MOST_WAITING = 0.2
 
 
 def judge(recording: Recording, accounts: list[Account]) -> Report:
@@ -93,6 +94,12 @@ def _without_findings(recording: Recording, judged: list[Account]) -> tuple[str,
             else "Profile again with both CPU and CUDA activities."
         )
         return "unknown", f"{_state(worst)}, and much of the rest is unexplained. {remedy}"
+    waiting = max(each.ledger.share(Cause.COMMUNICATION) for each in judged if each.ledger)
+    if waiting > MOST_WAITING:
+        return (
+            "unknown",
+            f"Some ranks spend {waiting:.0%} of the time waiting for another. See the notes.",
+        )
     if working(worst) < LEAST_WORKING:
         return "unknown", f"{_state(worst)}, and no one cause stands out. See the ledger."
     return "healthy", f"{_state(worst)}, and no fault was found."

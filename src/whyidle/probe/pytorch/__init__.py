@@ -22,7 +22,7 @@ def install(journal: Journal) -> None:
     watch = Watch(journal, folders)
     hooks = Hooks(watch, getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False))
     loop = Loop(watch, hooks)
-    for part in (loop.updates, loop.loaders, loop.window, loop.settings):
+    for part in (loop.updates, loop.loaders, loop.forwards, loop.window, loop.settings):
         hooks.attempt(type(part).__name__.lower(), part.install)
 
     hooks.time("checkpoint", torch, "save")

@@ -18,8 +18,10 @@ def install(watch: Watch, hooks: Hooks, forwards: Forwards) -> None:
         forwards.remove_hooks()
         return watch.enter() if watch.is_training_thread() else None
 
-    def before_model(args: Args, kwargs: Dict[str, Any]) -> bool:
+    def before_model(args: Args, kwargs: Dict[str, Any]) -> Any:
         forwards.compiled = True
+        if not forwards.looking:
+            return None
         forwards.remove_hooks()
         forwards.before_call(args[0], (*args[1:], kwargs) if kwargs else args[1:])
         return True

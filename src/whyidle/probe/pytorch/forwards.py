@@ -12,6 +12,7 @@ from ..clock import now_ns
 from ..hooks import Args, Hooks
 from ..watch import WARM_UP_STEPS, Counts, Watch
 from .batches import BatchCounter, is_single_sample
+from .cruise import Cruise
 from .evaluation import Evaluation
 from .loaders import Loaders
 
@@ -22,9 +23,12 @@ MOST_CALLS_WITHOUT_TENSORS = 8
 
 
 class Forwards:
-    def __init__(self, watch: Watch, hooks: Hooks, evaluation: Evaluation, loaders: Loaders):
+    def __init__(
+        self, watch: Watch, hooks: Hooks, cruise: Cruise, evaluation: Evaluation, loaders: Loaders
+    ):
         self._watch = watch
         self._hooks = hooks
+        self._cruise = cruise
         self._evaluation = evaluation
         self._loaders = loaders
         registry = torch.nn.modules.module
@@ -33,8 +37,19 @@ class Forwards:
         self.compiled = False
         self.reset()
 
+    def install(self) -> None:
+        self._hooks.patch("forward", torch.nn.Module, "eval", self._before_eval)
+
+    def _before_eval(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
+        if self._watch.is_training_thread() and not self._watch.depth:
+            self._cruise.land()
+            self._announced_at = self._watch.steps
+
     def reset(self) -> None:
         self.disarm()
+        # If so, only this hook can see the evaluations, and every step needs it.
+        self.evaluates_unannounced = False
+        self._announced_at: Optional[int] = None
         self.skip_next_batch = False
         self._calls = 0
         self._counter = BatchCounter()
@@ -70,6 +85,7 @@ class Forwards:
         if not self.looking or watch.depth or not watch.is_training_thread():
             return
         try:
+            self._cruise.land()
             self._calls += 1
             if self._calls > MOST_CALLS_WATCHED:
                 self.disarm()
@@ -121,6 +137,9 @@ class Forwards:
 
     def _evaluate(self) -> None:
         if not self._evaluation.open:
+            announced = self._announced_at == self._watch.steps or self._loaders.pending
+            if not announced and self._watch.steps > WARM_UP_STEPS:
+                self.evaluates_unannounced = True
             self._loaders.begin_evaluation()
             if not self.compiled:
                 self._post_hooks[HOOK_ID] = self.after_call

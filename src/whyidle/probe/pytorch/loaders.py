@@ -12,6 +12,7 @@ from ..hooks import RAISED, Args, Hooks
 from ..stacks import NO_STACK
 from ..watch import PROFILED, TRACED, Counts, Entered, Watch
 from .batches import BatchCounter
+from .cruise import NOBODY, Cruise
 from .evaluation import Evaluation
 from .workers import watch_workers
 
@@ -33,6 +34,7 @@ class _Loader:
         self.trains = False
         self.epoch_batches: Optional[int] = None
         self.position = 0
+        self.iterator = NOBODY  # Its id, once the training thread has had a batch from it.
         self.used_at = NO_STACK
 
     def describe(self) -> Dict[str, Any]:
@@ -63,10 +65,16 @@ class _Fetches:
 
 class Loaders:
     def __init__(
-        self, watch: Watch, hooks: Hooks, evaluation: Evaluation, before_fork: Callable[[], None]
+        self,
+        watch: Watch,
+        hooks: Hooks,
+        cruise: Cruise,
+        evaluation: Evaluation,
+        before_fork: Callable[[], None],
     ) -> None:
         self._watch = watch
         self._hooks = hooks
+        self._cruise = cruise
         self._evaluation = evaluation
         self._before_fork = before_fork
         self.reset()
@@ -83,8 +91,9 @@ class Loaders:
         patch, loader = self._hooks.patch, dataloader.DataLoader
         patch("loader", loader, "__init__", self._before_init)
         patch("loader", loader, "__iter__", self._before_iter, self._after_iter)
-        iterator = dataloader._BaseDataLoaderIter
-        patch("loader", iterator, "__next__", self._before_next, self._after_next)
+        iterator: Any = dataloader._BaseDataLoaderIter
+        hooked = self._hooks.wrap("loader", iterator.__next__, self._before_next, self._after_next)
+        iterator.__next__ = self._cruise.around_fetch(iterator.__next__, hooked)
         watch_workers(self._watch, self._hooks)
 
     def _before_init(self, args: Args, kwargs: Dict[str, Any]) -> None:
@@ -103,9 +112,10 @@ class Loaders:
             built_at = self._built_at.get(id(loader.dataset), NO_STACK)
             known = self._known[loader] = _Loader(loader, built_at)
         known.used_at = watch.here()
-        known.position = 0
+        known.position, known.iterator = 0, NOBODY
         if not watch.is_training_thread():
             return known, None
+        self._cruise.land()
         if known.workers and getattr(loader, "_iterator", None) is None:
             self._before_fork()  # A forked worker would inherit the running profiler.
             watch.sampler.stop()
@@ -124,7 +134,11 @@ class Loaders:
         if watch.depth or not watch.is_training_thread():
             return None
         known = self._known.get(args[0])
-        return known and (known, watch.enter())
+        if known is None:
+            return None
+        self._cruise.land()
+        known.iterator = id(args[0])
+        return known, watch.enter()
 
     def _after_next(self, token: Tuple[_Loader, Entered], batch: Any) -> None:
         known, entered = token

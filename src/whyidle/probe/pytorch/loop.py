@@ -1,6 +1,7 @@
 """Joins the hooks into one picture of a training loop."""
 
 import os
+import sys
 from typing import Optional
 
 from ..clock import now_ns
@@ -8,12 +9,16 @@ from ..hooks import Hooks
 from ..journal import Journal
 from ..stop import stop_job
 from ..watch import PARTIAL, WARM_UP_STEPS, Watch
+from .cruise import NOBODY, Cruise
 from .evaluation import Evaluation
 from .forwards import Forwards
 from .loaders import Loaders
 from .settings import Settings
 from .updates import Updates
 from .window import Window
+
+STALL_MARGIN_NS = 5000000
+LONGEST_STALL_NS = 2000000000  # By then there are samples enough.
 
 
 class Loop:
@@ -25,11 +30,13 @@ class Loop:
         self.settings = Settings(watch, hooks)
         self.window = Window(watch, hooks, self.step_limit, self.settings.uses_gpu)
         self.evaluation = Evaluation(watch)
-        self.loaders = Loaders(watch, hooks, self.evaluation, self.window.close)
-        self.forwards = Forwards(watch, hooks, self.evaluation, self.loaders)
+        self.cruise = Cruise(watch, self.after_landing)
+        self.loaders = Loaders(watch, hooks, self.cruise, self.evaluation, self.window.close)
+        self.forwards = Forwards(watch, hooks, self.cruise, self.evaluation, self.loaders)
         self.updates = Updates(
-            watch, hooks, self.before_backward, self.after_backward, self.after_update
+            watch, hooks, self.cruise, self.before_backward, self.after_backward, self.after_update
         )
+        watch.check_for_stall = self.check_for_stall
 
     def before_backward(self) -> None:
         self.forwards.settle()
@@ -42,7 +49,8 @@ class Loop:
     def after_backward(self) -> None:
         if self.window.wanted_elsewhere:
             self.window.close()
-        self.forwards.arm()
+        if not self.cruise.on:
+            self.forwards.arm()
 
     def after_update(self, end_ns: Optional[int], inferred: bool) -> None:
         """`end_ns` is None for a second optimizer, whose update belongs to the same step."""
@@ -67,12 +75,35 @@ class Loop:
         if self.window.busy and not self.updates.in_backward:
             self.hooks.attempt("window", self.window.advance, self.loaders)
         watch.keep_sampling()
+        self.cruise_if_possible()
+
+    def cruise_if_possible(self) -> None:
+        watch, optimizer, loader = self.watch, self.updates.sole_optimizer, self.loaders.training
+        if not self.updates.can_cruise() or self.window.busy or self.forwards.evaluates_unannounced:
+            return
+        most_steps = self.step_limit - watch.steps - 1 if self.step_limit else sys.maxsize
+        if self.cruise.begin(optimizer, loader.iterator if loader else NOBODY, most_steps):
+            self.forwards.disarm()
+            self.updates.watch_backward(False)
+
+    def after_landing(self) -> None:
+        self.updates.watch_backward(True)
+        self.forwards.arm()
+
+    def check_for_stall(self) -> bool:
+        """Runs on the sampler's thread."""
+        late_ns = now_ns() - self.cruise.last_step_end_ns() - 3 * self.watch.typical_step_ns()
+        stalled = self.watch.steps > 0 and STALL_MARGIN_NS < late_ns < LONGEST_STALL_NS
+        if stalled and self.cruise.on:
+            self.forwards.arm()  # Perhaps an evaluation that never called eval().
+        return stalled
 
     def finish(self) -> None:
         if os.getpid() != self.pid:
             return
         # An interpreter that exits with the profiler running dies of a segmentation fault.
         self.window.close()
+        self.cruise.land()
         self.watch.sampler.stop()
         if self.watch.active and self.updates.has_uncounted_update():
             self.watch.introduce("trainer")
@@ -87,5 +118,13 @@ class Loop:
         self.window.disown()
         self.watch.journal.close()
         self.watch.restart(Journal(self.watch.journal.folder))
-        for part in (self.updates, self.loaders, self.forwards, self.evaluation, self.settings):
+        self.updates.watch_backward(True)
+        for part in (
+            self.cruise,
+            self.updates,
+            self.loaders,
+            self.forwards,
+            self.evaluation,
+            self.settings,
+        ):
             part.reset()

@@ -9,6 +9,7 @@ import torch
 from ..clock import now_ns
 from ..hooks import RAISED, Args, Hooks
 from ..watch import Watch
+from .cruise import NOBODY, Cruise
 
 MOST_OPTIMIZERS = 4096
 MOST_GRAPH_NODES = 2000
@@ -19,12 +20,15 @@ class Updates:
         self,
         watch: Watch,
         hooks: Hooks,
+        cruise: Cruise,
         before_backward: Callable[[], None],
         after_backward: Callable[[], None],
         after_update: Callable[[Optional[int], bool], None],
     ) -> None:
         self._watch = watch
         self._hooks = hooks
+        self._cruise = cruise
+        self._backward: Optional[Tuple[Any, str, Any, Any]] = None
         self._on_backward = before_backward
         self._on_backward_done = after_backward
         self._on_update = after_update
@@ -33,6 +37,9 @@ class Updates:
 
     def reset(self) -> None:
         self.in_backward = False
+        # The id of the optimizer, while there has been just one call of one in a step.
+        self.sole_optimizer = NOBODY
+        self._is_sole = True
         self._in_optimizer = False
         self._lead: Optional[int] = None
         # For each other optimizer: the step at which it last ran, and when, if only once so far.
@@ -49,6 +56,9 @@ class Updates:
         else:
             owner, name = torch.Tensor, "backward"  # type: ignore[assignment]
         self._hooks.patch("backward", owner, name, self._before_backward, self._after_backward)
+        hooked = getattr(owner, name)
+        cruising = self._cruise.around_backward(hooked.__wrapped__, hooked)
+        self._backward = (owner, name, hooked, cruising)
 
         # Optimizer hooks run inside a profiler range, where the window may not open or close.
         optimizer: Any = torch.optim.Optimizer
@@ -58,15 +68,37 @@ class Updates:
 
         def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
             self._optimizer_built = True
-            return self._hooks.wrap("optimizer", add_range(step), self._before, self._after)
+            self._cruise.land()
+            bare = add_range(step)
+            hooked = self._hooks.wrap("optimizer", bare, self._before, self._after)
+            return self._cruise.around_update(bare, hooked, self._after_cruising)
 
         optimizer.profile_hook_step = staticmethod(profile_hook_step)
+
+    def can_cruise(self) -> bool:
+        if self._lead is None:
+            return self._is_sole and not self._optimizer_built
+        return self.sole_optimizer != NOBODY
+
+    def watch_backward(self, closely: bool) -> None:
+        if self._backward is not None:
+            owner, name, hooked, cruising = self._backward
+            bare = hooked.__wrapped__
+            # If someone else has replaced it since, theirs stays.
+            if getattr(owner, name) in (hooked, cruising, bare):
+                setattr(owner, name, hooked if closely else bare if self._lead else cruising)
+
+    def _after_cruising(self, optimizer: Any) -> None:
+        self._hooks.attempt("optimizer", self._after, optimizer, None)
 
     def weight(self) -> Any:
         """One of the tensors being trained, if any is known."""
         return self._weight()
 
     def _before(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
+        self._cruise.land()
+        if self._in_optimizer or self.in_backward:
+            self._is_sole = False
         if self._in_optimizer:
             return None  # A wrapper's inner optimizer, or a call of super().step().
         if not self.in_backward and not self._watch.is_training_thread():
@@ -75,6 +107,7 @@ class Updates:
         return args[0]
 
     def _after(self, optimizer: Any, result: Any) -> None:
+        self._cruise.land()
         self._in_optimizer = False
         if result is RAISED:
             return
@@ -87,11 +120,13 @@ class Updates:
             if self._lead is None:
                 self._watch.steps = 0  # Anything inferred so far was part of this first step.
             elif not self._takes_the_lead(key, end_ns):
+                self._is_sole = False
                 self._on_update(None, False)
                 return
             self._lead = key
             if weight is not None:
                 self._weight = weakref.ref(weight)
+        self.sole_optimizer = id(optimizer) if self._is_sole else NOBODY
         self._on_update(end_ns, False)
 
     def _takes_the_lead(self, key: int, end_ns: int) -> bool:
@@ -108,6 +143,7 @@ class Updates:
 
     def _before_backward(self, args: Args, kwargs: Dict[str, Any]) -> Any:
         if self.in_backward or self._watch.depth:
+            self._is_sole = self._is_sole and self._lead is not None
             return None
         if not self._watch.is_training_thread():
             self._watch.adopt_thread()
@@ -117,6 +153,8 @@ class Updates:
         self._on_backward()
         if infers and self._weights_changed():
             self._on_update(now_ns(), True)
+        elif infers and self._watch.steps:
+            self._is_sole = False  # Gradients accumulate, so passes are not steps.
         if infers and self._weight() is None:
             weight = _nearest_weight(args[0])
             if weight is not None:

@@ -8,6 +8,7 @@ from typing import Any, Callable, Dict
 import torch
 
 from ..clock import now_ns, unix_offset_ns
+from ..doorbell import Doorbell
 from ..heap import give_back_free_memory, resident_bytes
 from ..hooks import Args, Hooks
 from ..watch import PLAIN, PROFILED, RECOVERING, TRACED, WARM_UP_STEPS, Watch
@@ -42,7 +43,7 @@ class Window:
         self._closed = threading.Event()
         self._lock = threading.RLock()
         self._thread = 0
-        self._thread_end = threading.local()
+        self._doorbell = Doorbell(self.close)
         self._steps_left = 0
         self._part_start_ns = 0
         self._queue_depth = 0
@@ -66,8 +67,12 @@ class Window:
         with self._lock:
             if self.busy and self._profiler is None:
                 self._give_up("the job runs a profiler of its own; explain that one's trace")
-            self.wanted_elsewhere = self._open
-        if self._open and threading.get_ident() != self._thread:
+        self.close_from_any_thread()
+
+    def close_from_any_thread(self) -> None:
+        if self._open and threading.get_ident() != self._thread and not self.wanted_elsewhere:
+            self.wanted_elsewhere = True
+            self._doorbell.ring()
             self._closed.wait(HANDOVER_PATIENCE_S + 2 * self._watch.typical_step_ns() / 1e9)
         self.close()
 
@@ -88,8 +93,8 @@ class Window:
             if self._steps_left <= 0:
                 watch.phase = PLAIN
                 self.busy = False
-        elif self.wanted_elsewhere:
-            self.close()
+        elif self.wanted_elsewhere or threading.get_ident() != self._thread:
+            self.close_from_any_thread()
         else:
             self._end_part_if_due()
 
@@ -151,8 +156,7 @@ class Window:
                 del os.environ["KINETO_LOG_LEVEL"]
         self._open = True
         self._thread = threading.get_ident()
-        if threading.current_thread() is not threading.main_thread():
-            self._thread_end.closer = _AtThreadEnd(self.close)
+        self._doorbell.install()
         self._queue_depth = loader.queue_depth if loader else 0
         short_epochs = loader and loader.workers and 0 < (loader.epoch_batches or 0) < 6
         short = short_epochs or 0 < self._step_limit < 16
@@ -173,6 +177,7 @@ class Window:
             return
         watch = self._watch
         self._open = self.wanted_elsewhere = False
+        self._doorbell.remove()
         watch.tracer.stop()
         # Workers fill their queue meanwhile, which makes the next steps look too fast.
         watch.phase = RECOVERING
@@ -201,13 +206,3 @@ class Window:
             self._open = False
             self._watch.tracer.stop()
             torch.autograd._enable_record_function(False)
-
-
-class _AtThreadEnd:
-    """Thread-local values are dropped by their own thread, as its last act."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def __del__(self) -> None:
-        self._action()

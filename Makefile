@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint gpu-check bench docs
+
+demo: $(READY)
+	$(BIN)/whyidle demo
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+gpu-check: $(READY)
+	$(BIN)/pytest -q -m gpu
+
+bench: $(READY)
+	$(BIN)/python benchmarks/overhead.py
+
+docs: $(READY)
+	$(BIN)/whyidle rules --markdown > docs/rules.md
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@

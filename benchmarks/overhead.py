@@ -1,0 +1,101 @@
+"""What watching costs a job whose step takes about 5 ms. Run it on a quiet machine.
+
+The jobs being compared run side by side and take turns, a block of steps each, so that the
+machine's drift reaches them alike. Each figure is the median over fresh sets of processes.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+JOB = [sys.executable, str(Path(__file__).with_name("job.py"))]
+RUN = [sys.executable, "-m", "whyidle", "run"]
+BLOCK_STEPS = 110
+# A step this far over the median was preempted. The probe's own slow steps are far shorter.
+PREEMPTED_S = 0.002
+
+
+def take_turns(commands: list[list[str]], blocks: int, steps: int) -> list[list[dict]]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    jobs = [subprocess.Popen(command, text=True, **pipes) for command in commands]
+    answers: list[list[dict]] = [[] for _ in jobs]
+
+    def ask(job: subprocess.Popen, count: int) -> dict:
+        print(count, file=job.stdin, flush=True)
+        return json.loads(job.stdout.readline())
+
+    for job in jobs:
+        ask(job, 0)
+    for _ in range(blocks):
+        for job, own in zip(jobs, answers, strict=True):
+            own.append(ask(job, steps))
+    for job in jobs:
+        job.communicate()
+    return answers
+
+
+def block_cost_us(block: dict) -> float:
+    steps_s = np.array(block["steps_s"])
+    kept_s = steps_s[steps_s < np.median(steps_s) + PREEMPTED_S]
+    return 1e6 * (kept_s.mean() + block["other_threads_s"] / len(steps_s))
+
+
+def hook_cost_us(form: str) -> float:
+    """Per step, with the sampler's CPU time, once the first 200 steps are over.
+
+    The control compares two bare jobs, to show the noise.
+    """
+    job = [*JOB, "--form", "loader" if form == "control" else form, "--pad-ms", "4.5"]
+    other = job if form == "control" else [*RUN, "--light", "--", *job]
+    bare, watched = take_turns([job, other], 12, BLOCK_STEPS)
+    pairs = list(zip(bare, watched, strict=True))[2:]
+    return statistics.median(block_cost_us(ours) - block_cost_us(theirs) for theirs, ours in pairs)
+
+
+def window_cost_s(width: int) -> tuple[float, float]:
+    """All that the first 200 steps take longer than a bare job's, and the bare step in ms."""
+    job = [*JOB, "--width", str(width)]
+    bare, watched = take_turns([job, [*RUN, "--", *job]], 10, 20)
+    bare_s, watched_s = (np.array([block["steps_s"] for block in each]) for each in (bare, watched))
+    return watched_s.sum() - bare_s.sum(), 1000 * np.median(bare_s)
+
+
+def reported_step_ms(width: int, flags: list[str]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        command = [*RUN, *flags, "-o", str(report), "--", *JOB, "--width", str(width)]
+        subprocess.run(command, input=b"600\n", capture_output=True, check=True)
+        return json.loads(report.read_text())["throughput"]["step_ms"]
+
+
+def show(name: str, values: list[float], unit: str) -> None:
+    spread = f"{min(values):.2f} to {max(values):.2f}"
+    print(f"{name:<44} {statistics.median(values):7.2f} {unit:<3} ({spread})", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--width", type=int, default=900, help="choose it for a step of 5 ms")
+    parser.add_argument(
+        "--forms", nargs="*", default=["control", "loader", "tokens", "no-loader", "by-hand"]
+    )
+    options = parser.parse_args()
+    rounds, width = range(options.rounds), options.width
+    for form in options.forms:
+        show(f"always on, per 5 ms step: {form}", [hook_cost_us(form) for _ in rounds], "µs")
+    costs_s, steps_ms = zip(*(window_cost_s(width) for _ in rounds), strict=True)
+    show("bare step of the next two", list(steps_ms), "ms")
+    show("window and all other one-off work", list(costs_s), "s")
+    ratios = [reported_step_ms(width, []) / reported_step_ms(width, ["--light"]) for _ in rounds]
+    show("reported step, with a window over --light", ratios, "×")
+
+
+if __name__ == "__main__":
+    main()

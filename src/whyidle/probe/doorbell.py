@@ -1,0 +1,45 @@
+"""Gets an action run on one particular thread, which may be blocked or about to end."""
+
+import signal
+import threading
+from typing import Any, Callable
+
+
+class Doorbell:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        self._thread = 0
+        self._local = threading.local()
+
+    def install(self) -> None:
+        """Call this on the thread that is to run the action."""
+        self._thread = threading.get_ident()
+        if threading.current_thread() is not threading.main_thread():
+            self._local.last_act = _OnDrop(self._action)
+        elif signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+            # A signal wakes even a thread in join(), and this one is harmless if it comes late.
+            signal.signal(signal.SIGURG, self._answer)
+
+    def _answer(self, _number: int, _frame: Any) -> None:
+        self._action()
+
+    def _is_listening(self) -> bool:
+        return bool(signal.getsignal(signal.SIGURG) == self._answer)
+
+    def ring(self) -> None:
+        if self._is_listening():
+            signal.pthread_kill(self._thread, signal.SIGURG)
+
+    def remove(self) -> None:
+        if self._is_listening():
+            signal.signal(signal.SIGURG, signal.SIG_DFL)
+
+
+class _OnDrop:
+    """A thread drops its thread-local values itself, as it ends."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __del__(self) -> None:
+        self._action()

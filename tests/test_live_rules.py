@@ -1,0 +1,139 @@
+"""Live runs that this machine may not be able to make, built from a trace and step times."""
+
+import numpy as np
+import pytest
+from traces import Trace, advice, rules, shares
+
+from whyidle import api
+from whyidle.collect.host import usable_cores
+from whyidle.model import recording as model
+from whyidle.model.cause import Cause
+from whyidle.model.timeline import HostKind
+
+US = 1000
+
+
+def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},)):
+    """Five profiled steps made by `body`, then 40 unprofiled ones."""
+    recording = Trace().steps(body, 5).recording()
+    host = recording.processes[0].timeline.host
+    marks, fetches = (host.take(host.kind == kind) for kind in (HostKind.STEP, HostKind.INPUT))
+    periods = list(zip(marks.start_ns, marks.end_ns, strict=True))
+    edges = marks.end_ns[-1] + US * step_us * np.arange(41)
+    rows = [(*period, model.Phase.PROFILED, 1, 32, -1, -1, 1, 0, 0) for period in periods]
+    rows += [(e, e + US * step_us, 0, 1, 32, -1, -1, 1, US * input_us, 0) for e in edges[:-1]]
+    spans = [(Cause.INPUT, *f, 0, -1) for f in zip(fetches.start_ns, fetches.end_ns, strict=True)]
+    recording.processes[0].run = model.Run(
+        steps=model.Steps.from_rows(rows),
+        spans=model.Spans.from_rows(spans),
+        restarts=model.Spans.from_rows([]),
+        samples=model.Samples.from_rows([]),
+        worker_samples=model.Samples.from_rows([]),
+        worker_batch_ns=None,
+        loaders=[loader] if loader else [],
+        readings=[
+            model.Reading(int(edges[-1]) * number, model.Settings(device="cuda:0", **facts))
+            for number, facts in enumerate(readings)
+        ],
+        training_stacks=[],
+        feeding_stacks=[],
+    )
+    recording.job = model.Job(["python"], 0, cores, model.HostSamples.from_rows([]), 0)
+    return api.diagnose(recording)
+
+
+def small_kernels(trace):
+    for _ in range(100):
+        trace.launch(10, dispatch=20)
+
+
+def fetch_then_compute(trace):
+    trace.fetch(3000)
+    trace.launch(1000)
+    trace.sync()
+
+
+def test_gaps_that_only_the_profiler_opened_are_not_a_finding():
+    report = gpu_run(small_kernels, step_us=1020)
+    assert report.verdict == "healthy" and shares(report)["compute"] == pytest.approx(
+        0.98, abs=0.01
+    )
+
+
+def test_device_time_stands_and_the_window_shares_out_the_rest():
+    report = gpu_run(small_kernels, step_us=1700)
+    assert report.verdict == "launch-bound" and report.throughput.step_ms == pytest.approx(1.7)
+    assert report.devices[0].ledger.causes_ms == pytest.approx(
+        {"compute": 1, "dispatch": 0.7}, abs=0.01
+    )
+
+
+def test_time_that_the_window_did_not_show_is_unexplained():
+    report = gpu_run(lambda trace: trace.launch(1000), step_us=3000)
+    assert report.verdict == "unknown" and shares(report)["unexplained"] > 0.6
+
+
+def test_input_hidden_behind_a_busy_gpu_costs_nothing():
+    def step(trace):
+        trace.fetch(800)
+        trace.launch(1000)
+
+    assert gpu_run(step, step_us=1100, input_us=800).verdict == "healthy"
+
+
+def loader(**changes):
+    facts = {"workers": 0, "persistent": False, "streams": False, "workers_settable": True}
+    return model.Loader(**facts | changes, built_at=-1, used_at=-1)
+
+
+@pytest.mark.parametrize(
+    ("facts", "cores", "fixes"),
+    [
+        ({}, 4, ["workers=4"]),
+        ({"workers_settable": False}, 4, []),
+        ({"workers": 4}, 4, []),
+        ({}, 1, []),
+    ],
+)
+def test_workers_are_advised_only_where_they_can_help(facts, cores, fixes):
+    report = gpu_run(fetch_then_compute, 4010, 3000, loader(**facts), cores)
+    assert rules(report) == ["slow-input"]
+    assert report.findings[0].share == pytest.approx(0.75, abs=0.03)
+    assert report.findings[0].fixes == fixes
+    assert ("workers" in advice(report)) == bool(fixes)
+
+
+def test_workers_on_a_stream_come_with_a_warning():
+    report = gpu_run(fetch_then_compute, 4010, 3000, loader(streams=True))
+    assert "split its data" in advice(report)
+
+
+@pytest.mark.parametrize(
+    ("readings", "expected"),
+    [
+        ([{"launch_blocking": True}], ["debug-mode"]),
+        ([{"data_parallel_gpus": 4}], ["data-parallel"]),
+        ([{"data_parallel_gpus": 1}], []),
+        ([{"allocator_retries": 5}, {"allocator_retries": 40}], ["memory-pressure"]),
+        ([{"allocator_retries": 5}, {"allocator_retries": 5}], []),
+        ([{"reserved_bytes": 99, "memory_bytes": 100}], []),
+    ],
+)
+def test_settings(readings, expected):
+    assert rules(gpu_run(lambda trace: trace.launch(1000), 1000, readings=readings)) == expected
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cpu.max": "50000 100000\n"},
+        {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"},
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, files):
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert usable_cores(tmp_path) >= 1
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == 0.5
