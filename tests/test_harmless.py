@@ -37,7 +37,8 @@ def test_seeded_weights_checkpoints_and_warnings_are_identical(shell):
             torch.save({"model": copy.deepcopy(model), "state": optimizer.state_dict()}, "all.pt")
         torch.jit.script(model)
         pickle.dumps((optimizer, torch.save, DataLoader([1])))
-        print(hashlib.sha256(b"".join(w.detach().numpy().tobytes() for w in model.parameters())).hexdigest())
+        weights = b"".join(w.detach().numpy().tobytes() for w in model.parameters())
+        print(hashlib.sha256(weights).hexdigest())
         print(b"whyidle" in open("all.pt", "rb").read(), random.random(), sys.gettrace())
         """,
     )

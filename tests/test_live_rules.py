@@ -14,13 +14,17 @@ US = 1000
 
 
 def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},)):
-    """Five profiled steps made by `body`, then 40 unprofiled ones."""
-    recording = Trace().steps(body, 5).recording()
+    """A traced step and five profiled ones, made by `body`, then 40 unprofiled ones."""
+    recording = Trace().steps(body, 6).recording()
     host = recording.processes[0].timeline.host
     marks, fetches = (host.take(host.kind == kind) for kind in (HostKind.STEP, HostKind.INPUT))
     periods = list(zip(marks.start_ns, marks.end_ns, strict=True))
     edges = marks.end_ns[-1] + US * step_us * np.arange(41)
-    rows = [(*period, model.Phase.PROFILED, 1, 32, -1, -1, 1, 0, 0) for period in periods]
+    phases = [model.Phase.TRACED] + 5 * [model.Phase.PROFILED]
+    rows = [
+        (*period, phase, 1, 32, -1, -1, 1, 0, 0)
+        for period, phase in zip(periods, phases, strict=True)
+    ]
     rows += [(e, e + US * step_us, 0, 1, 32, -1, -1, 1, US * input_us, 0) for e in edges[:-1]]
     spans = [(Cause.INPUT, *f, 0, -1) for f in zip(fetches.start_ns, fetches.end_ns, strict=True)]
     recording.processes[0].run = model.Run(

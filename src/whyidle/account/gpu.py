@@ -96,7 +96,7 @@ def _lost_kernel_holes(timeline: Timeline, opens_ns: Ints, closes_ns: Ints) -> t
 
 
 def _charge_syncs(timeline: Timeline, track: Track, launchers: list[int]) -> Track:
-    """A host that waited had a lead, and lost it. That much of the idle time after is the sync's."""
+    """A host that waited lost its lead. That much of the idle time after it is the sync's."""
     host = timeline.host
     waits = host.take(is_blocking(timeline) & np.isin(host.thread, launchers))
     if not len(waits):

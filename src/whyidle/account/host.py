@@ -19,7 +19,7 @@ def is_blocking(timeline: Timeline) -> Mask:
     host, device = timeline.host, timeline.device
     is_asynchronous = np.array(["Async" in name for name in timeline.names], dtype=bool)
     is_pageable = np.array(["Pageable" in name for name in timeline.names], dtype=bool)
-    blocking = (host.kind == HostKind.SYNC) | (
+    blocking: Mask = (host.kind == HostKind.SYNC) | (
         (host.kind == HostKind.COPY) & ~is_asynchronous[host.name]
     )
     copies = (device.kind == DeviceKind.COPY) & is_pageable[device.name] & (device.launch != ABSENT)

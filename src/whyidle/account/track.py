@@ -100,11 +100,13 @@ class Clock:
     def __init__(self, track: Track, running: Mask) -> None:
         self._edges_ns = track.edges_ns
         self._running = running & (track.edges_ns > DAWN_NS)
-        self._at_edges_ns = np.append(0, np.cumsum(np.diff(track.edges_ns) * self._running[:-1]))
+        passed_ns = np.diff(track.edges_ns) * self._running[:-1]
+        self._at_edges_ns: Ints = np.append(0, np.cumsum(passed_ns))
 
     def read(self, times_ns: Ints) -> Ints:
         piece = np.searchsorted(self._edges_ns, times_ns, "right") - 1
-        return self._at_edges_ns[piece] + (times_ns - self._edges_ns[piece]) * self._running[piece]
+        since_ns: Ints = (times_ns - self._edges_ns[piece]) * self._running[piece]
+        return self._at_edges_ns[piece] + since_ns
 
     def between(self, start_ns: Ints, end_ns: Ints) -> Ints:
         return self.read(end_ns) - self.read(start_ns)

@@ -23,6 +23,7 @@ K = TypeVar("K", bound=Hashable)
 EXACT_FLOAT_US = 2**43
 LATEST_US = 4e15
 FUNCTION_LINES = "This trace gives the line where each function begins, not the line that ran."
+_FRACTIONAL_TIME = re.compile(rb'"ts": ?\d{13,}\.0*[1-9]')
 _FIRST_SHAPE = re.compile(rb"\[\s*\[([\d,\s]{0,200})\]")
 
 
@@ -92,7 +93,7 @@ def _times_ns(events: list[Event], content: bytes) -> tuple[Ints, Ints]:
     if not (np.abs(start_us) + np.abs(length_us) < LATEST_US).all():
         raise InputError("has times that are not microseconds, so PyTorch did not write it.")
     whole_us = np.floor(start_us)
-    if (start_us != whole_us)[start_us > EXACT_FLOAT_US].any():
+    if (start_us > EXACT_FLOAT_US).any() and _FRACTIONAL_TIME.search(content):
         exact = msgspec.json.decode(content, type=_ExactTrace | list[_ExactEvent])
         rows = exact.traceEvents if isinstance(exact, _ExactTrace) else exact
         start_ns = np.array([int(row.ts * 1000) for row in rows if row.ph == "X"], dtype=np.int64)

@@ -52,7 +52,7 @@ def _handling_claim(case: Case, loader: Loader, share: float) -> Claim | None:
     message, advice = (
         (
             "The workers keep up, but taking each batch over from them is slow.",
-            "Return fewer, larger tensors, or load in the training process if the data is in memory.",
+            "Return fewer, larger tensors, or use no workers if the data is in memory.",
         )
         if loader.workers
         else (
@@ -98,7 +98,7 @@ def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
     claim.evidence = {
         "workers": loader.workers,
         "usable_cores": case.recording.job.usable_cores,
-        "busy_cores": load and round(load.busy_cores, 2),
+        "busy_cores": round(load.busy_cores, 2) if load else None,
         "off_cpu_share": waiting and round(waiting, 2),
     }
     claim.message = (

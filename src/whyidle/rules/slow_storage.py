@@ -44,7 +44,10 @@ def check(case: Case) -> Claim | None:
         f"Building a batch waits for reads: the CPU is idle for {waiting:.0%} of them.",
         ["Copy the data to a local disk, or pack it into fewer, larger files."],
         case.where(dict(sum_by(reads.stack, reads.weight_ns))),
-        {"off_cpu_share": round(waiting, 2), "disk_wait_share": load and load.disk_wait_share},
+        {
+            "off_cpu_share": round(waiting, 2),
+            "disk_wait_share": load.disk_wait_share if load else None,
+        },
         {Cause.INPUT: share},
     )
 

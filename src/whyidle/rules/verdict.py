@@ -6,6 +6,7 @@ import msgspec
 
 from whyidle.account.result import Account
 from whyidle.model.cause import WORKING, Cause
+from whyidle.model.ledger import Ledger
 from whyidle.model.recording import Recording
 from whyidle.model.report import DeviceReport, LedgerReport, Report, Throughput
 from whyidle.rules.findings import Found, find
@@ -143,7 +144,6 @@ def _device(account: Account) -> DeviceReport:
     def in_ms(ns: int | None) -> float | None:
         return None if ns is None else ns / 1e6
 
-    ledger = account.ledger
     return DeviceReport(
         id=account.device,
         rank=account.process.rank,
@@ -151,10 +151,10 @@ def _device(account: Account) -> DeviceReport:
         utilization=None,
         activity_ms=in_ms(account.activity_ns),
         activity_span_ms=in_ms(account.activity_span_ns),
-        ledger=ledger
-        and LedgerReport(
-            ledger.span_ns / 1e6,
-            {cause.label: ns / 1e6 for cause, ns in sorted(ledger.causes_ns.items())},
-            ledger.per,
-        ),
+        ledger=_ledger(account.ledger) if account.ledger else None,
     )
+
+
+def _ledger(ledger: Ledger) -> LedgerReport:
+    causes_ms = {cause.label: ns / 1e6 for cause, ns in sorted(ledger.causes_ns.items())}
+    return LedgerReport(ledger.span_ns / 1e6, causes_ms, ledger.per)

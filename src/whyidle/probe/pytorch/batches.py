@@ -80,7 +80,7 @@ def _count_objects(batch: Any, batch_size: Optional[int]) -> int:
     if not isinstance(batch, (tuple, list)) or not batch:
         return batch_size or 0
     first = batch[0]
-    is_column = isinstance(first, (tuple, list)) or getattr(first, "ndim", 0)
+    is_column = isinstance(first, (tuple, list)) or bool(getattr(first, "ndim", None))
     if is_column and len(batch) != batch_size and len(batch) <= 4:
         return min(len(first), batch_size or len(first))
     return len(batch)

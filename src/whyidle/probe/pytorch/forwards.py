@@ -49,7 +49,7 @@ class Forwards:
         self.disarm()
         # If so, only this hook can see the evaluations, and every step needs it.
         self.evaluates_unannounced = False
-        self._announced_at: Optional[int] = None
+        self._announced_at = -1
         self.skip_next_batch = False
         self._calls = 0
         self._counter = BatchCounter()

@@ -74,7 +74,8 @@ class Settings:
             "device": "cpu" if weight is None else str(weight.device),
         }
         # Any other question would start CUDA in a job that does not use it.
-        if torch.cuda.is_initialized() and torch.cuda.memory_reserved(_gpu_index(weight)):
+        started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        if started and torch.cuda.memory_reserved(_gpu_index(weight)):
             facts.update(self._read_gpu(_gpu_index(weight)))
         if facts != self._written:
             self._written = facts

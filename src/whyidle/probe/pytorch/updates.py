@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 
 import torch
 
@@ -190,8 +190,8 @@ class Updates:
 def _nearest_weight(outputs: Any) -> Any:
     """A trained tensor close to the loss: such a one gets a gradient on every step."""
     loss = outputs[0] if isinstance(outputs, (tuple, list)) else outputs
-    nodes = deque([getattr(loss, "grad_fn", None)])
-    leaves = []
+    nodes: Deque[Any] = deque([getattr(loss, "grad_fn", None)])
+    leaves: List[Any] = []
     for _ in range(MOST_GRAPH_NODES):
         if not nodes or len(leaves) >= 4:
             break

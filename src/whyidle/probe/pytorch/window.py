@@ -135,7 +135,7 @@ class Window:
 
     def _start(self, loader: Any) -> None:
         watch = self._watch
-        if torch.autograd._profiler_enabled():
+        if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
             return self._give_up("another profiler was running")
         if threading.current_thread().daemon:
             return self._give_up("training runs on a daemon thread, which may end without warning")
@@ -205,4 +205,4 @@ class Window:
         if self._open:
             self._open = False
             self._watch.tracer.stop()
-            torch.autograd._enable_record_function(False)
+            torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
