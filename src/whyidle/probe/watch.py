@@ -56,6 +56,7 @@ class Watch:
         self.phase = PLAIN
         self.steps = 0
         self.last_step_was_counted = True
+        self._last_step_was_inferred = False
         self.recent_step_ns: Deque[int] = deque(maxlen=5)
         self.depth = 0
         # Time already charged to some cause, so that an enclosing span can leave it out.
@@ -147,6 +148,7 @@ class Watch:
         """Journal a step. `inferred` says that no optimizer announced it."""
         self.steps += 1
         self.last_step_was_counted = self._counted
+        self._last_step_was_inferred = inferred
         text = self.fetched if self.fetched.positions else self.forwarded
         self.journal.write_line(
             b'["step",%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d]\n'
@@ -176,10 +178,11 @@ class Watch:
             times = (
                 self.step_start_ns,
                 end_ns,
+                self._last_step_was_inferred,
                 input_ns - input_before_ns,
                 gc_ns - self._gc_before_ns,
             )
-            lines.append(b'["step",%d,%d,0,0,0,-1,-1,-1,-1,%d,%d]\n' % times)
+            lines.append(b'["step",%d,%d,0,%d,0,-1,-1,-1,-1,%d,%d]\n' % times)
             self.step_start_ns, input_before_ns, self._gc_before_ns = end_ns, input_ns, gc_ns
         self.journal.write_line(b"".join(lines))
         self.steps += len(steps)
