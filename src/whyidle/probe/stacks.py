@@ -21,31 +21,41 @@ class Stacks:
         self._frames: Dict[Tuple[int, int], Tuple[int, CodeType]] = {}
 
     def capture(self, leaf: Optional[FrameType]) -> int:
-        places: List[int] = []
-        frame = leaf
-        while frame is not None:
-            places += (id(frame.f_code), frame.f_lasti)
-            frame = frame.f_back
-        key = tuple(places)
+        key = _key(leaf)
         number = self._stacks.get(key)
         if number is None:
-            if len(self._stacks) >= MOST_STACKS:
+            lines = _lines(leaf)
+            # Another thread's stack may have moved on meanwhile, and would be misnamed for good.
+            if len(self._stacks) >= MOST_STACKS or _key(leaf) != key:
                 return NO_STACK
-            number = self._stacks[key] = self._describe(leaf)
+            number = self._stacks[key] = self._describe(lines)
         return number
 
-    def _describe(self, frame: Optional[FrameType]) -> int:
+    def _describe(self, lines: List[Tuple[CodeType, int]]) -> int:
         frames = []
-        while frame is not None:
-            code = frame.f_code
-            line = frame.f_lineno or code.co_firstlineno
+        for code, line in lines:
             known = self._frames.get((id(code), line))
             if known is None:
                 known = self._frames[id(code), line] = (next(self._numbers), code)
                 self._journal.write("frame", known[0], code.co_filename, line, code.co_name)
             if not code.co_filename.startswith(PROBE_FOLDER):
                 frames.append(known[0])
-            frame = frame.f_back
         number = next(self._numbers)
         self._journal.write("stack", number, frames[::-1])
         return number
+
+
+def _key(frame: Optional[FrameType]) -> Tuple[int, ...]:
+    places: List[int] = []
+    while frame is not None:
+        places += (id(frame.f_code), frame.f_lasti)
+        frame = frame.f_back
+    return tuple(places)
+
+
+def _lines(frame: Optional[FrameType]) -> List[Tuple[CodeType, int]]:
+    lines = []
+    while frame is not None:
+        lines.append((frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))
+        frame = frame.f_back
+    return lines

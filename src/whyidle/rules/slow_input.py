@@ -11,6 +11,8 @@ from whyidle.rules.rule import Case, Claim, Rule
 MOST_WORKERS_SUGGESTED = 8
 # Every DataLoader pays for handling, which beside a small model on a CPU is seldom worth a change.
 LEAST_CPU_HANDLING_SHARE = 0.3
+# Indexing and stacking alone cost up to this much a sample, whatever a few stack samples suggest.
+MOST_HANDLING_S = 20e-6
 CHEAPER = "Make the work cheaper, or do it once before training and keep the result."
 
 
@@ -35,6 +37,11 @@ def check(case: Case) -> Claim | None:
 
 def _is_only_handling(case: Case, loader: Loader) -> bool:
     """Whether the time goes on torch's own indexing, stacking and passing between processes."""
+    samples_per_s = case.account.throughput.samples_per_s
+    share = case.share(Cause.INPUT)
+    is_minor = not case.account.on_gpu and share < LEAST_CPU_HANDLING_SHARE
+    if is_minor and samples_per_s and share / samples_per_s < MOST_HANDLING_S:
+        return True
     stacks, lines = case.recording.stacks, case.lines(Cause.INPUT)
     handling_ns = sum(
         ns

@@ -12,9 +12,8 @@ PAD = 1
 
 def collate(rows):
     width = max(map(len, rows)) if FIXED else 120
-    return torch.stack(
-        [nn.functional.pad(row, (0, width - len(row)), value=PAD) for row in rows]
-    )  # blame
+    padded = [nn.functional.pad(row, (0, width - len(row)), value=PAD) for row in rows]  # blame
+    return torch.stack(padded)  # blame
 
 
 wide = 8192 if DEVICE == "cuda" else 256
