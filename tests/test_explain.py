@@ -17,6 +17,7 @@ from whyidle.model.errors import InputError
 from whyidle.model.stacks import Stacks
 from whyidle.readers import kineto
 from whyidle.reports import terminal
+from whyidle.reports.text import write
 
 TRACE = Trace().steps(lambda trace: (trace.fetch(3000), trace.launch(1000)), 4)
 GOOD = TRACE.json()
@@ -124,7 +125,7 @@ def test_text_from_a_trace_stays_text_and_the_report_fits_a_screen():
     trace = Trace({"id": 0, "name": "[red]GPU[/]\x1b[2J"})
     report = trace.steps(lambda trace: (trace.fetch(3000), trace.launch(1000))).report()
     console = Console(file=io.StringIO(), width=80, force_terminal=True, color_system=None)
-    terminal.show(report, console)
+    write(terminal.report_parts(report, "█░"), console)
     text = console.file.getvalue()
     assert "[red]GPU[/]\\x1b[2J" in text and "\x1b" not in text
     assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 80

@@ -9,10 +9,14 @@ from whyidle import readers
 from whyidle.account import accounts_of
 from whyidle.collect.launcher import run_job
 from whyidle.collect.progress import Progress
+from whyidle.model.plan import Plan
 from whyidle.model.recording import Job, Recording
 from whyidle.model.report import Report
+from whyidle.model.setup import Setup
+from whyidle.model.tuning import Comparison
 from whyidle.readers import live
 from whyidle.rules.verdict import judge
+from whyidle.tune import compare as comparing
 
 # A job that has trained this long, and past its window, is told its verdict so far.
 EARLY_VERDICT_S = 10.0
@@ -28,17 +32,25 @@ def explain(paths: Sequence[Path]) -> Report:
     return diagnose(readers.read(paths))
 
 
+def compare(before: Path, after: Path) -> Comparison:
+    return comparing.compare(readers.read([before]), readers.read([after]))
+
+
 def record(
     command: Sequence[str],
     step_limit: int | None,
     light: bool,
+    setup: Setup | None,
     say: Callable[[str], None],
     show_early: Callable[[Report], None],
     on_exit: Callable[[int], None],
 ) -> Recording:
     with tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        job = run_job(command, folder, step_limit, light, _Commentary(folder, say, show_early))
+        plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
+        command = setup.fill(command) if setup else command
+        commentary = _Commentary(folder, say, show_early)
+        job = run_job(command, folder, step_limit, light, plan, commentary)
         on_exit(job.exit_code or 0)
         return live.read(folder, job)
 

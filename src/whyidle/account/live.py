@@ -44,7 +44,7 @@ def live_account(process: Process, run: Run, stacks: Stacks, launched_ns: int) -
             "Let the job run for 30."
         )
         return account
-    account.steady = times.steady
+    account.steady, account.steps_ns = times.steady, times.total_ns[times.steady]
     window = None
     if not account.device.startswith(("cpu", "cuda:")):
         account.notes.append(f"Only the host was timed: {account.device} cannot be profiled.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
-from whyidle.model.columns import Mask
+from whyidle.model.columns import Ints, Mask
 from whyidle.model.ledger import Ledger
 from whyidle.model.recording import Process
 from whyidle.model.report import Throughput
@@ -46,6 +46,7 @@ class Account:
     track: Track | None = None
     judged_ns: tuple[int, int] = (0, 0)
     steady: Mask | None = None  # Which of a live run's steps the ledger covers.
+    steps_ns: Ints | None = None  # How long each steady step took.
     notes: list[str] = field(default_factory=list)
     # Reasons not to state the idle share as fact.
     doubts: list[str] = field(default_factory=list)

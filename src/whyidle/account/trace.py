@@ -144,7 +144,7 @@ def _judge(
         lengths_ns = lengths_ns[1:]
     if len(lengths_ns) and lengths_ns.sum() > 0:
         account.throughput.step_ms = float(lengths_ns.mean()) / 1e6
-        account.throughput.steady_steps = len(lengths_ns)
+        account.throughput.steady_steps, account.steps_ns = len(lengths_ns), lengths_ns
     if to_ns <= from_ns:
         account.obstacle = "The trace covers no time. Profile whole steps."
         return

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from whyidle.cli import demo, explain, rules, run
+from whyidle.cli import compare, demo, explain, rules, run, tune
 from whyidle.model.errors import InputError
 
 app = typer.Typer(
@@ -15,7 +15,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(context_settings={"allow_interspersed_args": False})(tune.tune)
 app.command()(explain.explain)
+app.command()(compare.compare)
 app.command()(rules.rules)
 app.command()(demo.demo)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import typer
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
-    from whyidle.model.report import Report
+    from whyidle.model.tuning import Result
 
 Outputs = Annotated[
     list[Path] | None,
@@ -21,7 +22,7 @@ Outputs = Annotated[
 
 
 def say(text: str) -> None:
-    from whyidle.reports.terminal import printable
+    from whyidle.reports.text import printable
 
     with contextlib.suppress(OSError):
         print(f"whyidle: {printable(text)}", file=sys.stderr, flush=True)
@@ -39,19 +40,42 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
             raise InputError(f"{path} is an input. Choose another name for the report.")
 
 
-def show(report: "Report", on_stderr: bool) -> None:
+def show(report: "Result", on_stderr: bool) -> None:
     from rich.console import Console
 
-    from whyidle.reports import terminal
+    from whyidle.model.tuning import Comparison, Tuning
+    from whyidle.reports import terminal, text, trials
 
-    terminal.show(report, Console(stderr=on_stderr, highlight=False))
+    console = Console(stderr=on_stderr, highlight=False)
+    if isinstance(report, Comparison):
+        parts = trials.comparison_parts(report)
+    elif isinstance(report, Tuning):
+        parts = trials.tuning_parts(report)
+    else:
+        parts = terminal.report_parts(report, "█░" if console.encoding.startswith("utf") else "#.")
+    text.write(parts, console)
 
 
-def write(report: "Report", outputs: Sequence[Path]) -> None:
+def write(report: "Result", outputs: Sequence[Path]) -> None:
     from whyidle.reports import format_for
 
     for path in outputs:
-        try:
-            path.write_bytes(format_for(path)(report))
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        write_whole(path, format_for(path)(report))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Ctrl-C waits until the file is complete."""
+    held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+
+
+def prepare_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot save in {folder}: choose a folder that you may write.")

@@ -1,5 +1,4 @@
 import contextlib
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +10,7 @@ from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
     from whyidle.model.report import Report
+    from whyidle.model.setup import Setup
 
 
 def run(
@@ -22,6 +22,9 @@ def run(
         typer.Option(min=1, metavar="N", help="End the job after N steps, before it saves."),
     ] = None,
     light: Annotated[bool, typer.Option("--light", help="Open no profiler window.")] = False,
+    apply: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Apply the fixes in this whyidle.toml.")
+    ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the recording in this folder.")
     ] = None,
@@ -30,7 +33,13 @@ def run(
     """Run a training command, unmodified, and say where its time goes."""
     if not command:
         raise InputError("Give the command to run, such as: whyidle run -- python train.py")
-    raise typer.Exit(watch(command, steps, light, save, outputs or [], on_stderr=True))
+    from whyidle.model import setup as setups
+
+    setup = setups.load(apply) if apply else None
+    for name, value in setup.flags.items() if setup else ():
+        if not any(f"{{{name}}}" in argument for argument in command):
+            output.say(f"{name}={value} is not applied: the command has no {{{name}}}")
+    raise typer.Exit(watch(command, steps, light, save, outputs or [], True, setup))
 
 
 def watch(
@@ -40,17 +49,20 @@ def watch(
     save: Path | None,
     outputs: list[Path],
     on_stderr: bool,
+    setup: "Setup | None" = None,
 ) -> int:
     """Run, report, and give the job's exit code, whatever goes wrong after it has ended."""
     from whyidle import api
     from whyidle.model import storage
 
     if save is not None:
-        _prepare(save)
+        output.prepare_folder(save)
     output.check_outputs(outputs)
     exit_codes: list[int] = []
     try:
-        recording = api.record(command, steps, light, output.say, _show_early, exit_codes.append)
+        recording = api.record(
+            command, steps, light, setup, output.say, _show_early, exit_codes.append
+        )
         if save is not None:
             try:
                 output.say(f"saved {storage.save(recording, save)}")
@@ -68,13 +80,6 @@ def watch(
             raise
         output.say(str(error) if isinstance(error, InputError) else f"no report: {error!r}")
     return exit_codes[0]
-
-
-def _prepare(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(f"Cannot save in {folder}: choose a folder that you may write.")
 
 
 def _show_early(report: "Report") -> None:

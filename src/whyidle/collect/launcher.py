@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from whyidle.collect.host import HostSampler, process_tree, usable_cores
 from whyidle.collect.progress import Progress
 from whyidle.model.errors import InputError
+from whyidle.model.plan import Plan
 from whyidle.model.recording import Job
 
 BOOT_FOLDER = Path(__file__).parents[1] / "probe" / "boot"
@@ -33,18 +35,19 @@ def run_job(
     folder: Path,
     step_limit: int | None,
     light: bool,
+    plan: Plan | None,
     on_progress: Callable[[Progress, Callable[[], Job]], None],
 ) -> Job:
     """Run until the job ends. The probe writes its journals in `folder`."""
     started_ns, cores = time.monotonic_ns(), usable_cores()
     children: list[subprocess.Popen[bytes]] = []
     with _passing_signals_to(children):
-        child = _start(command, _environment(folder, step_limit, light))
+        child = _start(command, prepare_probe(folder, step_limit, light, plan))
         children.append(child)
         sampler, progress = HostSampler(child.pid), Progress(folder)
 
         def job_so_far(exit_code: int | None = None) -> Job:
-            return Job(_without_secrets(command), started_ns, cores, sampler.samples(), exit_code)
+            return Job(without_secrets(command), started_ns, cores, sampler.samples(), exit_code)
 
         stop_by = float("inf")
         while True:
@@ -71,7 +74,12 @@ def _wait(child: "subprocess.Popen[bytes]", seconds: float) -> int | None:
         return None
 
 
-def _environment(folder: Path, step_limit: int | None, light: bool) -> dict[str, str]:
+def prepare_probe(
+    folder: Path, step_limit: int | None, light: bool, plan: Plan | None
+) -> dict[str, str]:
+    """Leave the plan where the probe looks for it, and give the environment that loads it."""
+    if plan is not None:
+        (folder / "plan.json").write_bytes(msgspec.json.encode(plan))
     path = [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
@@ -85,18 +93,19 @@ def _start(command: Sequence[str], environment: dict[str, str]) -> "subprocess.P
     try:
         return subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
-        name = command[0]
-        if name.endswith(".py"):
-            remedy = f"Name the interpreter: whyidle run -- python {name}"
-        elif re.match(r"\w+=", name):
-            remedy = (
-                f"Set variables before whyidle: {name.partition('=')[0]}=... whyidle run -- ..."
-            )
-        elif " " in name:
-            remedy = "Give the command after -- without quotes around it."
-        else:
-            remedy = "Check that it runs by itself in this shell."
-        raise InputError(f"Cannot run {name!r}: {error.strerror}. {remedy}") from error
+        raise cannot_run(command[0], error.strerror, "run") from error
+
+
+def cannot_run(name: str, reason: str | None, verb: str) -> InputError:
+    if name.endswith(".py"):
+        remedy = f"Name the interpreter: whyidle {verb} -- python {name}"
+    elif re.match(r"\w+=", name):
+        remedy = f"Set variables before whyidle: {name.partition('=')[0]}=... whyidle {verb} -- ..."
+    elif " " in name:
+        remedy = "Give the command after -- without quotes around it."
+    else:
+        remedy = "Check that it runs by itself in this shell."
+    return InputError(f"Cannot run {name!r}: {reason}. {remedy}")
 
 
 @contextlib.contextmanager
@@ -135,7 +144,7 @@ def _kill_tree(child: "subprocess.Popen[bytes]") -> None:
     child.wait()
 
 
-def _without_secrets(command: Sequence[str]) -> list[str]:
+def without_secrets(command: Sequence[str]) -> list[str]:
     """A recording gets shared, and a command may set variables or pass keys."""
     return [
         "..." if _SECRET_FLAG.fullmatch(previous) else _SECRET_VALUE.sub(r"\1...", argument)

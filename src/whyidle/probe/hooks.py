@@ -17,7 +17,7 @@ RAISED = object()
 class Hooks:
     def __init__(self, watch: Watch, is_compiling: Callable[[], bool]) -> None:
         self._watch = watch
-        self._is_compiling = is_compiling
+        self.is_compiling = is_compiling
         self.failed: Set[str] = set()
 
     def fail(self, label: str, error: Exception) -> None:
@@ -40,7 +40,7 @@ class Hooks:
         self, label: str, original: Callable[..., Any], before: Before, after: Optional[After]
     ) -> Callable[..., Any]:
         """`after` gets what `before` returned and the result; None from `before` skips it."""
-        is_compiling, watch, failed = self._is_compiling, self._watch, self.failed
+        is_compiling, watch, failed = self.is_compiling, self._watch, self.failed
 
         @functools.wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:

@@ -42,6 +42,7 @@ class Watch:
         self.framework_folders = framework_folders
         # Asked by the sampler's thread: whether the step in progress is far later than most.
         self.check_for_stall: Callable[[], bool] = lambda: False
+        self.samples_stacks = True
         self.restart(journal)
 
     def restart(self, journal: Journal) -> None:
@@ -55,6 +56,7 @@ class Watch:
         self.thread = threading.get_ident()
         self.phase = PLAIN
         self.steps = 0
+        self.samples = 0  # In the steps that were counted.
         self.last_step_was_counted = True
         self._last_step_was_inferred = False
         self.recent_step_ns: Deque[int] = deque(maxlen=5)
@@ -149,6 +151,8 @@ class Watch:
         self.steps += 1
         self.last_step_was_counted = self._counted
         self._last_step_was_inferred = inferred
+        samples = self.fetched.samples or self.forwarded.samples
+        self.samples += samples
         text = self.fetched if self.fetched.positions else self.forwarded
         self.journal.write_line(
             b'["step",%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d]\n'
@@ -158,7 +162,7 @@ class Watch:
                 self.phase,
                 inferred,
                 self._counted,
-                self.fetched.samples or self.forwarded.samples or ABSENT,
+                samples or ABSENT,
                 text.tokens if text.positions else ABSENT,
                 text.positions or ABSENT,
                 self.backward_passes,
@@ -191,6 +195,8 @@ class Watch:
 
     def keep_sampling(self) -> None:
         if self.sampler.running or self.steps < WARM_UP_STEPS or self.phase in (TRACED, PROFILED):
+            return
+        if not self.samples_stacks:
             return
         # Spread the close samples over several steps, however long those are.
         self.sampler.close_interval_s = max(0.001, min(self.recent_step_ns, default=0) / 50e9)

@@ -38,6 +38,7 @@ def read(folder: Path, job: Job) -> Recording:
     journals = [Journal(path, stacks) for path in sorted(folder.glob("*.jsonl"))]
     notes = list(dict.fromkeys(text for each in journals for (text,) in each.records["note"]))
     trainers = _one_job([each for each in journals if each.who and each.records["step"]], notes)
+    notes += _fix_notes(trainers[0][1]) if trainers else []
     processes = []
     for rank, trainer in trainers:
         workers = [
@@ -72,6 +73,14 @@ def _one_job(trainers: list[Journal], notes: list[str]) -> list[tuple[int, Journ
     if len(set(ranks)) < len(together):
         return list(enumerate(together))
     return sorted(zip(ranks, together, strict=True), key=lambda pair: pair[0])
+
+
+def _fix_notes(trainer: Journal) -> list[str]:
+    latest = {f"{name}={value}": obstacle for name, value, obstacle, _ in trainer.records["fix"]}
+    working = [fix for fix, obstacle in latest.items() if not obstacle]
+    return [f"In force: {', '.join(working)}."] * bool(working) + [
+        f"{fix} had no effect: {obstacle}." for fix, obstacle in latest.items() if obstacle
+    ]
 
 
 def _why_no_steps(folder: Path) -> str:

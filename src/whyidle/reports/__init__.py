@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from whyidle.model.errors import InputError
-from whyidle.model.report import Report
+from whyidle.model.tuning import Result
 from whyidle.reports import json
 
-FORMATS: dict[str, Callable[[Report], bytes]] = {".json": json.render}
+FORMATS: dict[str, Callable[[Result], bytes]] = {".json": json.render}
 
 
-def format_for(path: Path) -> Callable[[Report], bytes]:
+def format_for(path: Path) -> Callable[[Result], bytes]:
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"Cannot write {path}: the name must end in {' or '.join(FORMATS)}.")
     return FORMATS[path.suffix.lower()]

@@ -1,7 +1,7 @@
 import msgspec
 
-from whyidle.model.report import Report
+from whyidle.model.tuning import Result
 
 
-def render(report: Report) -> bytes:
+def render(report: Result) -> bytes:
     return msgspec.json.format(msgspec.json.encode(report)) + b"\n"

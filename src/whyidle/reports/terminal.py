@@ -1,65 +1,34 @@
-"""The one-screen report. Text from the job or a trace is never read as markup or escapes."""
+"""The one-screen diagnosis."""
 
-import os
-import textwrap
 from collections.abc import Iterator
-from pathlib import PurePath
 
-from rich.console import Console
 from rich.text import Text
 
 from whyidle.model.report import DeviceReport, Finding, LedgerReport, Place, Report
+from whyidle.reports.text import line, number, printable, short_path
 
 MOST_CAUSES = 4
 MOST_FINDINGS = 3
 MOST_DEVICES = 8
 SMALLEST_CAUSE = 0.03
 BAR_WIDTH = 30
-WIDEST = 100
-UNWRAPPED = 1000
 
 
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
-def show(report: Report, console: Console) -> None:
-    fancy = console.encoding.startswith("utf")
-    # A file or a pipe has no width, and wrapped lines there only hinder a search.
-    width = min(console.width, WIDEST) if console.is_terminal else UNWRAPPED
-    for part in _parts(report, "█░" if fancy else "#."):
-        if part.no_wrap:
-            part.truncate(width, overflow="ellipsis")
-            lines = [part]
-        else:
-            indent = " " * (len(part.plain) - len(part.plain.lstrip(" ")))
-            wrapped = textwrap.wrap(
-                part.plain, max(width, 20), subsequent_indent=indent, break_on_hyphens=False
-            )
-            lines = [Text(line, part.style) for line in wrapped or [""]]
-        for line in lines:
-            console.print(line, soft_wrap=True)
-
-
-def _text(text: str, style: str = "", indent: int = 0) -> Text:
-    return Text(" " * indent + printable(text), style)
-
-
-def _parts(report: Report, bar: str) -> Iterator[Text]:
-    yield _text(report.summary, "bold")
+def report_parts(report: Report, bar: str) -> Iterator[Text]:
+    yield line(report.summary, "bold")
     devices = [device for device in report.devices if device.ledger]
     blamed = report.findings[0] if report.findings else None
     shown = min(devices, key=lambda device: _blame_order(device, blamed), default=None)
     if facts := _facts(report, shown):
-        yield _text(" · ".join(facts), "dim")
+        yield line(" · ".join(facts), "dim")
     if shown and shown.ledger:
         yield Text()
         yield from _ledger(shown.ledger, report.throughput.step_ms, bar)
     if len(devices) > 1:
-        yield _text(_other_devices(devices), "dim", 2)
-    for number, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
+        yield line(_other_devices(devices), "dim", 2)
+    for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
         yield Text()
-        yield from _finding(number, finding, len(devices))
+        yield from _finding(position, finding, len(devices))
     footer = [f"Note: {note}" for note in report.notes]
     if report.would_not_help:
         footer.insert(0, f"Would not help: {'; '.join(report.would_not_help)}.")
@@ -69,7 +38,7 @@ def _parts(report: Report, bar: str) -> Iterator[Text]:
         footer.append(f"Next: {report.next}")
     if footer:
         yield Text()
-        yield from map(_text, footer)
+        yield from map(line, footer)
 
 
 def _blame_order(device: DeviceReport, blamed: Finding | None) -> tuple[bool, float]:
@@ -81,14 +50,10 @@ def _computing(device: DeviceReport) -> float:
     return device.ledger.causes_ms.get("compute", 0) / device.ledger.span_ms if device.ledger else 0
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
-
-
 def _facts(report: Report, device: DeviceReport | None) -> list[str]:
     rates = report.throughput
     facts = [
-        f"{_number(value)} {unit}"
+        f"{number(value)} {unit}"
         for value, unit in (
             (rates.step_ms, "ms a step"),
             (rates.samples_per_s, "samples/s"),
@@ -121,7 +86,7 @@ def _ledger(ledger: LedgerReport, step_ms: float | None, bar: str) -> Iterator[T
             f"  {label:<{width}}  ",
             (bar[0] * filled, "green" if label == "compute" else "yellow"),
             (bar[1] * (BAR_WIDTH - filled), "dim"),
-            f" {share:>4.0%} {_number(share * (step_ms or ledger.span_ms)):>6} ms",
+            f" {share:>4.0%} {number(share * (step_ms or ledger.span_ms)):>6} ms",
             no_wrap=True,
         )
 
@@ -138,8 +103,8 @@ def _other_devices(devices: list[DeviceReport]) -> str:
     return f"Computing: {', '.join(listed)}{more}"
 
 
-def _finding(number: int, finding: Finding, devices: int) -> Iterator[Text]:
-    title = f"{number}. {finding.rule}"
+def _finding(position: int, finding: Finding, devices: int) -> Iterator[Text]:
+    title = f"{position}. {finding.rule}"
     if finding.at_most:
         amount = f"{finding.at_most:.1f}" if finding.at_most >= 1.2 else f"{finding.at_most:.2f}"
         title += (
@@ -147,23 +112,20 @@ def _finding(number: int, finding: Finding, devices: int) -> Iterator[Text]:
         )
     if 1 < devices != len(finding.ranks) <= MOST_DEVICES:
         title += f" · rank {', '.join(map(str, finding.ranks))}"
-    yield _text(title, "bold")
-    timed = [place for place in finding.where if place.role == "time"][: 2 if number == 1 else 1]
+    yield line(title, "bold")
+    timed = [place for place in finding.where if place.role == "time"][: 2 if position == 1 else 1]
     others = [place for place in finding.where if place.role != "time"]
     for place in timed + others[: 1 if timed else 2]:
-        yield _place(place)
-    yield _text(finding.message, indent=3)
-    for advice in finding.advice[: 2 if number == 1 else 1]:
-        yield _text(advice, indent=3)
+        yield place_line(place)
+    yield line(finding.message, indent=3)
+    for advice in finding.advice[: 2 if position == 1 else 1]:
+        yield line(advice, indent=3)
 
 
-def _place(place: Place) -> Text:
-    file = place.file.rpartition("-packages/")[2].removeprefix(os.path.join(os.getcwd(), ""))
-    if len(file) > 40:
-        file = os.path.join(*PurePath(file).parts[-2:])
+def place_line(place: Place) -> Text:
     return Text.assemble(
         "   from " if place.role == "caller" else "   ",
-        (printable(f"{file}:{place.line}"), "cyan"),
+        (printable(f"{short_path(place.file)}:{place.line}"), "cyan"),
         "  " + printable(place.code or place.function),
         no_wrap=True,
     )

@@ -29,7 +29,7 @@ def check(case: Case) -> Claim | None:
         case.where(case.lines(Cause.ALLOCATOR)),
         {"driver_calls": calls, "empty_cache_calls": emptied},
         {Cause.ALLOCATOR: share},
-        fixes=["empty_cache=off"] if emptied else [],
+        fixes=["empty_cache=rare"] if emptied else [],
     )
 
 

@@ -13,7 +13,7 @@ def check(case: Case) -> Claim | None:
     forced = case.run is None or any("collect(" in (place.code or "") for place in claim.where)
     claim.evidence["forced"] = forced
     if forced:
-        claim.fixes = ["gc=off"]
+        claim.fixes = ["gc=rare"]
         return claim
     claim.advice = ["Python starts these by itself. Call gc.freeze() once the data is loaded."]
     claim.fixes = ["gc=freeze"]

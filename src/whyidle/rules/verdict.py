@@ -117,6 +117,8 @@ def _would_not_help(found: list[Found]) -> list[str]:
 
 
 def _next(recording: Recording, found: list[Found], judged: list[Account]) -> str | None:
+    if recording.job and any(each.finding.fixes for each in found):
+        return f"whyidle tune -- {shlex.join(recording.job.command)}"
     if found:
         return f"whyidle rules {found[0].rule.name}"
     if recording.job and judged and not any(each.profiled for each in judged):

@@ -3,19 +3,20 @@
 import atexit
 import gc
 import os
-from typing import Any
+from typing import Any, Optional
 
 import torch
 
 from ..hooks import Hooks
 from ..imports import after_import
 from ..journal import Journal
+from ..plan import Plan
 from ..watch import Watch
 from . import compiler
 from .loop import Loop
 
 
-def install(journal: Journal) -> None:
+def install(journal: Journal, plan: Optional[Plan]) -> None:
     torch_folder = os.path.dirname(torch.__file__)
     # A line inside NumPy's wrappers tells the user as little as one inside torch's.
     folders = (torch_folder + os.sep, os.path.join(os.path.dirname(torch_folder), "numpy", ""))
@@ -29,6 +30,8 @@ def install(journal: Journal) -> None:
     torch.serialization.save = torch.save  # pickle finds a function by its home module.
     hooks.time("allocator", torch.cuda, "empty_cache")
     torch.cuda.memory.empty_cache = torch.cuda.empty_cache
+    if plan is not None:
+        loop.follow(plan)
     gc.callbacks.append(watch.on_collection)
 
     def watch_compiler(_module: Any) -> None:

@@ -23,8 +23,7 @@ class BatchCounter:
         self._batches = 0
 
     def count(self, batch: Any, batch_size: Optional[int]) -> Counts:
-        leaves: List[Leaf] = []
-        _flatten(batch, "", leaves, 0)
+        leaves = leaves_of(batch)
         self.saw_tensors = bool(leaves)
         if not leaves:
             return Counts(_count_objects(batch, batch_size))
@@ -52,6 +51,12 @@ def is_single_sample(args: Tuple[Any, ...]) -> bool:
     if first.dim() == 1:
         return first.is_contiguous()  # A column of a batch is one time step of every sample.
     return first.dim() == 0 or first.shape[0] == 1
+
+
+def leaves_of(batch: Any) -> List[Leaf]:
+    leaves: List[Leaf] = []
+    _flatten(batch, "", leaves, 0)
+    return leaves
 
 
 def _flatten(value: Any, name: str, leaves: List[Leaf], depth: int) -> None:

@@ -23,6 +23,7 @@ class _Loader:
     """What we know of one DataLoader, kept off the object so that it is never pickled."""
 
     def __init__(self, loader: Any, built_at: int) -> None:
+        self.loader = weakref.ref(loader)
         self.built_at = built_at
         self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self.workers = loader.num_workers
@@ -83,6 +84,7 @@ class Loaders:
         self.pending: Dict[Tuple[_Loader, bool], _Fetches] = {}
         self.gave_tensors = False
         self.training: Optional[_Loader] = None
+        self.replaced_training_loader = False
         self._built_at: Dict[int, int] = {}
         self._known: Any = weakref.WeakKeyDictionary()  # Loaders and their iterators.
         self._described: List[Dict[str, Any]] = []
@@ -170,6 +172,13 @@ class Loaders:
             watch.journal.write("span", "input", entered[0], end_ns, own_ns, known.used_at)
         return fetches
 
+    def training_loader(self) -> Any:
+        return self.training.loader() if self.training else None
+
+    def training_iterator(self) -> Any:
+        wanted = self.training.iterator if self.training else NOBODY
+        return next((each for each in self._known if id(each) == wanted), None)
+
     def _for_evaluation(self) -> List[Tuple[_Loader, bool]]:
         return [key for key in self.pending if not (key[0].trains and key[1])]
 
@@ -207,6 +216,8 @@ class Loaders:
             if watch.steps and not known.trains:
                 known.trains = True
                 self._describe(known)
+            if self.training not in (None, known) and watch.steps:
+                self.replaced_training_loader |= self.training.built_at == known.built_at
             self.training = known
             self.gave_tensors = known.counter.saw_tensors
         self.pending.clear()

@@ -2,11 +2,12 @@
 
 import os
 import sys
-from typing import Optional
+from typing import Any, Optional
 
 from ..clock import now_ns
 from ..hooks import Hooks
 from ..journal import Journal
+from ..plan import Plan
 from ..stop import stop_job
 from ..watch import PARTIAL, WARM_UP_STEPS, Watch
 from .cruise import NOBODY, Cruise
@@ -37,6 +38,20 @@ class Loop:
             watch, hooks, self.cruise, self.before_backward, self.after_backward, self.after_update
         )
         watch.check_for_stall = self.check_for_stall
+        self.fixes: Any = None
+        self.trial: Any = None
+
+    def follow(self, plan: Plan) -> None:
+        from .fixes import Fixes
+        from .trial import Trial
+
+        self.fixes = Fixes(self, plan)
+        self.fixes.install()
+        if plan.trial is not None:
+            trial = self.trial = Trial(self, plan.trial)
+            trial.install()
+            self.watch.samples_stacks = trial.diagnoses
+            self.updates.on_loss = lambda loss: trial.losses.keep(self.watch.steps, loss)
 
     def before_backward(self) -> None:
         self.forwards.settle()
@@ -68,6 +83,10 @@ class Loop:
         self.forwards.skip_next_batch = False
         if end_ns >= self.settings.next_reading_ns:
             self.hooks.attempt("settings", self.settings.read, self.updates.weight())
+        if self.fixes is not None:
+            self.fixes.after_step()
+            if self.trial is not None:
+                self.hooks.attempt("trial", self.trial.after_step)
         if watch.steps == self.step_limit:
             self.hooks.attempt("window", self.window.close)
             stop_job(watch.journal)
@@ -75,7 +94,8 @@ class Loop:
         if self.window.busy and not self.updates.in_backward:
             self.hooks.attempt("window", self.window.advance, self.loaders)
         watch.keep_sampling()
-        self.cruise_if_possible()
+        if self.trial is None:  # A trial needs every step's loss and count.
+            self.cruise_if_possible()
 
     def cruise_if_possible(self) -> None:
         watch, optimizer, loader = self.watch, self.updates.sole_optimizer, self.loaders.training
@@ -109,6 +129,8 @@ class Loop:
             self.watch.introduce("trainer")
             self.watch.phase = PARTIAL
             self.watch.end_step(now_ns(), inferred=True)
+        if self.trial is not None and self.watch.steps:
+            self.hooks.attempt("trial", self.trial.end, False)
         self.watch.active = False
         self.forwards.disarm()
         self.watch.journal.close()

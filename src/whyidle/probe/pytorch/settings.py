@@ -25,7 +25,7 @@ class Settings:
         self._interval_ns = FIRST_INTERVAL_NS
         self._written: Dict[str, Any] = {}
         self._anomaly_detection = False
-        self._set_at: Dict[str, int] = {}
+        self.set_at: Dict[str, int] = {}
         self._replicas = 0
 
     def install(self) -> None:
@@ -37,14 +37,14 @@ class Settings:
         patch("settings", torch.nn.DataParallel, "__init__", self._before_replicas, self._count)
 
     def _before_threads(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
-        self._set_at["threads"] = self._watch.here()
+        self.set_at["threads"] = self._watch.here()
 
     def _before_detection(self, args: Args, kwargs: Dict[str, Any]) -> None:
         if kwargs.get("mode", args[1] if len(args) > 1 else True):
-            self._set_at["anomaly_detection"] = self._watch.here()
+            self.set_at["anomaly_detection"] = self._watch.here()
 
     def _before_replicas(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
-        self._set_at["data_parallel"] = self._watch.here()
+        self.set_at["data_parallel"] = self._watch.here()
         return args[0]
 
     def _count(self, module: Any, _result: Any) -> None:
@@ -66,11 +66,11 @@ class Settings:
         facts: Dict[str, Any] = {
             "framework": "torch " + str(torch.__version__),
             "threads": torch.get_num_threads(),
-            "threads_at": self._set_at.get("threads", NO_STACK),
+            "threads_at": self.set_at.get("threads", NO_STACK),
             "anomaly_detection": self._anomaly_detection,
-            "anomaly_detection_at": self._set_at.get("anomaly_detection", NO_STACK),
+            "anomaly_detection_at": self.set_at.get("anomaly_detection", NO_STACK),
             "data_parallel_gpus": self._replicas,
-            "data_parallel_at": self._set_at.get("data_parallel", NO_STACK),
+            "data_parallel_at": self.set_at.get("data_parallel", NO_STACK),
             "device": "cpu" if weight is None else str(weight.device),
         }
         # Any other question would start CUDA in a job that does not use it.

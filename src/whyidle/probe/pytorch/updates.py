@@ -33,6 +33,7 @@ class Updates:
         self._on_backward_done = after_backward
         self._on_update = after_update
         self._optimizer_built = False
+        self.on_loss: Optional[Callable[[Any], None]] = None
         self.reset()
 
     def reset(self) -> None:
@@ -159,6 +160,8 @@ class Updates:
             weight = _nearest_weight(args[0])
             if weight is not None:
                 self._weight = weakref.ref(weight)
+        if self.on_loss is not None and (accumulates or infers):
+            self._hooks.attempt("loss", self.on_loss, args[0])
         self.in_backward = True
         return infers
 

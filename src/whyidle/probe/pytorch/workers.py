@@ -18,7 +18,7 @@ WORKER_INTERVAL_S = 0.004
 def watch_workers(watch: Watch, hooks: Hooks) -> None:
     def begin(_args: Args, _kwargs: Dict[str, Any]) -> Optional[bool]:
         watch.active = False  # A worker never trains, whatever its dataset calls.
-        if not _claim_a_place(watch.journal.folder):
+        if not watch.samples_stacks or not _claim_a_place(watch.journal.folder):
             return None
         watch.introduce("worker")
         _time_fetches(watch)

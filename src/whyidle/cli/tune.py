@@ -1,0 +1,122 @@
+import os
+import re
+import shlex
+import tempfile
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from whyidle.cli import output
+from whyidle.model.errors import InputError
+
+if TYPE_CHECKING:
+    from whyidle.model.setup import Setup
+    from whyidle.model.tuning import Trial, Tuning
+
+REPORT_NAME = "tuning.json"
+SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+class Allow(str, Enum):
+    exact = "exact"
+    numerics = "numerics"
+    optimisation = "optimisation"
+
+
+def tune(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The job, as you run it.")
+    ] = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="Such as 90s, 10m or 1h.")] = "10m",
+    allow: Annotated[Allow, typer.Option(help="The riskiest class of fix.")] = Allow.optimisation,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=A,B,C", help="Try each value for {NAME}; A is the baseline."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option("--try", metavar="FIX=VALUE", help="Try this fix, whatever the findings."),
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep whyidle.toml and the report here.")
+    ] = None,
+    unprotected: Annotated[
+        bool, typer.Option("--unprotected", help="Let trials write to your files.")
+    ] = False,
+    outputs: output.Outputs = None,
+) -> None:
+    """Try the fixes on an unmodified command, and prove which ones make it faster."""
+    from whyidle.collect.launcher import without_secrets
+    from whyidle.model import setup as setups
+    from whyidle.reports.trials import trial_line
+    from whyidle.tune import session
+    from whyidle.tune.search import Request
+
+    if not command:
+        raise InputError("Give the command to tune, such as: whyidle tune -- python train.py")
+    request = Request(allow.value, _varied(vary or [], command), _named(only or [], allow))
+    budget_s = _seconds(budget)
+    if save is not None:
+        output.prepare_folder(save)
+        _check_is_ours(save / setups.FILE_NAME)
+    output.check_outputs(outputs or [])
+
+    def keep(tuning: "Tuning", setup: "Setup", trial: "Trial | None" = None) -> None:
+        nonlocal save
+        if trial is not None:
+            output.say("     " + trial_line(trial))
+        save = save or Path(tempfile.mkdtemp(prefix="whyidle-tuned-"))
+        file = save / setups.FILE_NAME
+        if tuning.best is not None:
+            filled = without_secrets(setup.fill(command))
+            applied = ["whyidle", "run", "--apply", str(file), "--"] if setup.fixes else []
+            tuning.next = shlex.join([*applied, *filled])
+        output.write_whole(file, setups.encode(setup))
+        output.write(tuning, [save / REPORT_NAME, *(outputs or [])])
+
+    tuning, setup = session.tune(command, request, budget_s, unprotected, output.say, keep)
+    keep(tuning, setup)
+    output.say(f"saved in {save}")
+    output.show(tuning, on_stderr=False)
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(s|m|min|h|)\s*", text)
+    if match is None or not float(match[1]):
+        raise InputError(f"--budget takes a time such as 90s, 10m or 1h, not {text!r}.")
+    return float(match[1]) * SECONDS[match[2]]
+
+
+def _varied(texts: list[str], command: list[str]) -> dict[str, list[str]]:
+    varied: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, listed = text.partition("=")
+        values = list(dict.fromkeys(value.strip() for value in listed.split(",")))
+        if len(values) < 2 or name in varied:
+            raise InputError(f"--vary takes each name once, with two or more values, not {text!r}.")
+        if not any(f"{{{name}}}" in argument for argument in command):
+            raise InputError(f"--vary {name} has nowhere to go. Put {{{name}}} in the command.")
+        varied[name] = values
+    return varied
+
+
+def _named(texts: list[str], allow: Allow) -> "list[Setup]":
+    from whyidle.model.fixes import KINDS, parse_fix, within
+    from whyidle.model.setup import Setup
+
+    fixes = list(map(parse_fix, texts))
+    for name, _ in fixes:
+        if not within(KINDS[name].least_risk, allow.value):
+            raise InputError(f"{name} is of class {KINDS[name].least_risk}: raise --allow.")
+    return [Setup({name: value}) for name, value in fixes]
+
+
+def _check_is_ours(file: Path) -> None:
+    from whyidle.model.setup import HEADER
+
+    if os.path.lexists(file) and not (
+        file.is_file() and file.read_bytes().startswith(HEADER.encode())
+    ):
+        raise InputError(f"{file} was not written by tune. Move it, or choose another --save.")

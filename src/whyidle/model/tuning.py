@@ -1,0 +1,91 @@
+"""The results of tune and compare, field for field as their JSON has them."""
+
+from typing import Literal
+
+import msgspec
+
+from whyidle.model.fixes import Risk
+from whyidle.model.report import Finding, Report, Throughput
+
+Outcome = Literal["faster", "no-difference", "slower", "rejected", "failed"]
+Unit = Literal["tokens", "samples", "steps"]
+
+
+class Trial(msgspec.Struct):
+    fixes: list[str]
+    risk: Risk
+    outcome: Outcome
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None  # Absent with fewer than three rounds.
+    reason: str | None = None
+    # The fixes that the other arm had. A faster trial is always stated against the plain job.
+    against: list[str] = []
+    rounds: int = 0
+    rate_per_s: float | None = None
+    # Whether the loss after equal wall time is no worse; for the class `optimisation` only.
+    learns_as_well: bool | None = None
+    one_off_s: float | None = None
+    payback_steps: int | None = None
+
+
+class CurvePoint(msgspec.Struct):
+    fix: str
+    batch_size: float | None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    peak_memory_bytes: int | None = None
+    loss: float | None = None  # After the curve's `equal_time_s`.
+    failure: str | None = None
+
+
+class BatchCurve(msgspec.Struct):
+    points: list[CurvePoint]
+    recommended: str
+    equal_time_s: float
+    memory_of: Literal["gpu", "process"]
+
+
+class Edit(msgspec.Struct):
+    fixes: list[str]
+    advice: str
+    file: str | None = None
+    line: int | None = None
+    before: str | None = None
+    after: str | None = None
+
+
+class Tuning(Report, kw_only=True):
+    """The plain job's diagnosis, and what was tried."""
+
+    unit: Unit
+    trials: list[Trial]
+    best: Trial | None
+    best_by_risk: dict[Risk, Trial | None]
+    batch_curve: BatchCurve | None
+    edits: list[Edit]
+    rewrites: list[Finding]  # What is left, that no trial cured.
+    protection: str
+    elapsed_s: float
+
+
+class CauseChange(msgspec.Struct):
+    cause: str
+    before_ms: float | None  # For the work of one of the earlier run's steps.
+    after_ms: float | None
+
+
+class Comparison(msgspec.Struct, kw_only=True):
+    schema: int = 1
+    outcome: Outcome
+    speedup: float | None
+    interval: tuple[float, float] | None
+    summary: str
+    unit: Unit
+    before: Throughput
+    after: Throughput
+    verdicts: tuple[str, str]
+    causes: list[CauseChange]
+    notes: list[str]
+
+
+Result = Report | Comparison

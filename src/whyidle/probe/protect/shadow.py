@@ -1,0 +1,119 @@
+"""A private view of the file system, made of links to the real one and copied out on write.
+
+`root` mirrors `/`. A link there whose target lies outside the private zones stands in for that
+target. Before a write, each stand-in on the way becomes a real folder of stand-ins, or a copy.
+"""
+
+import errno
+import fcntl
+import os
+import stat
+
+# By name, so that these stay the real ones once `os` has been diverted.
+from os import close, getcwd, listdir, mkdir, readlink, rename, sendfile, symlink, unlink, utime
+from os import open as open_descriptor
+from os import stat as status_of
+from typing import List, Optional
+
+MOST_LINKS = 40
+SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
+
+
+class Shadow:
+    def __init__(self, scratch: str, overlaid: Optional[str] = None) -> None:
+        """Writes under `overlaid` are diverted by the kernel already."""
+        self.scratch = scratch
+        self.root = os.path.join(scratch, "root")
+        self._zones = tuple(os.path.join(zone, "") for zone in (scratch, overlaid) if zone)
+
+    def is_private(self, path: str) -> bool:
+        return (path + "/").startswith(self._zones + SYSTEM_FOLDERS)
+
+    def for_reading(self, path: str) -> str:
+        full = os.path.normpath(path if path.startswith("/") else os.path.join(getcwd(), path))
+        return path if not path or self.is_private(full) else self.root + full
+
+    def stands_in_for(self, path: str) -> Optional[str]:
+        target = _link_target(path)
+        if target is None or not target.startswith("/") or self.is_private(target):
+            return None
+        return target
+
+    def for_writing(self, path: str, follow: bool = True, keep: bool = True) -> str:
+        """`follow` makes the entry itself private, not just its folder; `keep` copies its bytes."""
+        if not path:
+            return path
+        start = os.path.join(getcwd(), self.for_reading(path))
+        here, links = "/", 0
+        names = start.rstrip("/").split("/")[::-1]
+        while names:
+            step = os.path.normpath(os.path.join(here, names.pop()))
+            if step.startswith(self._zones) and (names or follow):
+                target = _link_target(step)
+                if target is not None:
+                    links += 1
+                    if links > MOST_LINKS:
+                        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+                    target = os.path.normpath(os.path.join(here, target))
+                    if self.is_private(target):
+                        here, names = "/", names + target.split("/")[::-1]
+                        continue
+                    self._copy_out(step, target, keep or bool(names))
+            here = step
+        return here
+
+    def mirror(self, source: str, folder: str) -> None:
+        """Make a folder of stand-ins. The user's own links are carried over, into this view."""
+        names: List[str] = listdir(source)
+        mkdir(folder)
+        for name in names:
+            real = os.path.join(source, name)
+            target = _link_target(real)
+            if target is not None and target.startswith("/"):
+                target = self.for_reading(target)
+            symlink(target or real, os.path.join(folder, name))
+
+    def _copy_out(self, link: str, source: str, keep: bool) -> None:
+        lock = open_descriptor(self.scratch, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Ranks start together, and write the same paths.
+            if _link_target(link) is not None:
+                self._replace(link, source, keep)
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            close(lock)
+
+    def _replace(self, link: str, source: str, keep: bool) -> None:
+        try:
+            status = status_of(source)
+        except FileNotFoundError:
+            return unlink(link)
+        draft = os.path.join(os.path.dirname(link), ".whyidle-draft")
+        if stat.S_ISDIR(status.st_mode):
+            self.mirror(source, draft)
+            unlink(link)
+        else:
+            copy = open_descriptor(draft, os.O_WRONLY | os.O_CREAT, status.st_mode | 0o600)
+            try:
+                if keep and stat.S_ISREG(status.st_mode):
+                    _copy_bytes(source, copy)
+            finally:
+                close(copy)
+        utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return rename(draft, link)
+
+
+def _link_target(path: str) -> Optional[str]:
+    try:
+        return readlink(path)
+    except OSError:
+        return None
+
+
+def _copy_bytes(source: str, copy: int) -> None:
+    original = open_descriptor(source, os.O_RDONLY)
+    try:
+        while sendfile(copy, original, None, 2**30):
+            pass
+    finally:
+        close(original)

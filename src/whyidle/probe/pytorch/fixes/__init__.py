@@ -1,0 +1,104 @@
+"""Changes that are applied inside the job. A new fix is one class and one line in FIXES."""
+
+import functools
+import inspect
+import weakref
+from typing import Any, Dict, List, Optional
+
+from torch.utils.data import DataLoader
+
+from ...plan import Plan
+from ..identity import Identities, Identity
+from .bucketing import Bucketing
+from .compiling import Compile
+from .fix import Fix
+from .fused import FusedOptimizer
+from .loading import BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
+from .precision import Autocast
+from .roots import Roots
+from .switches import CudnnBenchmark, DebugOff, Tf32, Threads
+from .tidying import Collections, EmptyCache
+
+# In the order of application: prefetch needs workers, and autocast goes around compiled code.
+FIXES = {
+    "workers": Workers,
+    "prefetch": Prefetch,
+    "persistent_workers": PersistentWorkers,
+    "pin_memory": PinMemory,
+    "batch_size": BatchSize,
+    "bucket": Bucketing,
+    "threads": Threads,
+    "debug": DebugOff,
+    "gc": Collections,
+    "empty_cache": EmptyCache,
+    "fused_optimizer": FusedOptimizer,
+    "tf32": Tf32,
+    "cudnn_benchmark": CudnnBenchmark,
+    "compile": Compile,
+    "autocast": Autocast,
+}
+READ_BACK_STEPS = (4, 64, 1024)
+
+
+class Fixes:
+    def __init__(self, loop: Any, plan: Plan) -> None:
+        self.roots = Roots(loop)
+        self.identity_of: Any = weakref.WeakKeyDictionary()
+        self._loop = loop
+        self._target: Optional[Identity] = plan.loader
+        self._identities = Identities()
+        self._begun = False
+        self._fixes: Dict[str, Fix] = {
+            name: kind(plan.fixes[name], loop, plan)
+            for name, kind in FIXES.items()
+            if name in plan.fixes
+        }
+
+    def install(self) -> None:
+        for name, fix in self._fixes.items():
+            self._loop.hooks.attempt(name, fix.install)
+        DataLoader.__init__ = self._rebinding(DataLoader.__init__)  # type: ignore[method-assign]
+
+    def _rebinding(self, original: Any) -> Any:
+        names = list(inspect.signature(original).parameters)[1:]
+
+        @functools.wraps(original)
+        def build(loader: Any, *args: Any, **kwargs: Any) -> None:
+            arguments = dict(zip(names, args), **kwargs)
+            if "dataset" not in arguments:
+                return original(loader, *args, **kwargs)  # type: ignore[no-any-return]
+            identity = self._identities.note(arguments)
+            chosen = self._fixes_for(identity)
+            changes = [fix.rebind(arguments) for fix in chosen]
+            original(loader, **arguments)
+            self.identity_of[loader] = identity
+            for fix, changed in zip(chosen, changes):
+                if not fix.reached:
+                    fix.reached, fix.stack = True, self._loop.watch.here()
+                fix.changed = fix.after_building(loader) or changed or fix.changed
+            return None
+
+        return build
+
+    def _fixes_for(self, identity: Identity) -> List[LoaderFix]:
+        fixes = [fix for fix in self._fixes.values() if isinstance(fix, LoaderFix)]
+        if self._target is not None:
+            return fixes if identity == self._target else []
+        return [fix for fix in fixes if identity["shuffled"] or not fix.changes_batches]
+
+    def after_step(self) -> None:
+        if not self._begun:
+            self._begun = True
+            for name, fix in self._fixes.items():
+                self._loop.hooks.attempt(name, fix.after_first_step)
+            self._loop.hooks.attempt("fix", self.roots.wrap)
+        if self._loop.trial is None and self._loop.watch.steps in READ_BACK_STEPS:
+            self.read_back()
+
+    def read_back(self) -> None:
+        hooks = self._loop.hooks
+        for name, fix in self._fixes.items():
+            obstacle = hooks.attempt(name, fix.obstacle)
+            if name in hooks.failed:
+                obstacle = "it does not fit this version of torch"
+            self._loop.watch.journal.write("fix", name, fix.value, obstacle, fix.stack)

@@ -1,0 +1,98 @@
+"""Regroups the training loader's examples by length."""
+
+import operator
+import random
+import time
+from collections.abc import Mapping
+from typing import Any, Dict, Iterator, List, Optional, Tuple
+
+from torch.utils.data import BatchSampler, IterableDataset
+
+from ...batching import bucketed
+from .loading import LoaderFix
+
+EXAMPLES_TIMED = 200
+LONGEST_MEASURING_S = 60
+
+
+class Bucketing(LoaderFix):
+    changes_batches = True
+
+    def install(self) -> None:
+        self.refusal: Optional[str] = "the job forms its batches itself"
+        self._lengths: Dict[int, Tuple[Any, Optional[List[int]]]] = {}
+        self.rng = random.Random(0)
+
+    def after_building(self, loader: Any) -> bool:
+        batches = loader.batch_sampler
+        if type(batches) is not BatchSampler or isinstance(loader.dataset, IterableDataset):
+            return False
+        if not isinstance(batches.sampler, _ByLength):
+            batches.sampler = _ByLength(batches.sampler, batches.batch_size, loader.dataset, self)
+        return True
+
+    def lengths_in(self, dataset: Any) -> Optional[List[int]]:
+        if id(dataset) not in self._lengths:
+            self._lengths = {id(dataset): (dataset, self._measure(dataset))}
+        return self._lengths[id(dataset)][1]
+
+    def _measure(self, dataset: Any) -> Optional[List[int]]:
+        started_s, lengths = time.monotonic(), []
+        for index in range(len(dataset)):
+            lengths.append(_length(dataset[index]))
+            if index == EXAMPLES_TIMED:
+                expected_s = (time.monotonic() - started_s) * len(dataset) / index
+                if expected_s > LONGEST_MEASURING_S:
+                    self.refusal = "reading every example's length would take %d s" % expected_s
+                    return None
+        if len(set(lengths)) < 2:
+            self.refusal = "the dataset pads every example to one length; pad each batch instead"
+            return None
+        self.refusal = None
+        return lengths
+
+    def holds_for(self, loader: Any) -> Optional[str]:
+        return self.refusal
+
+
+class _ByLength:
+    def __init__(self, sampler: Any, batch_size: int, dataset: Any, fix: Bucketing) -> None:
+        self._sampler = sampler
+        self._batch_size = batch_size
+        self._dataset = dataset
+        self._fix = fix
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __reduce__(self) -> Any:
+        # A pickled loader must load where whyidle is not, so it gets the job's own sampler back.
+        return operator.getitem, ((self._sampler,), 0)
+
+    def __iter__(self) -> Iterator[int]:
+        lengths = self._fix.lengths_in(self._dataset)
+        if lengths is None:
+            yield from self._sampler
+        else:
+            yield from bucketed(self._sampler, lengths, self._batch_size, self._fix.rng)
+
+
+def _length(example: Any) -> int:
+    """Of the example's longest sequence. Labels and ids have none."""
+    if isinstance(example, Mapping):
+        example = tuple(example.values())
+    if hasattr(example, "shape"):
+        return int(max(example.shape, default=0)) if len(example.shape) < 2 else _area(example)
+    if isinstance(example, (tuple, list)) and example and len(example) <= 8:
+        inner = max(map(_length, example))
+        if inner and not all(isinstance(each, str) for each in example):
+            return inner
+    return len(example) if hasattr(example, "__len__") else 0
+
+
+def _area(array: Any) -> int:
+    """Either axis may be time, and the other is then the same in every example."""
+    return int(array.shape[0] * array.shape[-1])

@@ -1,0 +1,59 @@
+"""Finds the modules that the training loop calls itself, and runs them through a wrapper.
+
+The wrapper goes where `Module.compile` puts its own, which torch leaves out of pickles and copies.
+"""
+
+import functools
+from typing import Any, Callable, Dict, List
+
+import torch
+
+from ...stacks import NO_STACK
+
+Call = Callable[..., Any]
+MOST_ROOTS = 32
+
+
+class Roots:
+    def __init__(self, loop: Any) -> None:
+        self.stack = NO_STACK  # Where the largest one is called.
+        self.wrappers: List[Callable[[Any, Call], Call]] = []
+        self._loop = loop
+        self._found: Dict[int, Any] = {}
+        self._most_weights = 0
+        self._depth = 0
+        self._plain_call: Any = None
+
+    def search(self) -> None:
+        if self._plain_call is None:
+            self._plain_call = torch.nn.Module.__call__
+            self._loop.hooks.patch("fix", torch.nn.Module, "__call__", self._enter, self._leave)
+
+    def _enter(self, args: Any, _kwargs: Any) -> Any:
+        module, watch = args[0], self._loop.watch
+        if watch.depth or not watch.is_training_thread():
+            return None
+        is_new = id(module) not in self._found and len(self._found) < MOST_ROOTS
+        if not self._depth and is_new and torch.is_grad_enabled():
+            weights = sum(each.numel() for each in module.parameters() if each.requires_grad)
+            if weights:
+                self._found[id(module)] = module
+            if weights > self._most_weights:
+                self._most_weights, self.stack = weights, watch.here()
+        self._depth += 1
+        return True
+
+    def _leave(self, _token: Any, _result: Any) -> None:
+        self._depth -= 1
+
+    def wrap(self) -> None:
+        if self._plain_call is None:
+            return
+        torch.nn.Module.__call__ = self._plain_call  # type: ignore[method-assign]
+        for module in self._found.values():
+            # Without the partial, Dynamo skips a root whose class is torch's own.
+            call: Call = module._compiled_call_impl or functools.partial(module._call_impl)
+            for wrapper in self.wrappers:
+                call = wrapper(module, call)
+            module._compiled_call_impl = call
+        self._found.clear()

@@ -1,0 +1,132 @@
+"""Makes the job one trial: seeded, timed over a set stretch of steps, and then stopped."""
+
+import contextlib
+import resource
+from typing import Any, Dict, List, Optional
+
+import torch
+from torch.utils.data import BatchSampler, IterableDataset, dataloader
+
+from ...clock import now_ns
+from ...digest import digest
+from ...hooks import RAISED, Args
+from ...plan import SEED
+from ...stop import stop_job
+from .data import MOST_BATCHES, Reads
+from .losses import Losses
+
+FEWEST_STEPS = 2
+
+
+class Trial:
+    def __init__(self, loop: Any, terms: Dict[str, Any]) -> None:
+        self.losses = Losses()
+        self.diagnoses: bool = terms["diagnose"]
+        self._loop = loop
+        self._terms = terms
+        self._start_ns = self._start_samples = self._late_at_start = 0
+        self._loader: Optional[Dict[str, Any]] = None
+        self._batches: List[int] = []
+        self._dataset_states: Dict[int, int] = {}
+        self._dataset_changes = False
+        self._events: List[Any] = []
+
+    def install(self) -> None:
+        hooks = self._loop.hooks
+        torch.manual_seed(SEED)
+        self.losses.install(hooks)
+        if self._terms["check_data"]:
+            Reads(self._loop.watch, hooks).install()
+            iterator = dataloader._BaseDataLoaderIter
+            hooks.patch("data", iterator, "__next__", self._before_fetch, self._after_fetch)
+            hooks.patch("data", dataloader.DataLoader, "__iter__", self._before_epoch)
+
+    def _before_fetch(self, _args: Args, _kwargs: Dict[str, Any]) -> Optional[bool]:
+        return (torch.is_grad_enabled() and len(self._batches) < MOST_BATCHES) or None
+
+    def _after_fetch(self, _token: bool, batch: Any) -> None:
+        if batch is not RAISED:
+            self._batches.append(digest(batch))
+
+    def _before_epoch(self, args: Args, _kwargs: Dict[str, Any]) -> None:
+        loader = args[0]
+        if loader.num_workers:
+            state = digest((loader.dataset, loader.collate_fn))
+            self._dataset_changes |= self._dataset_states.setdefault(id(loader), state) != state
+
+    def after_step(self) -> None:
+        watch, terms = self._loop.watch, self._terms
+        if watch.steps == 1:
+            self.losses.note_weights(self._loop.updates.weight())
+        if watch.steps == terms["warm_up_steps"]:
+            self._begin()
+        elif self._start_ns:
+            if self._events:
+                self._events[1].record()
+            steps, took_s = watch.steps - terms["warm_up_steps"], (now_ns() - self._start_ns) / 1e9
+            enough = (
+                steps >= terms["least_steps"]
+                and watch.samples - self._start_samples >= terms["least_samples"]
+                and took_s >= terms["least_s"]
+            )
+            if enough or (took_s >= terms["most_s"] and steps >= FEWEST_STEPS):
+                self._loop.hooks.attempt("window", self._loop.window.close)
+                self.end(stopped=True)
+                stop_job(watch.journal)
+
+    def _begin(self) -> None:
+        watch = self._loop.watch
+        self._loader = self._describe_loader()
+        self._loop.fixes.read_back()
+        if self._loop.settings.uses_gpu():
+            torch.cuda.synchronize()
+            # The last step is not known in advance, so each one leaves a mark in the GPU's queue.
+            self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+            for event in self._events:
+                event.record()
+        self._late_at_start, self._start_samples = self._late_batches(), watch.samples
+        watch.step_start_ns = self._start_ns = now_ns()
+
+    def end(self, stopped: bool) -> None:
+        watch, weight = self._loop.watch, self._loop.updates.weight()
+        facts: Dict[str, Any] = {
+            "drained_batches": self._late_batches() - self._late_at_start if stopped else 0,
+            "device_ns": None,
+            "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "loader": self._loader,
+            "batches": self._batches,
+            "dataset_changes": self._dataset_changes,
+        }
+        if self._events:
+            torch.cuda.synchronize()
+            facts["device_ns"] = int(self._events[0].elapsed_time(self._events[1]) * 1e6)
+            facts["peak_bytes"] = torch.cuda.max_memory_allocated()
+        facts["losses"] = self.losses.by_step(watch.steps)
+        facts["weights_moved"] = self.losses.weights_moved(weight)
+        if stopped:  # Otherwise the job has let go of its loader and its model by now.
+            self._loop.fixes.read_back()
+        watch.journal.write("trial", facts)
+
+    def _late_batches(self) -> int:
+        """Those asked of the workers and not yet built. A rise means that a stock was used up."""
+        iterator = self._loop.loaders.training_iterator()
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            return int(iterator._tasks_outstanding - iterator._data_queue.qsize())
+        return 0
+
+    def _describe_loader(self) -> Optional[Dict[str, Any]]:
+        loader = self._loop.loaders.training_loader()
+        if loader is None:
+            return None
+        streams = isinstance(loader.dataset, IterableDataset)
+        plain = type(loader.batch_sampler) is BatchSampler
+        sized = not streams and hasattr(loader.dataset, "__len__")
+        return {
+            "identity": self._loop.fixes.identity_of.get(loader),
+            "workers": loader.num_workers,
+            "persistent": getattr(loader, "persistent_workers", False),
+            "streams": streams,
+            "batch_size": loader.batch_sampler.batch_size if plain else None,
+            "examples": len(loader.dataset) if sized else None,
+            "epoch_batches": len(loader) if sized and (plain or not loader.batch_sampler) else None,
+        }

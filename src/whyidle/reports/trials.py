@@ -1,0 +1,131 @@
+"""The terminal reports of tune and compare."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from whyidle.model.report import Throughput
+from whyidle.model.tuning import BatchCurve, Comparison, Edit, Trial, Tuning
+from whyidle.reports.terminal import place_line
+from whyidle.reports.text import columns, line, number, short_path
+
+MOST_REWRITES = 2
+SMALLEST_CHANGE = 0.02
+
+
+def _label(trial: Trial) -> str:
+    added = " ".join(fix for fix in trial.fixes if fix not in trial.against)
+    return f"+ {added}" if added != " ".join(trial.fixes) else added
+
+
+def _outcome(trial: Trial) -> str:
+    undecided = trial.outcome == "no-difference" and trial.reason
+    text = "unproven" if undecided else trial.outcome.replace("-", " ")
+    if trial.speedup:
+        text += f" {trial.speedup:.2f}×"
+    if trial.interval:
+        text += " ({:.2f} to {:.2f})".format(*trial.interval)
+    if trial.one_off_s:
+        repaid = f", repaid in {trial.payback_steps:,} steps" if trial.payback_steps else ""
+        text += f", after {trial.one_off_s:.0f} s once{repaid}"
+    return f"{text}: {trial.reason}" if trial.reason else text
+
+
+def trial_line(trial: Trial) -> str:
+    return f"{_label(trial)}: {_outcome(trial)}"
+
+
+def _rates(rates: Throughput) -> str:
+    named = (
+        (rates.step_ms, "ms a step"),
+        (rates.samples_per_s, "samples/s"),
+        (rates.tokens_per_s, "tokens/s"),
+    )
+    return " · ".join(f"{number(value)} {unit}" for value, unit in named if value)
+
+
+def tuning_parts(tuning: Tuning) -> Iterator[Text]:
+    yield line(tuning.summary, "bold")
+    yield line(f"Before: {tuning.verdict} · {_rates(tuning.throughput)}", "dim")
+    if tuning.trials:
+        yield Text()
+        labels = columns([[_label(trial), trial.risk.ljust(12)] for trial in tuning.trials])
+        for label, trial in zip(labels, tuning.trials, strict=True):
+            style = "green" if trial.outcome == "faster" else ""
+            yield line(f"{label.ljust(max(map(len, labels)))}  {_outcome(trial)}", style, 2)
+    shown = None
+    for risk, best in tuning.best_by_risk.items():
+        if best and best is not shown:
+            yield from [Text()] * (shown is None)
+            yield line(f"Best within {risk}: {best.speedup:.2f}× with {' '.join(best.fixes)}")
+            shown = best
+    if tuning.batch_curve:
+        yield Text()
+        yield from _curve(tuning.batch_curve)
+    if tuning.edits:
+        yield from (Text(), line("The same by hand:", "bold"))
+        for edit in tuning.edits:
+            yield from _edit(edit)
+    for finding in tuning.rewrites[:MOST_REWRITES]:
+        ceiling = f" · up to {finding.at_most:.1f}× more" if finding.at_most else ""
+        yield from (Text(), line(f"Left for a change by hand: {finding.rule}{ceiling}", "bold"))
+        yield from map(place_line, finding.where[:2])
+        # Where there is a setting to try, that advice comes first, and has been tried.
+        advice = finding.advice[bool(finding.fixes) :][:1]
+        yield line(" ".join([finding.message, *advice]), indent=3)
+    yield Text()
+    yield line(f"Protection: {tuning.protection}", "dim")
+    yield from (line(f"Note: {note}") for note in tuning.notes)
+    if tuning.next:
+        yield line(f"Next: {tuning.next}")
+
+
+def _curve(curve: BatchCurve) -> Iterator[Text]:
+    ran = [point for point in curve.points if not point.failure]
+    has_tokens = any(point.tokens_per_s for point in ran)
+    memory = "GPU MiB" if curve.memory_of == "gpu" else "RAM MiB"
+    rows = [
+        ["", "samples/s", *["tokens/s"] * has_tokens, memory, f"loss at {curve.equal_time_s:.1f} s"]
+    ]
+    for point in ran:
+        peak_mib = point.peak_memory_bytes and point.peak_memory_bytes / 2**20
+        values = [point.samples_per_s, *[point.tokens_per_s] * has_tokens, peak_mib]
+        loss = "" if point.loss is None else f"{point.loss:.4g}"
+        rows.append([point.fix, *(number(value) if value else "" for value in values), loss])
+    yield line(f"Batch size: {curve.recommended} is the smallest within 10% of the best.", "bold")
+    yield from (line(row, indent=2) for row in columns(rows))
+    yield from (line(f"{p.fix}  {p.failure}", indent=2) for p in curve.points if p.failure)
+
+
+def _edit(edit: Edit) -> Iterator[Text]:
+    where = f"{short_path(edit.file)}:{edit.line}  " if edit.file else ""
+    yield line(where + edit.advice, indent=2)
+    for mark, text, style in (
+        ("-" if edit.after else " ", edit.before, "red"),
+        ("+", edit.after, "green"),
+    ):
+        for each in (text or "").splitlines():
+            yield line(f"{mark} {each}", style if edit.after else "dim", 4)
+
+
+def comparison_parts(result: Comparison) -> Iterator[Text]:
+    yield line(result.summary, "bold")
+    yield line(f"Before: {result.verdicts[0]} · {_rates(result.before)}", "dim")
+    yield line(f"After:  {result.verdicts[1]} · {_rates(result.after)}", "dim")
+    least_ms = SMALLEST_CHANGE * (result.before.step_ms or 0)
+    rows = [
+        [
+            each.cause,
+            *("none" if ms is None else number(ms) for ms in (each.before_ms, each.after_ms)),
+        ]
+        for each in result.causes
+        if abs((each.after_ms or 0) - (each.before_ms or 0)) >= least_ms
+    ]
+    if rows:
+        yield Text()
+        yield from (
+            line(row, indent=2)
+            for row in columns([["ms for equal work", "before", "after"], *rows])
+        )
+    yield Text()
+    yield from (line(f"Note: {note}") for note in result.notes)

@@ -1,0 +1,1 @@
+"""Chooses trials, keeps them away from the user's files, and judges what they show."""

@@ -1,0 +1,134 @@
+"""Compares two recordings: throughput with an interval, and the causes that moved."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from whyidle.account import accounts_of
+from whyidle.account.result import Account
+from whyidle.model.cause import Cause
+from whyidle.model.errors import InputError
+from whyidle.model.recording import Recording
+from whyidle.model.report import Throughput
+from whyidle.model.tuning import CauseChange, Comparison, Outcome, Unit
+from whyidle.rules.verdict import judge
+from whyidle.tune.proof import Gain, student_quantile
+
+# Neighbouring steps are alike, so the spread is taken between stretches of them.
+BLOCKS = 8
+# Two runs of one job differ by more than the steps of either show. As a standard deviation:
+BETWEEN_RUNS = 0.025
+# What is assumed of steps too few to show their spread.
+UNSEEN_SPREAD = 0.1
+
+ONE_RUN_EACH = (
+    "The interval allows for the spread of the steps and for a few percent between runs, but not "
+    "for a busy machine."
+)
+
+
+def compare(before: Recording, after: Recording) -> Comparison:
+    accounts = [accounts_of(each) for each in (before, after)]
+    reports = [judge(*pair) for pair in zip((before, after), accounts, strict=True)]
+    timed = [_slowest(each, side) for each, side in zip(accounts, ("first", "second"), strict=True)]
+    rates = [report.throughput for report in reports]
+    units: tuple[Unit, ...] = ("tokens", "samples", "steps")
+    unit = next(unit for unit in units if all(_rate(each, unit) for each in rates))
+    speedup = (_rate(rates[1], unit) or 0) / (_rate(rates[0], unit) or math.inf)
+    half = math.hypot(*map(_half_width, timed))
+    gain = Gain(speedup, speedup / math.exp(half), speedup * math.exp(half))
+    outcome: Outcome = "faster" if gain.low > 1 else "slower" if gain.high < 1 else "no-difference"
+    figures = f"{speedup:.2f}× as many {unit} a second ({gain.low:.2f} to {gain.high:.2f})"
+    result = Comparison(
+        outcome=outcome,
+        speedup=round(speedup, 3),
+        interval=gain.interval,
+        summary=f"{outcome.capitalize().replace('-', ' ')}: {figures}.",
+        unit=unit,
+        before=rates[0],
+        after=rates[1],
+        verdicts=(reports[0].verdict, reports[1].verdict),
+        causes=_causes(timed, rates[0].step_ms or 0, speedup),
+        notes=[ONE_RUN_EACH],
+    )
+    if (before.job is None) != (after.job is None):
+        result.notes.append("One is a trace, and its profiler slowed it down.")
+    if unit == "steps":
+        result.notes.append("Samples were not counted, so this assumes equal work in each step.")
+        if mismatch := _other_work(accounts, timed):
+            result.outcome, result.speedup, result.interval = "rejected", None, None
+            result.summary = f"Steps a second cannot be compared: {mismatch}."
+            result.causes, result.notes = (
+                [],
+                ["Record both with whyidle run, which counts samples."],
+            )
+    return result
+
+
+def _slowest(accounts: list[Account], side: str) -> Account:
+    timed = [each for each in accounts if each.steps_ns is not None and each.throughput.step_ms]
+    if not timed:
+        raise InputError(
+            f"The {side} recording has no timed steps. Record a longer run, or a trace that holds "
+            "optimizer steps or step markers."
+        )
+    return max(timed, key=lambda each: each.throughput.step_ms or 0)
+
+
+def _rate(throughput: Throughput, unit: Unit) -> float | None:
+    if unit == "steps":
+        return 1000 / throughput.step_ms if throughput.step_ms else None
+    return throughput.tokens_per_s if unit == "tokens" else throughput.samples_per_s
+
+
+def _half_width(account: Account) -> float:
+    """Of one recording's 95% interval, as a logarithm."""
+    assert account.steps_ns is not None
+    blocks = np.array_split(account.steps_ns, min(BLOCKS, len(account.steps_ns)))
+    means = np.array([block.mean() for block in blocks])
+    within = 1.96 * UNSEEN_SPREAD
+    if len(means) > 2:
+        error = float(means.std(ddof=1) / means.mean()) / math.sqrt(len(means))
+        within = student_quantile(0.025, len(means) - 1) * error
+    return math.hypot(within, 1.96 * BETWEEN_RUNS)
+
+
+def _causes(timed: list[Account], step_ms: float, speedup: float) -> list[CauseChange]:
+    if timed[0].ledger is None or timed[1].ledger is None or timed[0].profiled != timed[1].profiled:
+        return []
+
+    def spent_ms(account: Account, cause: Cause, span_ms: float) -> float | None:
+        seen = account.ledger and cause in account.ledger.causes_ns
+        return round(account.ledger.share(cause) * span_ms, 3) if account.ledger and seen else None
+
+    changes = [
+        CauseChange(
+            cause.label,
+            spent_ms(timed[0], cause, step_ms),
+            spent_ms(timed[1], cause, step_ms / speedup),
+        )
+        for cause in timed[0].ledger.causes_ns | timed[1].ledger.causes_ns
+    ]
+    return sorted(changes, key=lambda each: -abs((each.after_ms or 0) - (each.before_ms or 0)))
+
+
+def _other_work(accounts: list[list[Account]], timed: list[Account]) -> str | None:
+    if len(accounts[0]) != len(accounts[1]):
+        return f"one ran on {len(accounts[0])} devices and the other on {len(accounts[1])}"
+    sizes = [_usual_leading_size(each) for each in timed]
+    if all(sizes) and sizes[0] != sizes[1]:
+        return f"the batches seem to differ in size ({sizes[0]} and {sizes[1]})"
+    return None
+
+
+def _usual_leading_size(account: Account) -> int | None:
+    """Activations, unlike weights, mostly have the batch as their first of three or more axes."""
+    timeline = account.process.timeline
+    if timeline is None or account.operators is None:
+        return None
+    numbers = account.operators.events.shape
+    shapes = [timeline.shapes[number] for number in numbers[numbers >= 0].tolist()]
+    # The optimizer's operators work on weights, and each distinct activation counts once.
+    sizes = Counter(shape[0] for shape in set(map(tuple, shapes)) if len(shape) >= 2)
+    return sizes.most_common(1)[0][0] if sizes else None

@@ -1,0 +1,98 @@
+"""The kernel's ways of making everything but the scratch folder read-only for this process."""
+
+import ctypes
+import errno
+import os
+import re
+import struct
+from pathlib import Path
+
+ALWAYS_WRITABLE = ("/dev", "/proc")
+
+_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000
+# statvfs and mount number these alike. A namespace may not drop those that it inherited.
+_KEPT_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_WRITING = 0x1FF2  # Writing a file, and making or removing an entry of any kind.
+_MOVING, _TRUNCATING = 0x2000, 0x4000  # From Landlock's second and third versions.
+_NO_NEW_PRIVILEGES, _CHILD_SUBREAPER = 38, 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(function: str, *arguments: int | bytes | None) -> int:
+    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result = int(getattr(_libc, function)(*widened))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def adopt_orphans() -> None:
+    _call("prctl", _CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def landlock(scratch: str) -> None:
+    version = _call("syscall", _CREATE_RULESET, None, 0, 1)
+    rights = _WRITING | _MOVING * (version >= 2) | _TRUNCATING * (version >= 3)
+    rules = _call("syscall", _CREATE_RULESET, struct.pack("Q", rights), 8, 0)
+    for folder in (scratch, *ALWAYS_WRITABLE):
+        beneath = struct.pack("=Qi", rights, os.open(folder, os.O_PATH))
+        _call("syscall", _ADD_RULE, rules, 1, beneath, 0)
+    _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    _call("syscall", _RESTRICT_SELF, rules, 0)
+
+
+def read_only_mounts(scratch: str, overlaid: str | None) -> None:
+    """With `overlaid`, that folder stays writable, and its changes land in the scratch folder."""
+    _enter_namespace()
+    points = mount_points()
+    _mount(scratch, scratch, _BIND)
+    if overlaid is not None:
+        upper, work = Path(scratch, "root.upper"), Path(scratch, "root.work")
+        upper.mkdir()
+        work.mkdir()
+        os.chdir(overlaid)  # Its own name may hold the commas and colons that separate options.
+        options = f"lowerdir=.,upperdir={upper},workdir={work}"
+        try:
+            _mount("overlay", overlaid, 0, "overlay", options + ",userxattr")
+        except OSError:
+            _mount("overlay", overlaid, 0, "overlay", options)
+    for point in points:
+        if point == overlaid or any(Path(point).is_relative_to(w) for w in ALWAYS_WRITABLE):
+            continue
+        try:
+            kept = os.statvfs(point).f_flag & _KEPT_FLAGS
+            _mount("none", point, _REMOUNT | _BIND | _READ_ONLY | kept)
+        except OSError as error:
+            # What cannot be reached, or is hidden under another mount, cannot be written either.
+            if error.errno not in (errno.EACCES, errno.ENOENT, errno.EINVAL, errno.ESTALE):
+                raise
+
+
+def mount_points() -> list[str]:
+    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    return [
+        os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split()[4]))
+        for line in lines
+    ]
+
+
+def _enter_namespace() -> None:
+    user, group = os.geteuid(), os.getegid()
+    try:
+        _call("unshare", _NEW_MOUNTS)
+    except PermissionError:
+        _call("unshare", _NEW_USER | _NEW_MOUNTS)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    # First of all, or the mounts that follow would spread to the rest of the machine.
+    _mount("none", "/", _RECURSIVE | _PRIVATE)
+
+
+def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
+    names = (os.fsencode(source), os.fsencode(target), kind.encode() or None)
+    _call("mount", *names, flags, os.fsencode(options) or None)

@@ -1,0 +1,201 @@
+"""Tries changes against one way of running the job: screens each once, then proves the hopeful."""
+
+import math
+import random
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from whyidle.model.fixes import KINDS, Risk, riskiest, within
+from whyidle.model.plan import Stretch
+from whyidle.model.report import Report
+from whyidle.model.setup import Setup
+from whyidle.model.tuning import Outcome, Trial, Unit
+from whyidle.tune import data_checks, learning, proof
+from whyidle.tune.measurement import Measurement
+from whyidle.tune.runner import Failure, OutOfTimeError, Runner
+from whyidle.tune.stretch import checking, elastic
+
+# One run is enough to call a trial slower only if it is this far behind.
+CLEARLY_SLOWER = 0.75
+LEAST_ONE_OFF_S = 1.0
+
+
+@dataclass
+class Incumbent:
+    """A proven way to run the job; at first, the plain one."""
+
+    setup: Setup
+    risk: Risk = "exact"
+    gain: proof.Gain = field(default_factory=proof.Gain)
+    trial: Trial | None = None
+    screening: Measurement | None = None
+
+
+@dataclass
+class Examination:
+    incumbent: Incumbent
+    report: Report
+    diagnosis: Measurement
+    plain: Measurement  # The incumbent, run as a screening is.
+    stretch: Stretch
+
+
+@dataclass(eq=False)
+class Entry:
+    change: Setup
+    setup: Setup
+    trial: Trial
+    screening: Measurement | None = None  # Absent if it failed or was rejected.
+    ratio: float = 0
+    same_batches: bool = True
+    one_off_s: float = 0
+    ratios: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Contest:
+    runner: Runner
+    examined: Examination
+    unit: Unit
+    allowed: Risk
+    trials: list[Trial]  # Every one of the tuning so far; new ones are added.
+    on_run: Callable[[str], None]
+    on_result: Callable[[Trial], None]
+
+    def screen(self, change: Setup) -> Entry:
+        incumbent, plain = self.examined.incumbent, self.examined.plain
+        setup = incumbent.setup.plus(change)
+        risk = riskiest(incumbent.risk, *(KINDS[name].least_risk for name in change.fixes))
+        stretch = self._stretch(same_batches=not (change.flags or "batch_size" in change.fixes))
+        self.on_run(f"trying {' '.join(change.labels)}")
+        result = self.runner.run(setup, checking(stretch))
+        trial = Trial(setup.labels, risk, "no-difference", against=incumbent.setup.labels)
+        entry = Entry(change, setup, trial)
+        self.trials.append(trial)
+        if isinstance(result, Failure):
+            trial.outcome, trial.reason = "failed", result.reason
+        elif reason := self._objection(entry, result):
+            trial.outcome, trial.reason = "rejected", reason
+        else:
+            entry.screening, entry.ratio = result, self._ratio(result, plain)
+            entry.one_off_s = result.one_off_s - plain.one_off_s
+            trial.speedup, trial.rate_per_s = round(entry.ratio, 3), result.rate_per_s(self.unit)
+            trial.outcome = "slower" if entry.ratio < CLEARLY_SLOWER else "no-difference"
+            trial.reason = "run once"
+            if entry.one_off_s >= max(LEAST_ONE_OFF_S, plain.one_off_s / 2):
+                trial.one_off_s = round(entry.one_off_s, 1)
+        self.on_result(trial)
+        return entry
+
+    def _stretch(self, same_batches: bool) -> Stretch:
+        stretch = self.examined.stretch
+        return stretch if same_batches else elastic(stretch, self.examined.plain)
+
+    def _objection(self, entry: Entry, result: Measurement) -> str | None:
+        """The checks that come before speed: effect, data and loss."""
+        plain, twin, trial = self.examined.plain, self.examined.diagnosis, entry.trial
+        for name in entry.change.fixes:
+            if name in result.obstacles:
+                return f"{name} had no effect: {result.obstacles[name]}"
+        if fault := data_checks.data_fault(plain, twin, result):
+            return fault
+        own_risk = riskiest(
+            data_checks.measured_risk(plain, twin, result, bool(entry.change.flags)),
+            *(KINDS[name].least_risk for name in entry.change.fixes),
+        )
+        trial.risk = riskiest(trial.risk, own_risk)
+        entry.same_batches = data_checks.same_batch_size(plain, result)
+        if not within(trial.risk, self.allowed):
+            return f"its class proved to be {trial.risk}, which --allow rules out"
+        if fault := learning.stops_learning(plain, result, own_risk != "optimisation"):
+            return fault
+        if self.unit not in result.work or (self.unit == "steps" and own_risk == "optimisation"):
+            return "its work could not be counted, and steps of other sizes cannot be compared"
+        earlier = self.examined.incumbent.trial
+        trial.learns_as_well = earlier.learns_as_well if earlier else None
+        if own_risk == "optimisation":
+            trial.learns_as_well = learning.learns_as_well(plain, result)[0]
+        return None
+
+    def _ratio(self, result: Measurement, plain: Measurement) -> float:
+        unit = self.unit if self.unit in result.work and self.unit in plain.work else "steps"
+        return (result.rate_per_s(unit) or 0) / (plain.rate_per_s(unit) or math.inf)
+
+    def confirm(self, entries: list[Entry], on_win: Callable[[Incumbent], None]) -> None:
+        """Rounds of fresh runs in random order. The screening, which chose them, does not count."""
+        undecided, order = list(entries), random.Random()
+        try:
+            while undecided:
+                arms: list[Entry | None] = [None, *undecided]
+                order.shuffle(arms)
+                names = ", ".join(" ".join(each.change.labels) for each in undecided)
+                self.on_run(f"proving {names}: round {len(undecided[0].ratios) + 1}")
+                results = [(arm, self._run_arm(arm)) for arm in arms]
+                plain = next(result for arm, result in results if arm is None)
+                for entry, result in results:
+                    if entry is not None and self._score(entry, result, plain, on_win):
+                        undecided.remove(entry)
+        except (OutOfTimeError, KeyboardInterrupt):
+            for entry in undecided:
+                outcome = proof.decide(entry.ratios, len(self.trials), last_chance=True)
+                self._conclude(entry, outcome or "no-difference", on_win)
+                if outcome == "no-difference":
+                    entry.trial.reason = "the tuning ended before this was settled"
+            raise
+
+    def _run_arm(self, entry: Entry | None) -> Measurement | Failure:
+        if entry is None:
+            return self.runner.run(self.examined.incumbent.setup, self.examined.stretch)
+        return self.runner.run(entry.setup, self._stretch(entry.same_batches))
+
+    def _score(
+        self,
+        entry: Entry,
+        result: Measurement | Failure,
+        plain: Measurement | Failure,
+        on_win: Callable[[Incumbent], None],
+    ) -> bool:
+        """Whether this round settled it."""
+        trial = entry.trial
+        if isinstance(result, Failure):
+            trial.outcome, trial.reason = "failed", result.reason
+        elif isinstance(plain, Failure):
+            trial.outcome, trial.reason = "failed", f"the run without it failed: {plain.reason}"
+        elif fault := learning.stops_learning(plain, result, same_batches=False):
+            trial.outcome, trial.reason = "rejected", fault
+        else:
+            entry.ratios.append(self._ratio(result, plain))
+            trial.rate_per_s = result.rate_per_s(self.unit)
+            outcome = proof.decide(entry.ratios, len(self.trials))
+            if outcome is not None:
+                self._conclude(entry, outcome, on_win)
+            return outcome is not None
+        trial.speedup = None
+        self.on_result(trial)
+        return True
+
+    def _conclude(
+        self, entry: Entry, outcome: Outcome, on_win: Callable[[Incumbent], None]
+    ) -> None:
+        trial, incumbent = entry.trial, self.examined.incumbent
+        trial.outcome, trial.rounds, trial.reason = outcome, len(entry.ratios), None
+        if entry.ratios:
+            trial.speedup = round(statistics.geometric_mean(entry.ratios), 3)
+        if trial.rounds >= proof.LOOKS[0]:
+            gain = proof.gain_of(entry.ratios, len(self.trials))
+            trial.interval = gain.interval
+        if outcome == "faster":
+            assert entry.screening is not None
+            total = incumbent.gain.times(gain)
+            trial.speedup, trial.interval = round(total.speedup, 3), total.interval
+            trial.against = []
+            if one_off_s := sum(each.one_off_s or 0 for each in (trial, incumbent.trial) if each):
+                trial.one_off_s = one_off_s
+                saved_s = entry.screening.step_s * (total.speedup - 1)
+                trial.payback_steps = math.ceil(one_off_s / saved_s)
+            if trial.learns_as_well is False:
+                trial.reason = learning.learns_as_well(self.examined.plain, entry.screening)[1]
+            else:
+                on_win(Incumbent(entry.setup, trial.risk, total, trial, entry.screening))
+        self.on_result(trial)

@@ -1,0 +1,107 @@
+"""Whether a trial still reads the right data, and how far its batches are from the plain job's.
+
+`plain` and `twin` are two runs without the fix. What differs between those is no fault of a fix.
+"""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from whyidle.model.fixes import Risk
+from whyidle.tune.measurement import Measurement, Read
+
+MOST_WRONG_SHARE = 0.02
+SAME_SIZE = 0.05
+SAME_FIRST_LOSS = 0.02
+
+
+def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str | None:
+    before, after = plain.loader, trial.loader
+    if before is None or after is None or not after.workers:
+        return None
+    if after.persistent and not before.persistent and trial.facts.dataset_changes:
+        return "the job changes its dataset between epochs, which lasting workers never see"
+    if after.workers == before.workers:
+        return None
+    if before.workers < 2 <= after.workers:
+        if any(read.shares_file for read in trial.reads):
+            return "the workers share one open file and corrupt each other's reads; open it in each"
+        if after.streams and _repeats_stream(plain.reads, trial.reads):
+            return "the dataset does not split its stream by worker, so each one duplicates it"
+    if _repeats_draws(trial.reads) and not _repeats_draws(plain.reads):
+        return "each worker gets a copy of the dataset's random generator, and repeats its draws"
+    if not after.streams and (share := _changed_share(plain, twin, trial)) > MOST_WRONG_SHARE:
+        return f"{share:.0%} of the samples read by workers differ from those read without the fix"
+    return None
+
+
+def measured_risk(plain: Measurement, twin: Measurement, trial: Measurement, flags: bool) -> Risk:
+    """`flags` says that the change was to the job's own flags, which may mean anything."""
+    if not same_batch_size(plain, trial):
+        return "optimisation"
+    same_loader = plain.loader == trial.loader
+    if flags and same_loader and _changed_share(plain, twin, trial) > MOST_WRONG_SHARE:
+        return "optimisation"
+    same_batches = _agree(plain.facts.batches, trial.facts.batches)
+    if flags and same_batches and len(plain.losses) and len(trial.losses):
+        wobble = abs(plain.losses[0] - twin.losses[0]) if len(twin.losses) else 0
+        if not np.isclose(trial.losses[0], plain.losses[0], SAME_FIRST_LOSS, 3 * wobble):
+            return "optimisation"
+    # The check itself made random augmentation agree. In a real run, workers draw their own.
+    draws = any(read.seed is not None or read.own_generator for read in trial.reads)
+    if not same_loader and (draws or not same_batches):
+        return "numerics"
+    if not same_batches and _agree(plain.facts.batches, twin.facts.batches):
+        return "numerics"
+    repeatable = len(plain.losses) > 0 and _agree(list(plain.losses), list(twin.losses))
+    if repeatable:
+        return "exact" if _agree(list(plain.losses), list(trial.losses)) else "numerics"
+    return "numerics" if flags else "exact"
+
+
+def same_batch_size(plain: Measurement, trial: Measurement) -> bool:
+    sizes = [each.loader.batch_size if each.loader else None for each in (plain, trial)]
+    first = [float(np.median(each.run.steps.samples[:8])) for each in (plain, trial)]
+    return sizes[0] == sizes[1] and abs(first[0] - first[1]) <= SAME_SIZE * abs(first[0])
+
+
+def _agree(first: list[int] | list[float], second: list[int] | list[float]) -> bool:
+    return all(one == other for one, other in zip(first, second, strict=False))
+
+
+def _checksums(reads: list[Read]) -> dict[tuple[int, int | None], set[int]]:
+    checksums = defaultdict(set)
+    for read in reads:
+        for key, checksum in read.samples or ():
+            checksums[key, read.seed].add(checksum)
+    return checksums
+
+
+def _changed_share(plain: Measurement, twin: Measurement, trial: Measurement) -> float:
+    if any(read.own_generator for read in plain.reads) or (plain.loader and plain.loader.streams):
+        return 0
+    first, second, tried = (_checksums(each.reads) for each in (plain, twin, trial))
+    stable = [key for key in first if len(first[key]) == 1 and first[key] == second.get(key)]
+    compared = [key for key in stable if key in tried]
+    return sum(not first[key] <= tried[key] for key in compared) / max(len(compared), 1)
+
+
+def _repeats_draws(reads: list[Read]) -> bool:
+    starts = {(read.own_generator, read.pid) for read in reads if read.worker is not None}
+    return any(count > 1 for count in Counter(state for state, _ in starts if state).values())
+
+
+def _repeats_stream(plain: list[Read], trial: list[Read]) -> bool:
+    # Shuffling or augmenting hides the repeats, but a stream that never asks cannot be split.
+    if not any(read.asked_for_id for read in trial):
+        return True
+    first_pids: dict[int | None, int] = {}
+    for read in sorted(trial, key=lambda read: read.pid):
+        first_pids.setdefault(read.worker, read.pid)
+    first_epoch = [read for read in trial if first_pids[read.worker] == read.pid]
+    return _repeated_share(first_epoch) > _repeated_share(plain[: len(first_epoch) // 4]) + 0.25
+
+
+def _repeated_share(reads: list[Read]) -> float:
+    checksums = [checksum for read in reads for _, checksum in read.samples or ()]
+    return 1 - len(set(checksums)) / len(checksums) if checksums else 0

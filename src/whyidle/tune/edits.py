@@ -1,0 +1,125 @@
+"""The change to the user's source that would do what the winning fixes did."""
+
+import ast
+import linecache
+import re
+from collections import defaultdict
+
+from whyidle.model.report import Place
+from whyidle.model.setup import Setup
+from whyidle.model.tuning import Edit
+
+# Fixes that are one argument of a call: how the callee's name ends, and the argument.
+_LOADER, _OPTIMIZER = "Loader", "Adam|AdamW|SGD|Adagrad"
+KEYWORDS = {
+    "workers": (_LOADER, "num_workers"),
+    "prefetch": (_LOADER, "prefetch_factor"),
+    "persistent_workers": (_LOADER, "persistent_workers"),
+    "pin_memory": (_LOADER, "pin_memory"),
+    "batch_size": (_LOADER, "batch_size"),
+    "fused_optimizer": (_OPTIMIZER, "fused"),
+    "threads": ("set_num_threads", ""),
+}
+POSITIONS = {"batch_size": 1, "num_workers": 5, "": 0}
+
+ADVICE = {
+    "pin_memory": "Pass pin_memory=True, and non_blocking=True where a batch goes to the GPU.",
+    "threads": "Call torch.set_num_threads({value}) before training.",
+    "debug": "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING.",
+    "gc=rare": "Take this collection out of the loop, or run it every few hundred steps.",
+    "gc=freeze": "Call gc.freeze() once the model and the data are loaded.",
+    "empty_cache": "Take empty_cache() out of the loop, or run it every few hundred steps.",
+    "tf32": 'Call torch.set_float32_matmul_precision("high") before training.',
+    "cudnn_benchmark": "Set torch.backends.cudnn.benchmark = {value} before training.",
+    "autocast=bf16": "Put this call under torch.autocast(device, torch.bfloat16).",
+    "autocast=fp16": "Put this call under torch.autocast(device), and use a torch.amp.GradScaler.",
+    "compile=true": "Wrap the model that is called here in torch.compile(model).",
+    "compile=cuda-graphs": 'Wrap the model called here in torch.compile(mode="reduce-overhead").',
+    "bucket": "Give this loader a batch_sampler that groups examples of like length.",
+}
+
+
+def edits_for(setup: Setup, changed_flags: list[str], places: dict[str, list[Place]]) -> list[Edit]:
+    edits = [Edit([label], f"Put {label} in the command.") for label in changed_flags]
+    together: dict[tuple[str, int, str], list[str]] = defaultdict(list)
+    for name in setup.fixes:
+        place = next(iter(places.get(name, [])), None)
+        key = (place.file, place.line) if place else ("", 0)
+        together[(*key, KEYWORDS[name][0] if name in KEYWORDS else name)].append(name)
+    for names in together.values():
+        fixes = {name: setup.fixes[name] for name in names}
+        edits.append(_edit(fixes, places.get(names[0], [])))
+    return edits
+
+
+def _python(value: str) -> str:
+    return value.capitalize() if value in ("true", "false") else value
+
+
+def _advice(name: str, value: str) -> str:
+    text = ADVICE.get(f"{name}={value}") or ADVICE.get(name)
+    return (text or f"Pass {KEYWORDS[name][1]}={{value}}.").replace("{value}", _python(value))
+
+
+def _edit(fixes: dict[str, str], places: list[Place]) -> Edit:
+    edit = Edit(Setup(fixes).labels, " ".join(_advice(*each) for each in fixes.items()))
+    if not places:
+        return edit
+    own = places[-1]
+    edit.file, edit.line, edit.before = own.file, own.line, own.code
+    if "-packages" in places[0].file:
+        library = places[0].file.rpartition("-packages/")[2]
+        edit.advice += f" A library does this, at {library}:{places[0].line}; use its own option."
+    elif fixes.keys() <= KEYWORDS.keys():
+        _rewrite_call(edit, own, fixes)
+    return edit
+
+
+def _rewrite_call(edit: Edit, place: Place, fixes: dict[str, str]) -> None:
+    source = "".join(linecache.getlines(place.file))
+    call = _find_call(source, place.line, KEYWORDS[next(iter(fixes))][0])
+    if call is None or not (call.args or call.keywords):
+        return
+    given = {keyword.arg: keyword.value for keyword in call.keywords}
+    # Behind these, an argument may be given already.
+    if None in given or any(isinstance(each, ast.Starred) for each in call.args):
+        return
+    if "batch_sampler" in given and "batch_size" in fixes:
+        return
+    splices = []
+    last = max([*call.args, *given.values()], key=lambda node: (node.lineno, node.col_offset))
+    for order, (name, value) in enumerate(fixes.items()):
+        keyword = KEYWORDS[name][1]
+        position = POSITIONS.get(keyword, len(call.args))
+        old = call.args[position] if position < len(call.args) else given.get(keyword)
+        if old is None:
+            end = (last.end_lineno or 0, last.end_col_offset or 0)
+            splices.append((end, order, end, f", {keyword}={_python(value)}"))
+        else:
+            end = (old.end_lineno or 0, old.end_col_offset or 0)
+            splices.append(((old.lineno, old.col_offset), order, end, _python(value)))
+    first, final = min(each[0][0] for each in splices), max(each[2][0] for each in splices)
+    lines = source.encode().split(b"\n")[first - 1 : final]  # Columns count bytes of UTF-8.
+    text = b"\n".join(lines)
+
+    def offset(line: int, column: int) -> int:
+        return sum(len(each) + 1 for each in lines[: line - first]) + column
+
+    edit.line, edit.before = first, text.decode().strip()
+    for start, _, end, replacement in sorted(splices, reverse=True):
+        text = text[: offset(*start)] + replacement.encode() + text[offset(*end) :]
+    edit.after = text.decode().strip()
+
+
+def _find_call(source: str, line: int, callee: str) -> ast.Call | None:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # The job's Python may be newer than ours.
+        return None
+    calls = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and node.lineno <= line <= (node.end_lineno or 0)
+        if re.search(f"({callee})$", ast.unparse(node.func))
+    ]
+    return calls[0] if len(calls) == 1 else None

@@ -1,0 +1,96 @@
+"""Whether a trial still learns: step for step on the same batches, or by the clock on others."""
+
+import math
+
+import numpy as np
+
+from whyidle.model.columns import Floats
+from whyidle.tune.measurement import Measurement
+
+# A loss is worse when it is higher by its noise, by this share of itself, and by this share of
+# what the plain job learnt meanwhile.
+ROUNDING_SHARE = 0.01
+LEARNT_SHARE = 0.3
+LEARNT_SHARE_BY_CLOCK = 0.05
+# First losses this far apart are not the same quantity.
+COMPARABLE_RATIO = 1.35
+LAST_PART = 1 / 3
+
+
+def stops_learning(plain: Measurement, trial: Measurement, same_batches: bool) -> str | None:
+    if plain.facts.weights_moved and trial.facts.weights_moved is False:
+        return "it stops learning: the weights no longer change"
+    if np.isfinite(plain.losses).all() and not np.isfinite(trial.losses).all():
+        return "it stops learning: the loss is no longer a finite number"
+    count = min(len(plain.losses), len(trial.losses))
+    if not same_batches or count < 4:
+        return None
+    before, after = plain.losses[count // 2 : count], trial.losses[count // 2 : count]
+    error = min(_error(after - before), math.hypot(_error(before), _error(after)))
+    if after.mean() > before.mean() + 3 * error + _allowance(plain, before, LEARNT_SHARE):
+        return (
+            f"it learns less: after {count} steps the loss is {after.mean():.4g}, "
+            f"against {before.mean():.4g}"
+        )
+    return None
+
+
+def training_s(run: Measurement) -> float:
+    """At the steady pace, so that one-off costs count against no arm."""
+    return len(run.losses) * run.step_s
+
+
+def losses_at(plain: Measurement, run: Measurement, seconds: float) -> Floats | None:
+    """The run's last losses before that time, on the plain job's scale."""
+    losses = _rescaled(plain, run)
+    if losses is None:
+        return None
+    done = min(max(round(seconds / run.step_s), 1), len(losses))
+    return losses[done - max(round(done * LAST_PART), 1) : done]
+
+
+def learns_as_well(plain: Measurement, trial: Measurement) -> tuple[bool, str | None]:
+    seconds = min(training_s(plain), training_s(trial))
+    before, after = losses_at(plain, plain, seconds), losses_at(plain, trial, seconds)
+    if before is None or after is None:
+        return False, "its loss could not be compared"
+    noise = 2 * math.hypot(_error(before), _error(after))
+    if after.mean() <= before.mean() + noise + _allowance(plain, before, LEARNT_SHARE_BY_CLOCK):
+        return True, None
+    return False, (
+        f"it learns less in equal time: after {seconds:.1f} s the loss is {after.mean():.4g}, "
+        f"against {before.mean():.4g}"
+    )
+
+
+def _allowance(plain: Measurement, late: Floats, learnt_share: float) -> float:
+    learnt = max(float(plain.losses[:3].mean() - late.mean()), 0)
+    return ROUNDING_SHARE * abs(float(late.mean())) + learnt_share * learnt
+
+
+def _error(values: Floats) -> float:
+    """Of the mean, from the jumps between steps, so that a trend does not count as noise."""
+    if len(values) < 2:
+        return 0
+    return math.sqrt(float(np.square(np.diff(values)).mean()) / 2 / len(values))
+
+
+def _rescaled(plain: Measurement, run: Measurement) -> Floats | None:
+    """A loss may be a mean, or a sum over samples, tokens or passes. The first steps tell which."""
+    if not len(plain.losses) or not len(run.losses):
+        return None
+
+    def divisors(each: Measurement) -> list[Floats]:
+        steps, count = each.run.steps, len(each.losses)
+        columns = (steps.samples, steps.tokens, steps.backward_passes)
+        return [np.ones(count), *(np.maximum(column[:count], 1.0) for column in columns)]
+
+    options: list[tuple[Floats, Floats]] = [
+        (plain.losses / ours * ours.mean(), run.losses / theirs * ours.mean())
+        for ours, theirs in zip(divisors(plain), divisors(run), strict=True)
+    ]
+    for before, after in options:
+        spread = 2 * _error(before[:8]) * math.sqrt(len(before[:8]))
+        if abs(after[0] - before[0]) <= (COMPARABLE_RATIO - 1) * abs(before[0]) + spread:
+            return after
+    return None

@@ -1,0 +1,86 @@
+"""Puts a search, finished or not, into words and into the report."""
+
+import msgspec
+
+from whyidle.model.fixes import RISKS
+from whyidle.model.report import Finding
+from whyidle.model.setup import Setup
+from whyidle.model.tuning import Trial, Tuning
+from whyidle.tune.edits import edits_for
+from whyidle.tune.search import Search
+
+UNREAD_FLAGS = "A flag given with --vary cannot be read back, so that it took effect is not shown."
+SHORT_RUN = (
+    "The class optimisation changes what the model sees, and so short a run cannot vouch for its "
+    "final quality."
+)
+NO_LOSS = "The loss could not be seen, so learning was checked by the weights alone."
+
+
+def winning_setup(search: Search) -> Setup:
+    best = search.best(search.request.allowed)
+    return best.setup if best else Setup(flags=search.examined[0].incumbent.setup.flags)
+
+
+def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
+    first, best = search.examined[0], search.best(search.request.allowed)
+    by_risk = {risk: search.best(risk) for risk in RISKS}
+    edits = []
+    if best and best.screening:
+        flags = Setup(flags=best.setup.flags).labels
+        changed = [each for each in flags if each not in first.incumbent.setup.labels]
+        edits = edits_for(best.setup, changed, best.screening.fix_places)
+    notes = [*first.report.notes, *notes]
+    notes += [UNREAD_FLAGS] * bool(search.request.varied)
+    notes += [SHORT_RUN] * any(
+        t.risk == "optimisation" and t.outcome == "faster" for t in search.trials
+    )
+    notes += [NO_LOSS] * (not len(first.plain.losses))
+    summary = _summary(search, best.trial if best else None)
+    diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
+    return Tuning(
+        **msgspec.structs.asdict(diagnosis),
+        unit=search.unit,
+        trials=search.trials,
+        best=best.trial if best else None,
+        best_by_risk={risk: each.trial if each else None for risk, each in by_risk.items()},
+        batch_curve=search.batch_curve,
+        edits=edits,
+        rewrites=_uncured(search),
+        protection=protection,
+        elapsed_s=round(search.runner.elapsed_s, 1),
+    )
+
+
+def _summary(search: Search, best: Trial | None) -> str:
+    if best and best.interval:
+        low, high = best.interval
+        return (
+            f"Proven: {best.speedup:.2f}× as many {search.unit} a second ({low:.2f} to {high:.2f}) "
+            f"with {' '.join(best.fixes)}."
+        )
+    if any(trial.outcome == "faster" for trial in search.trials):
+        return "No fix is recommended: what ran faster was not shown to learn as well in that time."
+    if search.trials:
+        return f"No fix was proven faster, of {len(search.trials)} tried."
+    return "No fix was tried."
+
+
+def _uncured(search: Search) -> list[Finding]:
+    """Findings of the latest diagnosis that have no fix, or whose fixes were tried in vain."""
+    best = search.best(search.request.allowed)
+    in_force = best.setup.labels if best else []
+    before = [each for each in search.examined if set(each.incumbent.setup.labels) <= set(in_force)]
+    latest = max(before or search.examined[:1], key=lambda each: each.incumbent.gain.speedup)
+    lost = {
+        fix.partition("=")[0]
+        for trial in search.trials
+        for fix in trial.fixes
+        if fix not in trial.against and trial.outcome != "faster"
+    }
+    return [
+        finding
+        for finding in latest.report.findings
+        if {fix.partition("=")[0] for fix in finding.fixes} <= lost
+        and (not finding.fixes or best is None or latest.incumbent is best)
+    ]

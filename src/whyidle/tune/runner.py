@@ -1,0 +1,131 @@
+"""Runs the user's command once as a trial, within the budget, and ends it whatever it does."""
+
+import math
+import re
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from whyidle.collect.host import HostSampler, usable_cores
+from whyidle.collect.launcher import cannot_run, prepare_probe, without_secrets
+from whyidle.collect.progress import Progress
+from whyidle.model.errors import InputError
+from whyidle.model.plan import Plan, Stretch
+from whyidle.model.recording import Job
+from whyidle.model.setup import Setup
+from whyidle.readers import live
+from whyidle.tune.measurement import Measurement, measure
+from whyidle.tune.supervisor import NOT_STARTED
+from whyidle.tune.workspace import Workspace
+
+POLL_S = 0.05
+HOST_SAMPLE_S = 0.2
+# A trial has hung when it is silent this many times longer than the plain job ever was.
+PATIENCE = 5
+LEAST_PATIENCE_S = 20.0
+COMPILE_PATIENCE_S = 900.0
+LAST_LINES = 15
+LAST_BYTES = 20_000
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory", re.IGNORECASE)
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+@dataclass
+class Failure:
+    reason: str
+    last_output: list[str]
+
+
+class Runner:
+    def __init__(self, command: Sequence[str], workspace: Workspace, budget_s: float) -> None:
+        self.run_s = 0.0  # How long an ordinary run takes, from the latest ones.
+        self._command = command
+        self._workspace = workspace
+        self._started_s = time.monotonic()
+        self._budget_s = budget_s
+        self._patience_s = math.inf
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_s
+
+    @property
+    def left_s(self) -> float:
+        return self._budget_s - self.elapsed_s
+
+    def run(self, setup: Setup, stretch: Stretch) -> Measurement | Failure:
+        if self.left_s < self.run_s:
+            raise OutOfTimeError
+        workspace, command = self._workspace, setup.fill(self._command)
+        workspace.clear()
+        plan = Plan(setup.fixes, setup.loader, stretch, workspace.protection)
+        variables = prepare_probe(workspace.journals, None, not stretch.diagnose, plan)
+        supervisor = workspace.start(command, variables)
+        started_ns, sampler = time.monotonic_ns(), HostSampler(supervisor.pid)
+        patience_s = max(self._patience_s, COMPILE_PATIENCE_S * ("compile" in setup.fixes))
+        try:
+            silence_s = self._follow(supervisor, sampler if stretch.diagnose else None, patience_s)
+        finally:
+            answer = supervisor.communicate()[0].decode(errors="replace").strip()
+        if answer.startswith(NOT_STARTED):
+            raise cannot_run(command[0], answer.removeprefix(NOT_STARTED), "tune")
+        if answer:
+            raise InputError(f"A trial could not be set up: {answer.splitlines()[-1]}")
+        if silence_s >= patience_s:
+            return self._failure(f"it hung: no step for {silence_s:.0f} s")
+        for journal in workspace.journals.glob("*.jsonl"):
+            journal.write_bytes(workspace.without_shadow(journal.read_bytes()))
+        job = Job(without_secrets(command), started_ns, usable_cores(), sampler.samples())
+        recording = live.read(workspace.journals, job)
+        measurement = measure(workspace.journals, recording, stretch)
+        if supervisor.returncode and (measurement is None or measurement.ended_itself):
+            return self._crash(supervisor.returncode)
+        if measurement is None:
+            return self._failure(recording.obstacle or "it ended after too few steps to time")
+        if self._patience_s == math.inf:
+            self._patience_s = max(PATIENCE * silence_s, LEAST_PATIENCE_S)
+        if not stretch.diagnose and "compile" not in setup.fixes:
+            self.run_s = (time.monotonic_ns() - started_ns) / 1e9
+        return measurement
+
+    def _follow(
+        self, supervisor: "subprocess.Popen[bytes]", sampler: HostSampler | None, patience_s: float
+    ) -> float:
+        """Until the trial is over. Gives the longest time that passed without a step."""
+        progress = Progress(self._workspace.journals)
+        heard_s = sampled_s = time.monotonic()
+        steps, longest_s = 0, 0.0
+        while supervisor.poll() is None and not progress.any_stopped and longest_s < patience_s:
+            if self.left_s <= 0:
+                raise OutOfTimeError
+            time.sleep(POLL_S)
+            progress.update()
+            now_s = time.monotonic()
+            longest_s = max(longest_s, now_s - heard_s)
+            if progress.steps > steps:
+                steps, heard_s = progress.steps, now_s
+            if sampler is not None and now_s - sampled_s >= HOST_SAMPLE_S:
+                sampled_s = now_s
+                sampler.sample()
+        return longest_s
+
+    def _failure(self, reason: str) -> Failure:
+        with self._workspace.log.open("rb") as log:
+            log.seek(max(self._workspace.log.stat().st_size - LAST_BYTES, 0))
+            text = self._workspace.without_shadow(log.read()).decode(errors="replace")
+        return Failure(reason, [line for line in text.splitlines() if line.strip()][-LAST_LINES:])
+
+    def _crash(self, exit_code: int) -> Failure:
+        failure = self._failure(f"it ended with exit code {exit_code}")
+        if any(map(_OUT_OF_MEMORY.search, failure.last_output)):
+            failure.reason = "out of memory"
+        elif exit_code == 137:
+            failure.reason = "it was killed, as when memory runs out"
+        elif errors := [line for line in failure.last_output if re.match(r"[\w.]+Error\b", line)]:
+            failure.reason += f" ({errors[-1][:160]})"
+        return failure

@@ -1,0 +1,176 @@
+"""The loop: diagnose, try what the findings call for, keep what is proven, and diagnose again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from whyidle.account import accounts_of
+from whyidle.model.errors import InputError
+from whyidle.model.fixes import KINDS, RISKS, Risk, within
+from whyidle.model.setup import Setup
+from whyidle.model.tuning import BatchCurve, Trial, Unit
+from whyidle.rules.verdict import judge
+from whyidle.tune import curve, proof, series
+from whyidle.tune.candidates import Candidate, candidates
+from whyidle.tune.contest import Contest, Entry, Examination, Incumbent
+from whyidle.tune.measurement import Measurement
+from whyidle.tune.runner import Failure, OutOfTimeError, Runner
+from whyidle.tune.stretch import checking, for_diagnosis, plan_stretch
+
+# A screening is one noisy run, so a fix with a reason behind it gets the benefit of the doubt.
+WORTH_PROVING = {"finding": 0.95, "user": 0.95, "guess": 1.06}
+RUNS_FOR_A_PROOF = 1 + 2 * proof.LOOKS[0]
+
+
+class UnrunnableError(InputError):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.reason)
+        self.failure = failure
+
+
+@dataclass
+class Request:
+    allowed: Risk
+    varied: dict[str, list[str]]
+    only: list[Setup]  # Fixes that the user named, in place of those that findings call for.
+
+
+@dataclass
+class Search:
+    runner: Runner
+    request: Request
+    on_run: Callable[[str], None]
+    on_result: Callable[[Trial | None], None]
+    trials: list[Trial] = field(default_factory=list)
+    winners: list[Incumbent] = field(default_factory=list)
+    examined: list[Examination] = field(default_factory=list)
+    batch_curve: BatchCurve | None = None
+    unit: Unit = "steps"
+    _tried: set[tuple[str, int]] = field(default_factory=set)
+    _lost: set[str] = field(default_factory=set)
+    _risks: dict[str, Risk] = field(default_factory=dict)
+
+    def run(self) -> None:
+        flags = {name: values[0] for name, values in self.request.varied.items()}
+        first = self._examine(Incumbent(Setup(flags=flags)))
+        units: tuple[Unit, ...] = ("tokens", "samples", "steps")
+        self.unit = next(unit for unit in units if unit in first.plain.work)
+        self.on_result(None)
+        # The lower classes then get what was proven only on top of a riskier fix.
+        for ceiling in reversed(RISKS[: RISKS.index(self.request.allowed) + 1]):
+            while self._try_next(ceiling):
+                pass
+
+    def best(self, ceiling: Risk) -> Incumbent | None:
+        allowed = [each for each in self.winners if within(each.risk, ceiling)]
+        return max(allowed, key=lambda each: each.gain.speedup, default=None)
+
+    def examination_of(self, incumbent: Incumbent) -> Examination | None:
+        return next((each for each in self.examined if each.incumbent is incumbent), None)
+
+    def _examine(self, incumbent: Incumbent) -> Examination:
+        if known := self.examination_of(incumbent):
+            return known
+        labels = " ".join(incumbent.setup.labels)
+        self.on_run(f"diagnosing the job {'with ' + labels if labels else 'as it is'}")
+        diagnosis = _must_run(self.runner.run(incumbent.setup, for_diagnosis(self.runner.left_s)))
+        report = judge(diagnosis.recording, accounts_of(diagnosis.recording))
+        if incumbent.setup.loader is None and diagnosis.loader:
+            identity = diagnosis.loader.identity
+            incumbent.setup = msgspec.structs.replace(incumbent.setup, loader=identity)
+        step_ms = report.throughput.step_ms
+        stretch = plan_stretch(diagnosis, step_ms / 1000 if step_ms else diagnosis.step_s)
+        # Listed first, so that the diagnosis is kept even if there is time for nothing else.
+        examination = Examination(incumbent, report, diagnosis, diagnosis, stretch)
+        self.examined.append(examination)
+        examination.plain = _must_run(self.runner.run(incumbent.setup, checking(stretch)))
+        return examination
+
+    def _try_next(self, ceiling: Risk) -> bool:
+        incumbent = self.best(ceiling) or self.examined[0].incumbent
+        named = self._named_candidates()
+        if named and not any(self._is_open(each, incumbent, ceiling) for each in named):
+            return False
+        examined = self._examine(incumbent)
+        offered = named or candidates(examined.report, examined.diagnosis)
+        candidate = next((c for c in offered if self._is_open(c, incumbent, ceiling)), None)
+        if candidate is None:
+            return False
+        if not (named or self._has_time_to_prove()):
+            raise OutOfTimeError
+        self._tried.add((candidate.name, id(incumbent)))
+        self._hold_contest(candidate, examined)
+        return True
+
+    def _named_candidates(self) -> list[Candidate]:
+        varied = [
+            Candidate([Setup(flags={name: value}) for value in values[1:]], "user")
+            for name, values in self.request.varied.items()
+        ]
+        return varied + [Candidate([each], "user") for each in self.request.only]
+
+    def _is_open(self, candidate: Candidate, incumbent: Incumbent, ceiling: Risk) -> bool:
+        change, name = candidate.changes[0], candidate.name
+        risks = [self._risks.get(name, "exact"), *(KINDS[n].least_risk for n in change.fixes)]
+        if (name, id(incumbent)) in self._tried or not all(within(r, ceiling) for r in risks):
+            return False
+        in_force = set(incumbent.setup.labels)
+        if any(in_force >= set(each.labels) for each in candidate.changes):
+            return False
+        # A doubling went as far as it paid. Trying on from there would only chase noise.
+        if candidate.doubles in incumbent.setup.fixes or name in self._lost:
+            return False
+        return len(change.fixes) < 2 or change.fixes.keys().isdisjoint(incumbent.setup.fixes)
+
+    def _has_time_to_prove(self) -> bool:
+        return self.runner.left_s > RUNS_FOR_A_PROOF * self.runner.run_s
+
+    def _hold_contest(self, candidate: Candidate, examined: Examination) -> None:
+        contest = Contest(
+            self.runner,
+            examined,
+            self.unit,
+            self.request.allowed,
+            self.trials,
+            self.on_run,
+            self.on_result,
+        )
+        entries: list[Entry] = []
+        for change in candidate.changes:
+            entries.append(contest.screen(change))
+            self._draw_curve(examined, entries)
+        while candidate.doubles and (doubled := series.doubled(candidate.doubles, entries)):
+            if not self._has_time_to_prove():
+                break
+            entries.append(contest.screen(doubled))
+            self._draw_curve(examined, entries)
+        hopeful = [each for each in entries if each.ratio >= WORTH_PROVING[candidate.source]]
+        if candidate.doubles:
+            hopeful = series.shortlist(examined.plain, hopeful, self.unit)
+        contest.confirm(hopeful, self.winners.append)
+        won = [e.trial.risk for e in entries if any(w.trial is e.trial for w in self.winners)]
+        if won:
+            self._risks[candidate.name] = min(won, key=RISKS.index)
+            if examined.incumbent.risk != "exact":
+                del self._risks[candidate.name]  # Its own class is hidden by the incumbent's.
+        else:
+            self._lost.add(candidate.name)
+
+    def _draw_curve(self, examined: Examination, entries: list[Entry]) -> None:
+        change, plain = entries[0].change, examined.plain
+        if "batch_size" in change.fixes and plain.loader:
+            label = f"batch_size={plain.loader.batch_size}"
+        elif change.flags and not all(each.same_batches for each in entries):
+            (name,) = change.flags
+            label = f"{name}={examined.incumbent.setup.flags[name]}"
+        else:
+            return
+        self.batch_curve = curve.draw(plain, label, entries, self.unit)
+        self.on_result(None)
+
+
+def _must_run(result: Measurement | Failure) -> Measurement:
+    if isinstance(result, Failure):
+        raise UnrunnableError(result)
+    return result

@@ -1,0 +1,57 @@
+"""Doubles a number of workers or a batch size while that pays, and picks the steps to prove."""
+
+import psutil
+
+from whyidle.model.setup import Setup
+from whyidle.model.tuning import Unit
+from whyidle.tune import curve
+from whyidle.tune.contest import Entry
+from whyidle.tune.measurement import Measurement
+
+DOUBLING_PAYS = 1.12
+MOST_DOUBLINGS = 7
+MOST_WORKERS = 32
+STILL_WAITING_SHARE = 0.1
+# One run cannot tell these apart, so the runner-up is proven as well.
+CLOSE_BEHIND = 0.88
+
+
+def doubled(name: str, entries: list[Entry]) -> Setup | None:
+    last, ratios = entries[-1], [1, *(each.ratio for each in entries)]
+    if last.screening is None or len(entries) >= MOST_DOUBLINGS:
+        return None
+    value, run = 2 * int(last.change.fixes[name]), last.screening
+    pays = ratios[-1] >= DOUBLING_PAYS * ratios[-2]
+    if name == "workers":
+        waited_s = run.run.steps.input_ns[-int(run.work["steps"]) :].sum() / 1e9
+        fits = value <= MOST_WORKERS and waited_s > STILL_WAITING_SHARE * run.timed_s
+    else:
+        pays = pays or len(entries) < 2  # Two points make no curve.
+        examples = run.loader.examples if run.loader else None
+        # A GPU refuses what does not fit. The host would swap, or end some other process.
+        has_room = run.on_gpu or 2 * run.facts.peak_bytes < psutil.virtual_memory().available
+        fits = has_room and (examples is None or 2 * value <= examples)
+    return Setup({name: str(value)}) if pays and fits else None
+
+
+def shortlist(plain: Measurement, hopeful: list[Entry], unit: Unit) -> list[Entry]:
+    """The others are restated against the first of these, which is what they lost to."""
+    if not hopeful:
+        return []
+    if "workers" in hopeful[0].change.fixes:
+        ranked = sorted(hopeful, key=lambda each: -each.ratio)[:2]
+        chosen = [each for each in ranked if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
+    else:
+        sound = [each for each in hopeful if each.trial.learns_as_well]
+        runs = [
+            curve.smallest_near_best([plain, *(e.screening for e in some if e.screening)], unit)
+            for some in (hopeful, sound)
+        ]
+        chosen = [each for each in hopeful if any(each.screening is run for run in runs)]
+    lead = max(chosen, key=lambda each: each.ratio, default=None)
+    for each in hopeful:
+        if lead is not None and not any(each is one for one in chosen):
+            each.trial.against = lead.trial.fixes
+            each.trial.speedup = round(each.ratio / lead.ratio, 3)
+            each.trial.reason = f"run once, and stated against {lead.change.labels[0]}"
+    return chosen

@@ -1,0 +1,221 @@
+"""Where trials run: a scratch folder, a fresh shadow of the user's files, and a kernel guard."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from whyidle.model.errors import InputError
+from whyidle.model.plan import Protection
+from whyidle.probe.protect import trackers
+from whyidle.probe.protect.shadow import SYSTEM_FOLDERS, Shadow
+from whyidle.tune.confinement import mount_points
+from whyidle.tune.supervisor import NOT_CONFINED
+
+_OPEN = "The network and /dev/shm stay open, though known trackers are off."
+_DIVERTED = "Python's writes go to a scratch copy, as do others' to small files in this folder"
+METHODS = {
+    "overlay": "Writes in this folder, and Python's anywhere, go to a scratch copy; read-only "
+    f"mounts refuse the rest. {_OPEN}",
+    "landlock": f"{_DIVERTED}; Landlock refuses the rest, except changes of mode or date. {_OPEN}",
+    "mounts": f"{_DIVERTED}; read-only mounts refuse the rest. {_OPEN}",
+}
+UNPROTECTED = "None: trials wrote to your files as the job does. Known trackers were off."
+
+# Programs other than Python cannot be diverted, so the small files are copied beforehand.
+MOST_ENTRIES_COPIED = 3000
+MOST_ENTRIES_IN_FOLDER = 200
+LARGEST_FILE_COPIED_BYTES = 4 * 2**20
+MOST_BYTES_COPIED = 64 * 2**20
+
+CACHE_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "TORCH_HOME")
+COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+class Workspace:
+    def __init__(self, base: Path) -> None:
+        self.scratch = base / "s"
+        self.journals, self.log = self.scratch / "root.journals", self.scratch / "root.log"
+        self.method = "none"
+        self._project = os.getcwd()
+        self._canary = base / "canary"
+        self._canary.touch()
+        self.scratch.mkdir()
+
+    @property
+    def description(self) -> str:
+        return METHODS.get(self.method, UNPROTECTED)
+
+    @property
+    def protection(self) -> Protection:
+        overlaid = self._project if self.method == "overlay" else None
+        return Protection(str(self.scratch), overlaid, self.method != "none")
+
+    def without_shadow(self, text: bytes) -> bytes:
+        """Paths as the user knows them."""
+        return text.replace(os.fsencode(self.scratch / "root") + b"/", b"/")
+
+    def choose_method(self) -> None:
+        refusals = []
+        for self.method in METHODS:
+            refusal = self._obstacle()
+            if refusal is None:
+                self.clear()
+                answer = self._supervise([], "/", {}).communicate()[0].decode()
+                if not answer:
+                    return
+                refusal = answer.removeprefix(NOT_CONFINED).strip().rpartition("\n")[2]
+            refusals.append(f"{self.method}: {refusal}")
+        raise InputError(
+            f"Trials cannot be kept from changing your files here ({'; '.join(refusals)}). Work in "
+            "a copy whose outputs you can lose, and pass --unprotected."
+        )
+
+    def _obstacle(self) -> str | None:
+        project = Path(self._project)
+        if self.method != "overlay":
+            is_system = f"{project}/".startswith(SYSTEM_FOLDERS)
+            return "this folder is among the devices, which stay writable" if is_system else None
+        # An overlay would hide these, or hold itself.
+        inner = [self.scratch, *(Path(point) for point in mount_points() if point != self._project)]
+        if any(each.is_relative_to(project) for each in inner):
+            return "this folder holds a mount or the temporary folder"
+        owner = project.stat()
+        if os.geteuid() and (owner.st_uid, owner.st_gid) != (os.geteuid(), os.getegid()):
+            return "this folder has another owner"
+        return None
+
+    def clear(self) -> None:
+        """No trial may resume from another's checkpoint. Only the caches are kept."""
+        for each in self.scratch.glob("root*"):
+            _remove(each)
+        self.journals.mkdir()
+
+    def start(self, command: Sequence[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
+        variables = variables | trackers.variables(str(self.scratch))
+        variables.setdefault("PYTHONHASHSEED", "0")
+        if self.method == "none":
+            (self.scratch / "root").mkdir()
+            return self._supervise(command, self._project, variables)
+        shadow = Shadow(str(self.scratch))
+        shadow.mirror("/", shadow.root)
+        folder = self._project
+        if self.method != "overlay":
+            folder = shadow.for_writing(self._project)
+            _copy_small_files(shadow, self._project)
+            command = [self._into(folder, argument) for argument in command]
+        variables |= self._private_folders(shadow) | {"PWD": folder}
+        return self._supervise(command, folder, variables)
+
+    def _into(self, folder: str, argument: str) -> str:
+        flag, equals, path = argument.rpartition("=")
+        if f"{path}/".startswith(f"{self._project}/"):
+            return flag + equals + folder + path.removeprefix(self._project)
+        return argument
+
+    def _private_folders(self, shadow: Shadow) -> dict[str, str]:
+        """Compiled code writes in these too, so their very names must lead into the scratch."""
+        temporary = self.scratch / "root.tmp"
+        temporary.mkdir()
+        variables = {"TMPDIR": str(temporary)}
+        variables |= {name: str(self.scratch / name.lower()) for name in COMPILE_CACHES}
+        caches = {name: os.environ[name] for name in CACHE_FOLDERS if os.environ.get(name)}
+        home = os.path.expanduser("~")
+        if os.access(home, os.R_OK) and os.path.realpath(home) != self.protection.overlaid:
+            variables["HOME"] = shadow.for_writing(home)
+            link = Path(shadow.for_writing(os.path.join(home, ".cache"), follow=False))
+            _remove(link)
+            link.symlink_to(self._lasting_mirror(shadow, "cache", os.path.join(home, ".cache")))
+        return variables | {n: self._lasting_mirror(shadow, n, path) for n, path in caches.items()}
+
+    def _lasting_mirror(self, shadow: Shadow, name: str, source: str) -> str:
+        """So that a download or a preprocessing pass happens once, and not in every trial."""
+        mirror = self.scratch / name
+        if not mirror.exists():
+            if os.path.isdir(source):
+                shadow.mirror(os.path.realpath(source), str(mirror))
+            else:
+                mirror.mkdir()
+        return str(mirror)
+
+    def _supervise(
+        self, command: Sequence[str], folder: str, variables: dict[str, str]
+    ) -> "subprocess.Popen[bytes]":
+        orders = {
+            "method": self.method,
+            "scratch": str(self.scratch),
+            "overlaid": self.protection.overlaid,
+            "canary": str(self._canary),
+            "log": str(self.log),
+            "command": list(command),
+            "folder": folder,
+            "environment": variables,
+        }
+        package_home = str(Path(__file__).parents[2])
+        supervisor = subprocess.Popen(
+            [sys.executable, "-m", "whyidle.tune.supervisor"],
+            cwd=self.scratch,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([*sys.path[1:], package_home])},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C must not run the job's save-on-interrupt code.
+        )
+        assert supervisor.stdin is not None
+        supervisor.stdin.write(json.dumps(orders).encode() + b"\n")
+        supervisor.stdin.flush()
+        return supervisor
+
+
+@contextlib.contextmanager
+def open_workspace(unprotected: bool) -> Iterator[Workspace]:
+    base = Path(tempfile.mkdtemp(prefix="whyidle-")).resolve()
+    try:
+        workspace = Workspace(base)
+        if not unprotected:
+            workspace.choose_method()
+        yield workspace
+    finally:
+        _remove(base)
+
+
+def _remove(path: Path) -> None:
+    """It never follows a link: those lead to the user's files."""
+    if path.is_symlink() or not path.is_dir():
+        return path.unlink(missing_ok=True)
+    for parent, folders, _ in os.walk(path):
+        for folder in (os.path.join(parent, name) for name in folders):
+            if not os.path.islink(folder):
+                os.chmod(folder, 0o700)
+    return shutil.rmtree(path)
+
+
+def _copy_small_files(shadow: Shadow, project: str) -> None:
+    folders, entries_left, bytes_left = deque([project]), MOST_ENTRIES_COPIED, MOST_BYTES_COPIED
+    while folders and entries_left > 0:
+        folder = folders.popleft()
+        with contextlib.suppress(OSError):
+            with os.scandir(folder) as listing:
+                entries = list(itertools.islice(listing, MOST_ENTRIES_IN_FOLDER + 1))
+            is_environment = any(each.name in ("pyvenv.cfg", "conda-meta") for each in entries)
+            is_dataset = len(entries) > MOST_ENTRIES_IN_FOLDER
+            if (is_environment or is_dataset) and folder != project:
+                continue
+            shadow.for_writing(folder)
+            entries_left -= len(entries)
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    if not entry.name.startswith(".") and not shadow.is_private(entry.path):
+                        folders.append(entry.path)
+                elif entry.is_file(follow_symlinks=False) and os.access(entry, os.R_OK):
+                    size_bytes = entry.stat().st_size
+                    if size_bytes <= min(LARGEST_FILE_COPIED_BYTES, bytes_left):
+                        bytes_left -= size_bytes
+                        shadow.for_writing(entry.path)
