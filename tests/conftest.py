@@ -16,6 +16,13 @@ JOBS = Path(__file__).parent / "jobs"
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 
 
+def pythons():
+    """Every other interpreter that is installed, oldest first."""
+    found = [*Path.home().glob(".pyenv/versions/[23].*/bin/python")]
+    found.sort(key=lambda path: [int(n) for n in path.parents[1].name.split(".")[:2]])
+    return found or [Path(sys.executable)]
+
+
 @dataclass
 class Outcome:
     code: int
@@ -75,6 +82,10 @@ class Shell:
         assert "switched off" not in outcome.stderr
         return outcome
 
+    def applying(self, fixes, *sources):
+        self.write(f"fixes = {json.dumps(fixes.split())}", name="whyidle.toml")
+        return self.script(*sources, flags=["--light", "--apply", "whyidle.toml"])
+
 
 @pytest.fixture
 def shell(tmp_path):
@@ -86,3 +97,9 @@ def corpus():
     if not os.environ.get("WHYIDLE_CORPUS"):
         pytest.skip("WHYIDLE_CORPUS is not set")
     return Path(os.environ["WHYIDLE_CORPUS"])
+
+
+@pytest.fixture(scope="session")
+def oldest_python():
+    """The oldest that the probe supports."""
+    return next(str(each) for each in pythons() if "/versions/2." not in str(each))

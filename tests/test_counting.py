@@ -150,6 +150,15 @@ def test_many_hand_written_updates(shell, flags, steps):
     assert outcome.per_step("samples_per_s") == pytest.approx(16)
 
 
+def test_a_weight_that_is_never_updated_is_passed_over(shell):
+    loop = """
+        for _ in range(200):
+            model(x).mean().backward()
+            model[2].weight.data -= 0.01
+    """
+    assert shell.script(TINY, loop).report["throughput"]["steps"] > 100
+
+
 def test_lightning(shell):
     outcome = shell.script("""
         import lightning, torch

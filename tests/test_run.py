@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import WHYIDLE
+from conftest import WHYIDLE, pythons
 from planted import TINY, WITH_OPTIMIZER
 
 import whyidle
@@ -25,13 +25,6 @@ def step():
             weight -= 0.01 * weight.grad
 """
 )
-
-
-def pythons():
-    """Every other interpreter that is installed, oldest first."""
-    found = [*Path.home().glob(".pyenv/versions/[23].*/bin/python")]
-    found.sort(key=lambda path: [int(n) for n in path.parents[1].name.split(".")[:2]])
-    return found or [Path(sys.executable)]
 
 
 @pytest.mark.parametrize(

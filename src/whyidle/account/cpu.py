@@ -3,14 +3,18 @@
 import numpy as np
 
 from whyidle.account.host import between_calls, thread_track
-from whyidle.account.track import Track
+from whyidle.account.track import Track, nesting_depth
 from whyidle.model.cause import Cause
-from whyidle.model.timeline import MAIN_THREAD, HostKind, Timeline
+from whyidle.model.timeline import MAIN_THREAD, HostEvents, HostKind, Timeline
 
 # Most stretches between two operator boundaries do no arithmetic, so their median gauges this
 # machine's cost of dispatch. An operator that does almost no arithmetic takes a few times that.
 FIXED_COST_IN_MEDIANS = 8
 FIXED_COST_RANGE_NS = (4_000, 16_000)
+# Arithmetic on so few numbers takes a microsecond or two. With cold caches, the library around it
+# may take far longer, and a larger batch would get that time for free.
+TINY_INPUT_ELEMENTS = 8192
+TINY_FIXED_COST_NS = 100_000
 
 
 def cpu_track(timeline: Timeline, known: Track) -> Track:
@@ -23,9 +27,23 @@ def cpu_track(timeline: Timeline, known: Track) -> Track:
     if len(starts_ns):
         median_ns = np.median(ends_ns - starts_ns)
         fixed_ns = int(np.clip(FIXED_COST_IN_MEDIANS * median_ns, *FIXED_COST_RANGE_NS))
-        track = track.paint(starts_ns + fixed_ns, ends_ns, Cause.COMPUTE, (Cause.DISPATCH,))
+        tiny = _in_tiny_operator(timeline, operators).at(starts_ns) == 1
+        working_ns = starts_ns + np.where(tiny, TINY_FIXED_COST_NS, fixed_ns)
+        track = track.paint(working_ns, ends_ns, Cause.COMPUTE, (Cause.DISPATCH,))
     collectives = host.take(host.kind == HostKind.COLLECTIVE)
     track = track.paint(
         collectives.start_ns, collectives.end_ns, Cause.COMMUNICATION, (Cause.PYTHON,)
     )
     return known.filled_from(track)
+
+
+def _in_tiny_operator(timeline: Timeline, operators: HostEvents) -> Track:
+    """By the innermost one: an operator with small inputs may fill a large result through it."""
+    elements = np.array([*timeline.input_elements, 0], dtype=np.int64)[operators.shape]
+    is_tiny = (elements > 0) & (elements <= TINY_INPUT_ELEMENTS)
+    depths, track = nesting_depth(operators.start_ns, operators.end_ns), Track.constant(0)
+    for depth in np.unique(depths):
+        for value in (0, 1):
+            level = operators.take((depths == depth) & (is_tiny == value))
+            track = track.paint(level.start_ns, level.end_ns, value)
+    return track

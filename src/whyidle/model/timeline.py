@@ -73,6 +73,7 @@ class Gpu(msgspec.Struct):
 class Timeline(msgspec.Struct):
     names: list[str]
     shapes: list[list[int]]
+    input_elements: list[int]  # For each of `shapes`, in all the inputs of such an operator.
     host: HostEvents
     device: DeviceEvents
     lines: Lines

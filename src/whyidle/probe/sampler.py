@@ -1,6 +1,5 @@
 """A thread that looks at another thread's stack now and then, to put lines to time."""
 
-import gc
 import random
 import sys
 import threading
@@ -10,7 +9,7 @@ from typing import Callable, Dict, Optional, Tuple
 
 from .clock import now_ns, own_cpu_clock
 from .journal import Journal
-from .stacks import Stacks
+from .stacks import Stacks, collections_paused
 
 CLOSE_SAMPLES = 300
 SPARSE_INTERVAL_S = 0.1
@@ -104,12 +103,13 @@ class Sampler:
             due_ns = now_ns() + int(wait_s * 1e9)
             if self._halt.acquire(timeout=wait_s):
                 return
-            frames = _current_frames()
+            with collections_paused():
+                frames = sys._current_frames()
             if target not in frames or self._journal.broken:
                 return
             timed, gc_ns = self._status()
             after = (now_ns(), cpu_ns(), gc_ns)
-            stack = self._stacks.capture(frames[target])
+            stack = self._stacks.capture_other(frames[target])
             weight_ns = max(after[0] - before[0] - (after[2] - before[2]), 0)
             ran_ns = -1 if cpu_clock is None else after[1] - before[1]
             close = self.close_left > 0
@@ -126,20 +126,10 @@ class Sampler:
         """A thread that waits on a queue is as slow as the thread that fills it."""
         for thread, frame in frames.items():
             if thread not in (target, threading.get_ident()) and not _is_waiting(frame):
-                self._journal.write("helper", now_ns(), weight_ns, self._stacks.capture(frame))
+                self._journal.write(
+                    "helper", now_ns(), weight_ns, self._stacks.capture_other(frame)
+                )
 
 
 def _is_waiting(frame: FrameType) -> bool:
     return frame.f_code.co_filename == threading.__file__
-
-
-def _current_frames() -> Dict[int, FrameType]:
-    # Before 3.12 a collection can start inside this call, under a lock, and deadlock.
-    pause = sys.hexversion < 0x030C0000 and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        if pause:
-            gc.enable()

@@ -1,9 +1,12 @@
 """Numbers call stacks, and journals each one the first time that it is seen."""
 
+import contextlib
+import gc
 import itertools
 import os
+import sys
 from types import CodeType, FrameType
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, Iterator, List, Optional, Tuple
 
 from .journal import Journal
 
@@ -21,14 +24,26 @@ class Stacks:
         self._frames: Dict[Tuple[int, int], Tuple[int, CodeType]] = {}
 
     def capture(self, leaf: Optional[FrameType]) -> int:
+        """Of the calling thread."""
         key = _key(leaf)
         number = self._stacks.get(key)
-        if number is None:
+        return self._add(key, _lines(leaf)) if number is None else number
+
+    def capture_other(self, leaf: FrameType) -> int:
+        """Of a thread that may run on at any moment."""
+        with collections_paused():
+            key = _key(leaf)
+            if key in self._stacks:
+                return self._stacks[key]
             lines = _lines(leaf)
-            # Another thread's stack may have moved on meanwhile, and would be misnamed for good.
-            if len(self._stacks) >= MOST_STACKS or _key(leaf) != key:
-                return NO_STACK
-            number = self._stacks[key] = self._describe(lines)
+            if _key(leaf) != key:
+                return NO_STACK  # It has moved, and would be misnamed for good.
+        return self._add(key, lines)
+
+    def _add(self, key: Tuple[int, ...], lines: List[Tuple[CodeType, int]]) -> int:
+        if len(self._stacks) >= MOST_STACKS:
+            return NO_STACK
+        number = self._stacks[key] = self._describe(lines)
         return number
 
     def _describe(self, lines: List[Tuple[CodeType, int]]) -> int:
@@ -59,3 +74,19 @@ def _lines(frame: Optional[FrameType]) -> List[Tuple[CodeType, int]]:
         lines.append((frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))
         frame = frame.f_back
     return lines
+
+
+@contextlib.contextmanager
+def collections_paused() -> Iterator[None]:
+    """Before 3.12, looking at another thread's frames can start a collection in mid-call.
+
+    That thread then runs on, and the call deadlocks or reads a frame that has been freed.
+    """
+    pause = sys.hexversion < 0x030C0000 and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()

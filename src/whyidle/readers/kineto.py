@@ -1,6 +1,7 @@
 """Reads PyTorch profiler (Kineto) traces."""
 
 import codecs
+import math
 import re
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
@@ -24,6 +25,7 @@ EXACT_FLOAT_US = 2**43
 LATEST_US = 4e15
 FUNCTION_LINES = "This trace gives the line where each function begins, not the line that ran."
 _FRACTIONAL_TIME = re.compile(rb'"ts": ?\d{13,}\.0*[1-9]')
+_SHAPE = re.compile(rb"\[(\s*\d{1,18}\s*(?:,\s*\d{1,18}\s*){0,15})\]")
 _FIRST_SHAPE = re.compile(rb"\[\s*\[([\d,\s]{0,200})\]")
 
 
@@ -178,7 +180,7 @@ class _EventTable:
     def timeline(self, is_host: Mask, is_device: Mask, gpus: list[Gpu], stacks: Stacks) -> Timeline:
         hosts, devices = self._in_order(is_host), self._in_order(is_device)
         main = self._main_thread(hosts)
-        shape, shapes = self._shapes(hosts)
+        shape, shapes, elements = self._shapes(hosts)
         host = HostEvents(
             self.start_ns[hosts],
             self.end_ns[hosts],
@@ -202,15 +204,20 @@ class _EventTable:
             self.name[devices],
             self._launches(hosts, devices),
         )
-        return Timeline(self.names, shapes, host, device, self._lines(hosts, main, stacks), gpus)
+        lines = self._lines(hosts, main, stacks)
+        return Timeline(self.names, shapes, elements, host, device, lines, gpus)
 
-    def _shapes(self, hosts: Ints) -> tuple[Ints, list[list[int]]]:
+    def _shapes(self, hosts: Ints) -> tuple[Ints, list[list[int]], list[int]]:
         texts = (bytes((self.events[row].args or NO_ARGS).dims) for row in hosts.tolist())
         text, distinct = _number(texts, len(hosts))
         matches = [_FIRST_SHAPE.match(each) for each in distinct]
         shapes = [[int(size) for size in re.findall(rb"\d+", m[1])] if m else [] for m in matches]
         known = np.array([match is not None for match in matches], dtype=bool)
-        return np.where(known[text], text, ABSENT), shapes
+        elements = [
+            min(sum(math.prod(map(int, m.split(b","))) for m in _SHAPE.findall(each)), 2**62)
+            for each in distinct
+        ]
+        return np.where(known[text], text, ABSENT), shapes, elements
 
     def _lines(self, hosts: Ints, main: int, stacks: Stacks) -> Lines:
         calls = self._in_order(self.is_call & (self.thread == main))

@@ -15,9 +15,11 @@ def check(case: Case) -> Claim | None:
     assert ledger is not None
     others = [cause for cause in Cause if cause not in (*WORKING, Cause.DISPATCH)]
     is_main_cause = 1 - ledger.share(*WORKING) >= LEAST_IDLE and all(
-        ledger.share(cause) < share / 2 for cause in others
+        ledger.share(cause) < share for cause in others
     )
-    if share < (LEAST_SHARE_AS_MAIN_CAUSE if is_main_cause else LEAST_SHARE):
+    # The Python between many small operators is the cost of calling them too.
+    with_python = share + case.share(Cause.PYTHON)
+    if share < LEAST_SHARE and not (is_main_cause and with_python >= LEAST_SHARE_AS_MAIN_CAUSE):
         return None
     operators, on_gpu = case.account.operators, case.account.on_gpu
     per_step = len(operators.events) // operators.steps if operators and operators.steps else None
@@ -51,8 +53,8 @@ RULE = Rule(
     "launch-bound",
     "starting many small operators",
     problem="The device finishes each operator before the host can start the next.",
-    evidence="Dispatch takes 30% of the step, or 20% where it is the main reason for idleness. "
-    "Short kernels alone prove nothing.",
+    evidence="Dispatch takes 30% of the step; or, where it is the main reason for idleness, 20% "
+    "with the Python between the operators. Short kernels alone prove nothing.",
     remedy="A larger batch, which changes learning; torch.compile; CUDA graphs; a fused optimizer. "
     "A small model may never fill a large GPU: watch samples per second, not utilisation.",
     check=check,

@@ -4,15 +4,53 @@ import linecache
 import os
 import sys
 import weakref
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, NamedTuple, Optional, Tuple
 
 import torch
-from torch.utils.data import SequentialSampler
+from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
 from ..stacks import PROBE_FOLDER
 
 Identity = Dict[str, Any]
 _NOT_THE_BUILDER = (PROBE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
+
+
+class Options(NamedTuple):
+    """A loader as it was really built."""
+
+    identity: Optional[Identity]
+    workers: int
+    prefetch: Optional[int]
+    persistent: bool
+    streams: bool
+    batch_size: Optional[int]
+    examples: Optional[int]
+    epoch_batches: Optional[int]
+
+
+def options_of(loader: Any, identity: Optional[Identity]) -> Options:
+    streams = isinstance(loader.dataset, IterableDataset)
+    sized = not streams and hasattr(loader.dataset, "__len__")
+    batches = loader.batch_sampler
+    # A trainer may wrap the batch sampler, to share its batches out among ranks.
+    inner = getattr(batches, "batch_sampler", batches)
+    return Options(
+        identity,
+        loader.num_workers,
+        getattr(loader, "prefetch_factor", None),
+        getattr(loader, "persistent_workers", False),
+        streams,
+        inner.batch_size if type(inner) is BatchSampler else None,
+        len(loader.dataset) if sized else None,
+        _length(loader) if sized else None,
+    )
+
+
+def _length(loader: Any) -> Optional[int]:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 class Identities:

@@ -23,7 +23,9 @@ class _Loader:
     """What we know of one DataLoader, kept off the object so that it is never pickled."""
 
     def __init__(self, loader: Any, built_at: int) -> None:
-        self.loader = weakref.ref(loader)
+        self.options: Any = (
+            None  # For fixes and trials: the loader may be gone before its epoch is.
+        )
         self.built_at = built_at
         self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self.workers = loader.num_workers
@@ -78,6 +80,7 @@ class Loaders:
         self._cruise = cruise
         self._evaluation = evaluation
         self._before_fork = before_fork
+        self.read_options: Callable[[Any], Any] = lambda loader: None
         self.reset()
 
     def reset(self) -> None:
@@ -113,6 +116,7 @@ class Loaders:
         if known is None:
             built_at = self._built_at.get(id(loader.dataset), NO_STACK)
             known = self._known[loader] = _Loader(loader, built_at)
+            known.options = self.read_options(loader)
         known.used_at = watch.here()
         known.position, known.iterator = 0, NOBODY
         if not watch.is_training_thread():
@@ -172,8 +176,8 @@ class Loaders:
             watch.journal.write("span", "input", entered[0], end_ns, own_ns, known.used_at)
         return fetches
 
-    def training_loader(self) -> Any:
-        return self.training.loader() if self.training else None
+    def training_options(self) -> Any:
+        return self.training.options if self.training else None
 
     def training_iterator(self) -> Any:
         wanted = self.training.iterator if self.training else NOBODY

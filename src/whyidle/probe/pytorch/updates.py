@@ -13,6 +13,7 @@ from .cruise import NOBODY, Cruise
 
 MOST_OPTIMIZERS = 4096
 MOST_GRAPH_NODES = 2000
+PASSES_AWAITED = 67  # A prime, so that it falls into step with no accumulation.
 
 
 class Updates:
@@ -48,6 +49,7 @@ class Updates:
         self._weight: Callable[[], Any] = lambda: None
         self._fingerprint: Any = None
         self._changes_are_visible = False
+        self._weights_passed_over = 0
 
     def install(self) -> None:
         # The engine's entry serves backward() and grad() alike, and TorchScript, which knows
@@ -157,7 +159,7 @@ class Updates:
         elif infers and self._watch.steps:
             self._is_sole = False  # Gradients accumulate, so passes are not steps.
         if infers and self._weight() is None:
-            weight = _nearest_weight(args[0])
+            weight = _nearest_weight(args[0], self._weights_passed_over)
             if weight is not None:
                 self._weight = weakref.ref(weight)
         if self.on_loss is not None and (accumulates or infers):
@@ -178,11 +180,13 @@ class Updates:
         weight = self._weight()
         if weight is None:
             return True
-        if _fingerprint(weight) != before:
+        # Once the weights have diverged, an update leaves them as they were.
+        if _fingerprint(weight) != before or "nan" in str(before[-1]):
             self._changes_are_visible = True
             return True
-        if not self._changes_are_visible and self._watch.backward_passes > 256:
-            self._weight = lambda: None  # This tensor is not being trained. Pick again.
+        if not self._changes_are_visible and self._watch.backward_passes % PASSES_AWAITED == 0:
+            self._weight = lambda: None  # This tensor may not be trained. Pick another.
+            self._weights_passed_over += 1
         # On a GPU an update through `.data` leaves no sign that can be read without a sync.
         return weight.is_cuda and not (self._changes_are_visible or self._optimizer_built)
 
@@ -190,7 +194,7 @@ class Updates:
         return self._lead is None and self._weights_changed()
 
 
-def _nearest_weight(outputs: Any) -> Any:
+def _nearest_weight(outputs: Any, passed_over: int) -> Any:
     """A trained tensor close to the loss: such a one gets a gradient on every step."""
     loss = outputs[0] if isinstance(outputs, (tuple, list)) else outputs
     nodes: Deque[Any] = deque([getattr(loss, "grad_fn", None)])
@@ -204,7 +208,8 @@ def _nearest_weight(outputs: Any) -> Any:
         elif node is not None:
             nodes.extend(following for following, _ in node.next_functions)
     parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
-    return min(parameters or leaves, key=lambda leaf: int(leaf.numel()), default=None)
+    ranked = sorted(parameters or leaves, key=lambda leaf: int(leaf.numel()))
+    return ranked[passed_over % len(ranked)] if ranked else None
 
 
 def _fingerprint(weight: Any) -> Tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Any, Dict, List, Optional
 from torch.utils.data import DataLoader
 
 from ...plan import Plan
-from ..identity import Identities, Identity
+from ..identity import Identities, Identity, options_of
 from .bucketing import Bucketing
 from .compiling import Compile
 from .fix import Fix
@@ -43,7 +43,7 @@ READ_BACK_STEPS = (4, 64, 1024)
 class Fixes:
     def __init__(self, loop: Any, plan: Plan) -> None:
         self.roots = Roots(loop)
-        self.identity_of: Any = weakref.WeakKeyDictionary()
+        self._identity_of: Any = weakref.WeakKeyDictionary()
         self._loop = loop
         self._target: Optional[Identity] = plan.loader
         self._identities = Identities()
@@ -57,6 +57,7 @@ class Fixes:
     def install(self) -> None:
         for name, fix in self._fixes.items():
             self._loop.hooks.attempt(name, fix.install)
+        self._loop.loaders.read_options = lambda each: options_of(each, self._identity_of.get(each))
         DataLoader.__init__ = self._rebinding(DataLoader.__init__)  # type: ignore[method-assign]
 
     def _rebinding(self, original: Any) -> Any:
@@ -71,7 +72,7 @@ class Fixes:
             chosen = self._fixes_for(identity)
             changes = [fix.rebind(arguments) for fix in chosen]
             original(loader, **arguments)
-            self.identity_of[loader] = identity
+            self._identity_of[loader] = identity
             for fix, changed in zip(chosen, changes):
                 if not fix.reached:
                     fix.reached, fix.stack = True, self._loop.watch.here()

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, dataloader
 
 from ..batches import leaves_of
+from ..identity import Options
 from .fix import ALREADY, Fix
 
 Arguments = Dict[str, Any]
@@ -26,11 +27,11 @@ class LoaderFix(Fix):
     def after_building(self, loader: Any) -> bool:
         return False
 
-    def holds_for(self, loader: Any) -> Optional[str]:
+    def holds_for(self, loader: Options) -> Optional[str]:
         raise NotImplementedError
 
     def obstacle(self) -> Optional[str]:
-        loader = self.loop.loaders.training_loader()
+        loader = self.loop.loaders.training_options()
         if loader is None:
             return "the job does not train from a DataLoader"
         if not self.reached:
@@ -51,10 +52,10 @@ class Workers(LoaderFix):
             arguments["timeout"] = 0
         return _set(arguments, "num_workers", int(self.value), 0)
 
-    def holds_for(self, loader: Any) -> Optional[str]:
-        if loader.num_workers == int(self.value):
+    def holds_for(self, loader: Options) -> Optional[str]:
+        if loader.workers == int(self.value):
             return None
-        return "the training loader still has %d workers" % loader.num_workers
+        return "the training loader still has %d workers" % loader.workers
 
 
 class Prefetch(LoaderFix):
@@ -62,8 +63,8 @@ class Prefetch(LoaderFix):
         has_workers = bool(arguments.get("num_workers"))
         return has_workers and _set(arguments, "prefetch_factor", int(self.value), 2)
 
-    def holds_for(self, loader: Any) -> Optional[str]:
-        return None if loader.prefetch_factor == int(self.value) else "the loader has no workers"
+    def holds_for(self, loader: Options) -> Optional[str]:
+        return None if loader.prefetch == int(self.value) else "the loader has no workers"
 
 
 class PersistentWorkers(LoaderFix):
@@ -71,8 +72,8 @@ class PersistentWorkers(LoaderFix):
         has_workers = bool(arguments.get("num_workers"))
         return has_workers and _set(arguments, "persistent_workers", True, False)
 
-    def holds_for(self, loader: Any) -> Optional[str]:
-        if not loader.persistent_workers:
+    def holds_for(self, loader: Options) -> Optional[str]:
+        if not loader.persistent:
             return "the loader has no workers"
         if self.loop.loaders.replaced_training_loader:
             return "the job builds a new loader for each epoch"
@@ -92,8 +93,8 @@ class BatchSize(LoaderFix):
             return _set(arguments, "batch_size", size, 1)
         return False
 
-    def holds_for(self, loader: Any) -> Optional[str]:
-        if getattr(loader.batch_sampler, "batch_size", None) == int(self.value):
+    def holds_for(self, loader: Options) -> Optional[str]:
+        if loader.batch_size == int(self.value):
             return None
         return "the job forms its batches itself; use --vary on its own flag"
 
@@ -134,7 +135,7 @@ class PinMemory(LoaderFix):
     def rebind(self, arguments: Arguments) -> bool:
         return _set(arguments, "pin_memory", True, False)
 
-    def holds_for(self, loader: Any) -> Optional[str]:
+    def holds_for(self, loader: Options) -> Optional[str]:
         self.changed = self.changed or self._copied_without_blocking
         if not self.loop.settings.uses_gpu():
             return "pinning needs a GPU"

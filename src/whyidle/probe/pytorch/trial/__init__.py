@@ -5,7 +5,7 @@ import resource
 from typing import Any, Dict, List, Optional
 
 import torch
-from torch.utils.data import BatchSampler, IterableDataset, dataloader
+from torch.utils.data import dataloader
 
 from ...clock import now_ns
 from ...digest import digest
@@ -76,7 +76,8 @@ class Trial:
 
     def _begin(self) -> None:
         watch = self._loop.watch
-        self._loader = self._describe_loader()
+        options = self._loop.loaders.training_options()
+        self._loader = options._asdict() if options else None
         self._loop.fixes.read_back()
         if self._loop.settings.uses_gpu():
             torch.cuda.synchronize()
@@ -113,20 +114,3 @@ class Trial:
         with contextlib.suppress(AttributeError, NotImplementedError):
             return int(iterator._tasks_outstanding - iterator._data_queue.qsize())
         return 0
-
-    def _describe_loader(self) -> Optional[Dict[str, Any]]:
-        loader = self._loop.loaders.training_loader()
-        if loader is None:
-            return None
-        streams = isinstance(loader.dataset, IterableDataset)
-        plain = type(loader.batch_sampler) is BatchSampler
-        sized = not streams and hasattr(loader.dataset, "__len__")
-        return {
-            "identity": self._loop.fixes.identity_of.get(loader),
-            "workers": loader.num_workers,
-            "persistent": getattr(loader, "persistent_workers", False),
-            "streams": streams,
-            "batch_size": loader.batch_sampler.batch_size if plain else None,
-            "examples": len(loader.dataset) if sized else None,
-            "epoch_batches": len(loader) if sized and (plain or not loader.batch_sampler) else None,
-        }
