@@ -22,6 +22,7 @@ gpu-check: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/tuning.py
 
 docs: $(READY)
 	$(BIN)/whyidle rules --markdown > docs/rules.md

@@ -1,5 +1,6 @@
 import re
 import statistics
+import sys
 
 import pytest
 from planted import FAULTS, GPU_FAULTS, HEALTHY, assert_found, assert_not_found, each
@@ -66,3 +67,44 @@ def test_busy_share_agrees_with_nvml(shell, pause_s):
     ledger = outcome.report["devices"][0]["ledger"]
     busy = ledger["causes_ms"]["compute"] / ledger["span_ms"]
     assert busy == pytest.approx(statistics.mean(readings) / 100, abs=0.1)
+
+
+CONVOLVING = """
+    import torch
+    from torch import nn
+    model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.Flatten(), nn.Linear(64 * 30 * 30, 8)).cuda()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+    losses = []
+    for epoch in range(10):
+        for x in torch.utils.data.DataLoader(torch.randn(256, 3, 32, 32), 32, shuffle=True):
+            optimizer.zero_grad()
+            loss = model(x.to("cuda")).square().mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            torch.cuda.empty_cache()
+    print(all(loss == loss for loss in losses))
+"""
+
+
+@pytest.mark.parametrize(
+    "fixes",
+    [
+        "pin_memory=true tf32=true cudnn_benchmark=true fused_optimizer=true empty_cache=rare",
+        "autocast=fp16",
+        "autocast=bf16 compile=true",
+        "compile=cuda-graphs",
+    ],
+)
+def test_cuda_fixes_take_effect(shell, fixes):
+    outcome = shell.applying(fixes, CONVOLVING)
+    assert outcome.stdout == "True\n"
+    (note,) = [note for note in outcome.report["notes"] if "=" in note]
+    assert set(note.removeprefix("In force: ").rstrip(".").split(", ")) == set(fixes.split())
+
+
+def test_tuning_times_the_device_and_not_the_host(shell):
+    (job,) = [each for each in GPU_FAULTS if each.stem == "no_tensor_cores"]
+    flags = ["--try", "autocast=fp16", "--save", "tuned", "-o", "report.json"]
+    outcome = shell.whyidle("tune", *flags, "--", sys.executable, job, "--cuda")
+    assert outcome.report["best"]["speedup"] > 1.5, outcome.stdout + outcome.stderr

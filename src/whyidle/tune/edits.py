@@ -66,6 +66,8 @@ def _edit(fixes: dict[str, str], places: list[Place]) -> Edit:
     if not places:
         return edit
     own = places[-1]
+    if "*args" in (places[0].code or ""):
+        places = [own]  # A trainer's wrapper, which only hands the user's arguments on.
     edit.file, edit.line, edit.before = own.file, own.line, own.code
     if "-packages" in places[0].file:
         library = places[0].file.rpartition("-packages/")[2]

@@ -88,7 +88,10 @@ class Identities:
 def _building_line() -> Tuple[str, bool]:
     """Its text, which unlike its number survives edits above it."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_BUILDER):
+    while True:
+        file = frame.f_code.co_filename
+        line = linecache.getline(file, frame.f_lineno).strip()
+        only_forwards = file.startswith(_NOT_THE_BUILDER) or "*args" in line
+        if frame.f_back is None or not only_forwards:
+            return line, "-packages" in file
         frame = frame.f_back
-    file = frame.f_code.co_filename
-    return linecache.getline(file, frame.f_lineno).strip(), "-packages" in file
