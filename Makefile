@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint gpu-check bench docs
+.PHONY: demo test test-installs lint gpu-check bench docs
 
 demo: $(READY)
 	$(BIN)/whyidle demo
 
 test: $(READY)
 	$(BIN)/pytest -q
+
+test-installs: $(READY)
+	$(BIN)/pytest -q -m installs
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -22,6 +25,7 @@ gpu-check: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/sensors.py
 	$(BIN)/python benchmarks/tuning.py
 
 docs: $(READY)

@@ -13,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 JOBS = Path(__file__).parent / "jobs"
+DRIVER = "libnvidia-ml.so.1"
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 
 
@@ -103,3 +104,30 @@ def corpus():
 def oldest_python():
     """The oldest that the probe supports."""
     return next(str(each) for each in pythons() if "/versions/2." not in str(each))
+
+
+@pytest.fixture(scope="session")
+def stand_in_library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("nvml_stand_in.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / DRIVER, source], check=True)
+    return folder
+
+
+@pytest.fixture
+def driver(shell, stand_in_library):
+    """Gives the shell's machine these GPUs, one line each. nvml_stand_in.c has the format."""
+    state = shell.folder / "gpus"
+    shell.env |= {"LD_LIBRARY_PATH": str(stand_in_library), "NVML_STATE": str(state)}
+    shell.env.pop("CUDA_VISIBLE_DEVICES", None)
+    return lambda *gpus: state.write_text("\n".join(gpus))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_real_driver(request, tmp_path_factory):
+    """Beside a real GPU, every job here that trains on the CPU would be told not-on-gpu."""
+    if request.config.option.markexpr != "gpu":
+        folder = tmp_path_factory.mktemp("no-driver")
+        (folder / DRIVER).touch()
+        paths = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))

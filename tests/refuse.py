@@ -1,6 +1,6 @@
 """Runs a command with some system calls refused, as a container's filter does.
 
-Usage: refuse.py unshare[,landlock] COMMAND...
+Usage: refuse.py CALL[,CALL...] COMMAND...
 """
 
 import ctypes

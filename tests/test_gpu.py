@@ -1,5 +1,6 @@
 import re
 import statistics
+import subprocess
 import sys
 
 import pytest
@@ -108,3 +109,25 @@ def test_tuning_times_the_device_and_not_the_host(shell):
     flags = ["--try", "autocast=fp16", "--save", "tuned", "-o", "report.json"]
     outcome = shell.whyidle("tune", *flags, "--", sys.executable, job, "--cuda")
     assert outcome.report["best"]["speedup"] > 1.5, outcome.stdout + outcome.stderr
+
+
+def test_the_driver_is_read_and_a_second_process_is_seen(shell):
+    job = shell.write(METERED)
+    with subprocess.Popen([sys.executable, job, "0", "--cuda"], env=shell.env) as rival:
+        outcome = shell.python(job, 0, "--cuda")
+        rival.kill()
+    (device,) = outcome.report["devices"]
+    assert device["utilization"] > 0.5 and device["sensors"]["used_by_job"]
+    assert "shared-gpu" in outcome.rules, outcome.stderr
+
+
+@pytest.mark.parametrize(("visible", "cause"), [("0", "model-on-cpu"), ("", "hidden-devices")])
+def test_a_job_left_on_the_cpu(shell, visible, cause):
+    shell.env["CUDA_VISIBLE_DEVICES"] = visible
+    first = shell.python(HEALTHY[0]).report["findings"][0]
+    assert (first["rule"], first["evidence"]["cause"]) == ("not-on-gpu", cause)
+
+
+def test_check_finds_the_gpu(shell):
+    outcome = shell.whyidle("check", "--python", sys.executable, "-o", "report.json")
+    assert outcome.report["frameworks"][0]["on_gpu"], outcome.stdout

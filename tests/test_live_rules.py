@@ -5,7 +5,7 @@ import pytest
 from traces import Trace, advice, rules, shares
 
 from whyidle import api
-from whyidle.collect.host import usable_cores
+from whyidle.collect.host import quota_cores
 from whyidle.model import recording as model
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import HostKind
@@ -13,7 +13,7 @@ from whyidle.model.timeline import HostKind
 US = 1000
 
 
-def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},)):
+def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},), machine=None):
     """A traced step and five profiled ones, made by `body`, then 40 unprofiled ones."""
     recording = Trace().steps(body, 6).recording()
     host = recording.processes[0].timeline.host
@@ -43,6 +43,7 @@ def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},)):
         feeding_stacks=[],
     )
     recording.job = model.Job(["python"], 0, cores, model.HostSamples.from_rows([]), 0)
+    recording.job.machine = machine
     return api.diagnose(recording)
 
 
@@ -137,7 +138,7 @@ def test_settings(readings, expected):
 def test_a_containers_quota_limits_the_cores(tmp_path, files):
     (tmp_path / "cpu").mkdir()
     (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert usable_cores(tmp_path) >= 1
+    assert quota_cores(1, tmp_path) == float("inf")
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == 0.5
+    assert quota_cores(1, tmp_path) == 0.5

@@ -52,3 +52,20 @@ def test_trying_more_things_widens_the_interval():
 def test_two_rounds_prove_nothing_and_a_trifle_is_no_gain():
     assert proof.decide([3.0, 3.0], 1, last_chance=True) == "no-difference"
     assert settle(random.Random(0), 1.02, 0)[0] == "no-difference"
+
+
+def test_a_neighbour_that_halves_the_pace_now_and_then_makes_few_false_wins():
+    rng, wins = random.Random(0), 0
+
+    def rate():
+        return rng.choice([1, 0.5]) * rng.gauss(1, 0.01)
+
+    for _ in range(2000):
+        rates, plain, outcome = [], [], None
+        before = [rate(), rate()]
+        while outcome is None:
+            rates.append(rate()), plain.append(rate())
+            ratios = [ours / theirs for ours, theirs in zip(rates, plain, strict=True)]
+            outcome = proof.decide(ratios, 1, is_clear=proof.beats_the_best(rates, plain + before))
+        wins += outcome == "faster"
+    assert wins <= 0.01 * 2000

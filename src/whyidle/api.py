@@ -5,16 +5,24 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from whyidle import readers
 from whyidle.account import accounts_of
+from whyidle.collect import attach as attaching
+from whyidle.collect.environment import inspect_environment
 from whyidle.collect.launcher import run_job
 from whyidle.collect.progress import Progress
+from whyidle.collect.sensors import Sensors
+from whyidle.model.checkup import Checkup
 from whyidle.model.plan import Plan
-from whyidle.model.recording import Job, Recording
+from whyidle.model.recording import Job, Process, Recording, Spied
 from whyidle.model.report import Report
 from whyidle.model.setup import Setup
+from whyidle.model.stacks import Stacks
 from whyidle.model.tuning import Comparison
-from whyidle.readers import live
+from whyidle.readers import live, pyspy
+from whyidle.rules.checkup import judge_environment
 from whyidle.rules.verdict import judge
 from whyidle.tune import compare as comparing
 
@@ -34,6 +42,29 @@ def explain(paths: Sequence[Path]) -> Report:
 
 def compare(before: Path, after: Path) -> Comparison:
     return comparing.compare(readers.read([before]), readers.read([after]))
+
+
+def check(python: str | None, say: Callable[[str], None]) -> Checkup:
+    return judge_environment(inspect_environment(python, say))
+
+
+def attach(pid: int, seconds: float, on_tick: Callable[[float, Sensors], None]) -> Recording:
+    stacks = Stacks()
+    with tempfile.TemporaryDirectory(prefix="whyidle-") as folder:
+        file = Path(folder, "stacks.json")
+        seen = attaching.attach(pid, seconds, file, on_tick)
+        found = (
+            []
+            if seen.obstacle
+            else pyspy.read(file.read_bytes(), seen.folder, seen.spied_ns, stacks)
+        )
+    notes = ["The job ended while it was being sampled."] * seen.ended
+    if not found:
+        notes.append(f"There are no stacks: {seen.obstacle or 'py-spy found no Python there.'}")
+        nothing = np.array([], dtype=np.int64)
+        found = [Spied(pid, *seen.spied_ns, nothing, nothing)]
+    processes = [Process(rank, spied=each) for rank, each in enumerate(found)]
+    return Recording(stacks, processes, seen.job, notes)
 
 
 def record(

@@ -2,6 +2,7 @@
 
 from whyidle.account.live import live_account
 from whyidle.account.result import Account
+from whyidle.account.spied import spied_account
 from whyidle.account.trace import trace_accounts
 from whyidle.model.recording import Recording
 
@@ -12,6 +13,8 @@ def accounts_of(recording: Recording) -> list[Account]:
         if process.run is not None and recording.job is not None:
             launched_ns = recording.job.started_ns
             accounts.append(live_account(process, process.run, recording.stacks, launched_ns))
+        elif process.spied is not None:
+            accounts.append(spied_account(process, process.spied, recording.stacks))
         elif process.timeline is not None:
             accounts += trace_accounts(process, process.timeline, recording.stacks)
     return accounts

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from whyidle.cli import compare, demo, explain, rules, run, tune
+from whyidle.cli import attach, check, compare, demo, explain, rules, run, tune
 from whyidle.model.errors import InputError
 
 app = typer.Typer(
@@ -16,8 +16,10 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command(context_settings={"allow_interspersed_args": False})(tune.tune)
+app.command()(attach.attach)
 app.command()(explain.explain)
 app.command()(compare.compare)
+app.command()(check.check)
 app.command()(rules.rules)
 app.command()(demo.demo)
 

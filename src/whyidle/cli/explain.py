@@ -12,7 +12,7 @@ def explain(
     ],
     outputs: output.Outputs = None,
 ) -> None:
-    """Diagnose a saved run or a PyTorch profiler trace."""
+    """Diagnose a saved run, a PyTorch profiler trace, or what nvidia-smi printed."""
     from whyidle import api, readers
 
     output.check_outputs(outputs or [], readers.files_in(paths, notes=[]))

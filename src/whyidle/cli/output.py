@@ -13,6 +13,7 @@ import typer
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
+    from whyidle.model.recording import Recording
     from whyidle.model.tuning import Result
 
 Outputs = Annotated[
@@ -43,12 +44,15 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
 def show(report: "Result", on_stderr: bool) -> None:
     from rich.console import Console
 
+    from whyidle.model.checkup import Checkup
     from whyidle.model.tuning import Comparison, Tuning
-    from whyidle.reports import terminal, text, trials
+    from whyidle.reports import checkup, terminal, text, trials
 
     console = Console(stderr=on_stderr, highlight=False)
     if isinstance(report, Comparison):
         parts = trials.comparison_parts(report)
+    elif isinstance(report, Checkup):
+        parts = checkup.checkup_parts(report)
     elif isinstance(report, Tuning):
         parts = trials.tuning_parts(report)
     else:
@@ -79,3 +83,13 @@ def prepare_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"Cannot save in {folder}: choose a folder that you may write.")
+
+
+def save_recording(recording: "Recording", folder: Path) -> None:
+    """The report is still worth showing if this fails."""
+    from whyidle.model import storage
+
+    try:
+        say(f"saved {storage.save(recording, folder)}")
+    except OSError as error:
+        say(f"Cannot save in {folder}: {error.strerror}.")

@@ -53,7 +53,6 @@ def watch(
 ) -> int:
     """Run, report, and give the job's exit code, whatever goes wrong after it has ended."""
     from whyidle import api
-    from whyidle.model import storage
 
     if save is not None:
         output.prepare_folder(save)
@@ -64,10 +63,7 @@ def watch(
             command, steps, light, setup, output.say, _show_early, exit_codes.append
         )
         if save is not None:
-            try:
-                output.say(f"saved {storage.save(recording, save)}")
-            except OSError as error:
-                output.say(f"Cannot save in {save}: {error.strerror}.")
+            output.save_recording(recording, save)
         report = api.diagnose(recording)
         with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.
             print(file=sys.stderr)

@@ -48,7 +48,7 @@ def tune(
     outputs: output.Outputs = None,
 ) -> None:
     """Try the fixes on an unmodified command, and prove which ones make it faster."""
-    from whyidle.collect.launcher import without_secrets
+    from whyidle.collect.secrets import without_secrets
     from whyidle.model import setup as setups
     from whyidle.reports.trials import trial_line
     from whyidle.tune import session

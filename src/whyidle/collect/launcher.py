@@ -12,8 +12,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from whyidle.collect.host import HostSampler, process_tree, usable_cores
+from whyidle.collect.host import process_tree
 from whyidle.collect.progress import Progress
+from whyidle.collect.sensors import Sensors
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Plan
 from whyidle.model.recording import Job
@@ -23,11 +24,6 @@ POLL_S = 0.2
 SLOWEST_POLL_S = 2.0
 # After one rank has reached --steps, the others get this long to reach it too.
 RANK_PATIENCE_S = 10.0
-
-_SECRET_FLAG = re.compile(r"--?[\w.-]*(token|key|secret|password)", re.IGNORECASE)
-_SECRET_VALUE = re.compile(
-    r"((?:\b[A-Z_][A-Z0-9_]*=)|(?i:(?:token|key|secret|password)[= ]))\S+",
-)
 
 
 def run_job(
@@ -39,32 +35,39 @@ def run_job(
     on_progress: Callable[[Progress, Callable[[], Job]], None],
 ) -> Job:
     """Run until the job ends. The probe writes its journals in `folder`."""
-    started_ns, cores = time.monotonic_ns(), usable_cores()
+    started_ns = time.monotonic_ns()
     children: list[subprocess.Popen[bytes]] = []
     with _passing_signals_to(children):
         child = _start(command, prepare_probe(folder, step_limit, light, plan))
         children.append(child)
-        sampler, progress = HostSampler(child.pid), Progress(folder)
+        with Sensors(child.pid, command, started_ns) as sensors:
+            exit_code = _follow(child, Progress(folder), bool(step_limit), sensors, on_progress)
+    return sensors.job(exit_code)
 
-        def job_so_far(exit_code: int | None = None) -> Job:
-            return Job(without_secrets(command), started_ns, cores, sampler.samples(), exit_code)
 
-        stop_by = float("inf")
-        while True:
-            elapsed_s = (time.monotonic_ns() - started_ns) / 1e9
-            poll_s = POLL_S if step_limit else min(max(POLL_S, elapsed_s / 100), SLOWEST_POLL_S)
-            if (status := _wait(child, poll_s)) is not None:
-                return job_so_far(128 - status if status < 0 else status)
-            # Our own trouble, such as a vanished folder or a closed terminal, must not end the job.
-            with contextlib.suppress(OSError):
-                sampler.sample()
-                progress.update()
-                on_progress(progress, job_so_far)
-            if progress.any_stopped:
-                stop_by = min(stop_by, elapsed_s + RANK_PATIENCE_S)
-                if progress.all_stopped or elapsed_s >= stop_by:
-                    _kill_tree(child)
-                    return job_so_far(0)
+def _follow(
+    child: "subprocess.Popen[bytes]",
+    progress: Progress,
+    may_stop: bool,
+    sensors: Sensors,
+    on_progress: Callable[[Progress, Callable[[], Job]], None],
+) -> int:
+    started_s, stop_by = time.monotonic(), float("inf")
+    while True:
+        elapsed_s = time.monotonic() - started_s
+        poll_s = POLL_S if may_stop else min(max(POLL_S, elapsed_s / 100), SLOWEST_POLL_S)
+        if (status := _wait(child, poll_s)) is not None:
+            return 128 - status if status < 0 else status
+        # Our own trouble, such as a vanished folder or a closed terminal, must not end the job.
+        with contextlib.suppress(OSError):
+            sensors.host.sample()
+            progress.update()
+            on_progress(progress, sensors.job)
+        if progress.any_stopped:
+            stop_by = min(stop_by, elapsed_s + RANK_PATIENCE_S)
+            if progress.all_stopped or elapsed_s >= stop_by:
+                _kill_tree(child)
+                return 0
 
 
 def _wait(child: "subprocess.Popen[bytes]", seconds: float) -> int | None:
@@ -142,11 +145,3 @@ def _kill_tree(child: "subprocess.Popen[bytes]") -> None:
                 process.kill()
     child.kill()
     child.wait()
-
-
-def without_secrets(command: Sequence[str]) -> list[str]:
-    """A recording gets shared, and a command may set variables or pass keys."""
-    return [
-        "..." if _SECRET_FLAG.fullmatch(previous) else _SECRET_VALUE.sub(r"\1...", argument)
-        for previous, argument in zip(["", *command], command, strict=False)
-    ]

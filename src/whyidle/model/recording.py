@@ -5,6 +5,7 @@ from enum import IntEnum
 import msgspec
 
 from whyidle.model.columns import ABSENT, Ints, Table
+from whyidle.model.sensors import Machine
 from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import Timeline
 
@@ -60,6 +61,16 @@ class HostSamples(Table):
     runnable_ns: Ints  # Time that its threads were ready to run and had no core.
     active_threads: Ints  # Those that ran since the last sample.
     in_disk_wait: Ints  # Processes that were blocked on a disk at that moment.
+    read_bytes: Ints  # From disks; ABSENT for another user's processes.
+    io_wait_ns: Ints
+    major_faults: Ints
+    swap_bytes: Ints  # At that moment, or ABSENT.
+
+
+class ThreadLoad(msgspec.Struct):
+    pid: int
+    thread: int
+    cores: float
 
 
 class Loader(msgspec.Struct):
@@ -75,6 +86,10 @@ class Settings(msgspec.Struct):
     framework: str | None = None
     device: str | None = None
     device_name: str | None = None
+    device_uuid: str | None = None
+    gpu_build: bool = True
+    cuda_build: str | None = None
+    visible_devices: str | None = None
     threads: int | None = None
     threads_at: int = ABSENT
     anomaly_detection: bool = False
@@ -105,16 +120,31 @@ class Run(msgspec.Struct):
     readings: list[Reading]
     training_stacks: list[int]  # Where the model and the backward pass are called.
     feeding_stacks: list[int]  # Lines whose results are passed to the model.
+    epoch_starts_ns: list[int] = []
 
     @property
     def settings(self) -> Settings:
         return self.readings[-1].settings if self.readings else Settings()
 
 
+class Spied(msgspec.Struct):
+    """Stacks of a training thread that was sampled from outside, evenly spaced in time."""
+
+    pid: int
+    start_ns: int
+    end_ns: int
+    samples: Ints
+    worker_samples: Ints  # Of loader workers while they built a batch.
+    workers: int = 0
+    training_stacks: list[int] = []
+    loops: dict[int, int] = {}  # By stack: a number for the batchable loop that it lies in.
+
+
 class Process(msgspec.Struct):
     rank: int
     timeline: Timeline | None = None
     run: Run | None = None
+    spied: Spied | None = None
 
 
 class Job(msgspec.Struct):
@@ -123,6 +153,9 @@ class Job(msgspec.Struct):
     usable_cores: float
     host: HostSamples
     exit_code: int | None = None
+    threads: list[ThreadLoad] = []  # The busiest few.
+    opened_gpu: bool | None = None
+    machine: Machine | None = None
 
 
 class Recording(msgspec.Struct):
@@ -132,3 +165,8 @@ class Recording(msgspec.Struct):
     notes: list[str] = []
     # Why nothing can be said, if that is known before analysis.
     obstacle: str | None = None
+    machine: Machine | None = None  # From text. A live job has its own.
+
+    @property
+    def sensors(self) -> Machine | None:
+        return self.job.machine if self.job else self.machine

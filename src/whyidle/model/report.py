@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from whyidle.model.recording import ThreadLoad
+
 Evidence = dict[str, int | float | str | bool | None]
 
 
@@ -45,6 +47,34 @@ class LedgerReport(msgspec.Struct):
     per: Literal["step", "trace"]
 
 
+class SensorReport(msgspec.Struct):
+    """Means of the driver's readings, but for memory, which is the peak."""
+
+    index: int
+    readings: int
+    used_by_job: bool | None
+    memory_used_mib: int | None
+    memory_total_mib: int | None
+    power_w: float | None
+    power_limit_w: int | None
+    clock_mhz: float | None
+    temperature_c: float | None
+    sm_activity: float | None
+    tensor_activity: float | None
+    compute_processes: int | None
+    dips: dict[str, float] | None
+
+
+class HostReport(msgspec.Struct):
+    usable_cores: float
+    busy_cores: float
+    waiting_threads: float
+    io_wait_share: float | None
+    disk_read_bytes_per_s: float | None
+    swap_bytes: int | None
+    busiest_threads: list[ThreadLoad]
+
+
 class DeviceReport(msgspec.Struct):
     id: str
     rank: int
@@ -53,6 +83,7 @@ class DeviceReport(msgspec.Struct):
     activity_ms: float | None
     activity_span_ms: float | None
     ledger: LedgerReport | None
+    sensors: SensorReport | None = None
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -66,3 +97,5 @@ class Report(msgspec.Struct, kw_only=True):
     notes: list[str]
     next: str | None = None
     exit_code: int | None = None
+    host: HostReport | None = None
+    sampled: bool = False

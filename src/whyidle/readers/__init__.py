@@ -5,30 +5,43 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from whyidle.model import storage
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.stacks import Stacks
-from whyidle.readers import kineto
+from whyidle.readers import kineto, smi
 
 LARGEST_UNPACKED_BYTES = 2 * 2**30
 
 # Whether some content looks like the format, and how to read it.
 READERS: list[tuple[Callable[[bytes], bool], Callable[[bytes, Stacks], Recording]]] = [
-    (lambda content: content.startswith(b"PK"), lambda content, _: storage.load(content)),
+    (lambda content: content.startswith(b"PK\x03"), lambda content, _: storage.load(content)),
     (kineto.looks_like, kineto.read),
 ]
 
 
 def read(paths: Sequence[Path]) -> Recording:
-    """One saved run, or the traces of one job's ranks."""
+    """One saved run, the traces of one job's ranks, or text from one machine."""
     notes: list[str] = []
     files = files_in(paths, notes)
     stacks = Stacks()
-    recordings = [_read_file(file, stacks) for file in files]
+    read_files = [_read_file(file, stacks) for file in files]
+    recordings = [each for each in read_files if not isinstance(each, str)]
+    if not recordings:  # Text from several tools tells of one machine.
+        with _blaming(files[0]):
+            return smi.read("\n".join(map(str, read_files)), stacks)
+    if len(recordings) < len(files):
+        text, file = next(
+            pair for pair in zip(read_files, files, strict=True) if isinstance(pair[0], str)
+        )
+        with _blaming(file):
+            smi.read(str(text), stacks)
+            raise InputError(
+                "is nvidia-smi's text, and cannot be joined to a trace. Give it alone."
+            )
     if len(recordings) == 1:
         recordings[0].notes += notes
         return recordings[0]
@@ -67,17 +80,22 @@ def _expand(path: Path, notes: list[str]) -> list[Path]:
     return files
 
 
-def _read_file(path: Path, stacks: Stacks) -> Recording:
-    try:
+def _read_file(path: Path, stacks: Stacks) -> Recording | str:
+    """Whatever is in no other format is taken for text."""
+    with _blaming(path):
         content = _read_bytes(path)
         if not content or content.isspace():
             raise InputError("is empty. If a profiler wrote it, the job may have ended too soon.")
         for looks_like, read_format in READERS:
             if looks_like(content):
                 return read_format(content, stacks)
-        raise InputError(
-            "is not a PyTorch profiler trace (.json or .json.gz) or a run saved with --save."
-        )
+        return smi.text_of(content)
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         name = "The input" if str(path) == "-" else str(path)
         raise InputError(f"{name} {error}") from error

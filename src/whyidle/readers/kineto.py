@@ -39,7 +39,11 @@ class _ExactTrace(msgspec.Struct):
 
 
 def looks_like(content: bytes) -> bool:
-    return content[:4096].removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b"[")
+    # A log's line or a shell's prompt may begin with a bracket too.
+    return (
+        re.match(rb"\s*(\{|\[\s*([{\]]|$))", content[:4096].removeprefix(codecs.BOM_UTF8))
+        is not None
+    )
 
 
 def read(content: bytes, stacks: Stacks) -> Recording:

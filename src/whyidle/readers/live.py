@@ -125,6 +125,7 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
         ],
         training_stacks=sorted(model_calls | {trainer.stack(s) for (s,) in records["backward"]}),
         feeding_stacks=feeding_stacks(stacks, model_calls, user_code_only=bool(loaders)),
+        epoch_starts_ns=[at_ns for (at_ns,) in records["epoch"]],
     )
 
 

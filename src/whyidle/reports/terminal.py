@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from whyidle.model.report import DeviceReport, Finding, LedgerReport, Place, Report
+from whyidle.model.report import DeviceReport, Finding, LedgerReport, Place, Report, SensorReport
 from whyidle.reports.text import line, number, printable, short_path
 
 MOST_CAUSES = 4
@@ -21,11 +21,12 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
     shown = min(devices, key=lambda device: _blame_order(device, blamed), default=None)
     if facts := _facts(report, shown):
         yield line(" · ".join(facts), "dim")
-    if shown and shown.ledger:
+    if shown and shown.ledger and (not report.sampled or len(shown.ledger.causes_ms) > 1):
         yield Text()
         yield from _ledger(shown.ledger, report.throughput.step_ms, bar)
     if len(devices) > 1:
         yield line(_other_devices(devices), "dim", 2)
+    yield from _sensors(report)
     for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
         yield Text()
         yield from _finding(position, finding, len(devices))
@@ -39,6 +40,40 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
     if footer:
         yield Text()
         yield from map(line, footer)
+
+
+def _sensors(report: Report) -> Iterator[Text]:
+    rows = [_sensor_line(each, each.sensors) for each in report.devices if each.sensors]
+    rows[MOST_DEVICES:] = [f"and {len(rows) - MOST_DEVICES} more"] * (len(rows) > MOST_DEVICES)
+    if report.host and (rows or report.sampled):
+        host = report.host
+        facts = [f"Host: {host.busy_cores:.1f} of {host.usable_cores:g} cores busy"]
+        facts += [f"busiest thread {each.cores:.0%}" for each in host.busiest_threads[:1]]
+        if host.disk_read_bytes_per_s:
+            facts.append(f"reads {number(host.disk_read_bytes_per_s / 1e6)} MB/s")
+        rows.append(" · ".join(facts))
+    if rows:
+        yield Text()
+        yield from (line(row, indent=2) for row in rows)
+
+
+def _sensor_line(device: DeviceReport, sensors: SensorReport) -> str:
+    def of(value: float | None, limit: int | None, unit: str) -> str | None:
+        return None if value is None else f"{value:,.0f}{f' of {limit:,}' if limit else ''} {unit}"
+
+    def percent(value: float | None, what: str) -> str | None:
+        return None if value is None else f"{value:.0%} {what}"
+
+    facts = (
+        device.name,
+        percent(device.utilization, "busy") or "utilisation absent",
+        percent(sensors.sm_activity, "of SMs"),
+        percent(sensors.tensor_activity, "Tensor Cores"),
+        of(sensors.memory_used_mib, sensors.memory_total_mib, "MiB"),
+        of(sensors.power_w, sensors.power_limit_w, "W"),
+        "not the job's" if sensors.used_by_job is False else None,
+    )
+    return f"GPU {sensors.index}: {' · '.join(filter(None, facts))}"
 
 
 def _blame_order(device: DeviceReport, blamed: Finding | None) -> tuple[bool, float]:
@@ -61,8 +96,8 @@ def _facts(report: Report, device: DeviceReport | None) -> list[str]:
         )
         if value
     ]
-    if device:
-        rank = f", rank {device.rank}" if len(report.devices) > 1 else ""
+    if device and not report.sampled:
+        rank = f", rank {device.rank}" if sum(bool(d.ledger) for d in report.devices) > 1 else ""
         facts.append((device.name or device.id) + rank)
     if rates.steps:
         facts.append(f"{rates.steps:,} step{'s' * (rates.steps != 1)}")

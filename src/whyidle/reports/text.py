@@ -20,6 +20,11 @@ def line(text: str, style: str = "", indent: int = 0) -> Text:
     return Text(" " * indent + printable(text), style)
 
 
+def verbatim(text: str, style: str = "") -> Text:
+    """Neither wrapped nor cut, so that it can be copied."""
+    return Text(printable(text), style, overflow="ignore")
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
 
@@ -42,7 +47,9 @@ def write(parts: Iterable[Text], console: Console) -> None:
     # A file or a pipe has no width, and wrapped lines there only hinder a search.
     width = min(console.width, WIDEST) if console.is_terminal else UNWRAPPED
     for part in parts:
-        if part.no_wrap:
+        if part.overflow == "ignore":
+            lines = [part]
+        elif part.no_wrap:
             part.truncate(width, overflow="ellipsis")
             lines = [part]
         else:

@@ -7,7 +7,7 @@ from rich.text import Text
 from whyidle.model.report import Throughput
 from whyidle.model.tuning import BatchCurve, Comparison, Edit, Trial, Tuning
 from whyidle.reports.terminal import place_line
-from whyidle.reports.text import columns, line, number, short_path
+from whyidle.reports.text import columns, line, number, short_path, verbatim
 
 MOST_REWRITES = 2
 SMALLEST_CHANGE = 0.02
@@ -77,7 +77,7 @@ def tuning_parts(tuning: Tuning) -> Iterator[Text]:
     yield line(f"Protection: {tuning.protection}", "dim")
     yield from (line(f"Note: {note}") for note in tuning.notes)
     if tuning.next:
-        yield line(f"Next: {tuning.next}")
+        yield verbatim(f"Next: {tuning.next}")
 
 
 def _curve(curve: BatchCurve) -> Iterator[Text]:

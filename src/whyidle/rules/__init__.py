@@ -14,18 +14,24 @@ from whyidle.rules import (
     logging_stall,
     memory_pressure,
     no_tensor_cores,
+    not_on_gpu,
     padding,
     pageable_copy,
     per_sample_loop,
     python_overhead,
     recompilation,
+    shared_gpu,
     slow_input,
     slow_storage,
+    throttled,
+    unused_gpu,
     worker_restart,
 )
 
 # A rule sees only the time that those before it left, so the more specific ones come first.
 RULES = [
+    not_on_gpu.RULE,
+    unused_gpu.RULE,
     worker_restart.RULE,
     slow_storage.RULE,
     slow_input.RULE,
@@ -47,4 +53,6 @@ RULES = [
     no_tensor_cores.RULE,
     exposed_communication.RULE,
     data_parallel.RULE,
+    throttled.RULE,
+    shared_gpu.RULE,
 ]

@@ -1,7 +1,6 @@
 import math
 
 from whyidle.model.cause import Cause
-from whyidle.rules.host_load import host_load
 from whyidle.rules.input_work import slowest_loader
 from whyidle.rules.rule import Case, Claim, Rule
 
@@ -10,7 +9,7 @@ THREADS_PER_CORE = 2.5
 
 
 def check(case: Case) -> Claim | None:
-    load, loader = host_load(case), slowest_loader(case)
+    load, loader = case.load, slowest_loader(case)
     if load is None:
         return None
     ranks, workers = len(case.peers), loader.workers if loader else 0
@@ -55,7 +54,7 @@ RULE = Rule(
     "queueing for CPU cores",
     problem="The job runs many more threads than it has cores, and they queue for them.",
     evidence="Over 2.5 threads for each core that affinity and the container's quota allow, and "
-    "the job's own threads measured waiting for one. The loss is an estimate. It needs a live run.",
+    "the job's own threads measured waiting for one. The loss is an estimate. It needs a live job.",
     remedy="Cap the threads or the workers, or ask for more cores.",
     check=check,
     outranks=("launch-bound", "python-overhead", "slow-input"),

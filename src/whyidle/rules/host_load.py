@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.rules.rule import Case
+from whyidle.account.result import Account
+from whyidle.model.columns import Ints
+from whyidle.model.recording import Job
 
 
 @dataclass
@@ -13,7 +15,11 @@ class HostLoad:
     busy_cores: float
     waiting_threads: float  # On average: ready to run, with no core to run on.
     active_threads: int
-    disk_wait_share: float
+    disk_wait_share: float  # Of the samples in which a process was blocked on a disk.
+    io_wait_share: float | None  # The kernel's own count, which is often switched off.
+    read_bytes_per_s: float | None
+    major_faults_per_s: float
+    swap_bytes: int | None
     samples: int
 
     @property
@@ -21,22 +27,30 @@ class HostLoad:
         return self.busy_cores + self.waiting_threads > 0.85 * self.usable_cores
 
 
-def host_load(case: Case) -> HostLoad | None:
-    job, run, steady = case.recording.job, case.run, case.account.steady
-    if job is None or run is None or steady is None:
+def load_of(job: Job | None, account: Account) -> HostLoad | None:
+    if job is None:
         return None
-    steps = run.steps.take(steady)
-    host = job.host.take(
-        (job.host.at_ns >= steps.start_ns[0]) & (job.host.at_ns <= steps.end_ns[-1])
-    )
+    host, run = job.host, account.process.run
+    if run is not None:
+        if account.steady is None:
+            return None
+        steps = run.steps.take(account.steady)
+        host = host.take((host.at_ns >= steps.start_ns[0]) & (host.at_ns <= steps.end_ns[-1]))
     if len(host) < 2:
         return None
-    elapsed_ns = int(host.at_ns[-1] - host.at_ns[0])
+
+    def per_ns(totals: Ints) -> float:
+        return int(totals[-1] - totals[0]) / int(host.at_ns[-1] - host.at_ns[0])
+
     return HostLoad(
-        job.usable_cores,
-        int(host.cpu_ns[-1] - host.cpu_ns[0]) / elapsed_ns,
-        int(host.runnable_ns[-1] - host.runnable_ns[0]) / elapsed_ns,
-        int(np.median(host.active_threads[1:])),
-        float((host.in_disk_wait > 0).mean()),
-        len(host),
+        usable_cores=job.usable_cores,
+        busy_cores=per_ns(host.cpu_ns),
+        waiting_threads=per_ns(host.runnable_ns),
+        active_threads=int(np.median(host.active_threads[1:])),
+        disk_wait_share=float((host.in_disk_wait > 0).mean()),
+        io_wait_share=per_ns(host.io_wait_ns) if host.io_wait_ns[-1] else None,
+        read_bytes_per_s=1e9 * per_ns(host.read_bytes) if host.read_bytes[0] >= 0 else None,
+        major_faults_per_s=1e9 * per_ns(host.major_faults),
+        swap_bytes=int(host.swap_bytes.max()) if host.swap_bytes.max() >= 0 else None,
+        samples=len(host),
     )

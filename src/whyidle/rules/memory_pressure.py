@@ -1,8 +1,11 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.rule import Case, Claim, Rule, Scene, numbered
 
 # cuDNN's autotuning runs out of memory on purpose, a few times, during warm-up.
 FEWEST_RETRIES = 3
+AT_THE_LIMIT = 0.98  # TensorFlow reserves up to 97% however little it needs.
+LEAST_FAULTS_PER_S = 100
+LEAST_SWAP_BYTES = 64 * 2**20
 
 
 def _retries(case: Case) -> int:
@@ -35,12 +38,44 @@ def check(case: Case) -> Claim | None:
     )
 
 
+def check_machine(scene: Scene) -> Claim | None:
+    load = scene.load
+    if (
+        load
+        and (load.swap_bytes or 0) > LEAST_SWAP_BYTES
+        and load.major_faults_per_s > LEAST_FAULTS_PER_S
+    ):
+        return Claim(
+            f"{(load.swap_bytes or 0) // 2**20:,} MiB of the job is in swap, and it keeps "
+            "fetching that back.",
+            ["Use fewer loader workers or less prefetching, or ask for more RAM."],
+            [],
+            {"swap_bytes": load.swap_bytes, "major_faults_per_s": round(load.major_faults_per_s)},
+            devices=["cpu"],
+        )
+    full = [v for v in scene.views if v.used_by_job and (v.memory_share or 0) >= AT_THE_LIMIT]
+    # Where the allocator's retries could be counted, they have the last word.
+    runs = [each.process.run for each in scene.accounts if each.process.run]
+    if not full or any(run.settings.allocator_retries is not None for run in runs):
+        return None
+    return Claim(
+        f"Memory on {numbered(full)} is at its limit. The allocator may be freeing blocks to go on "
+        "or, on Windows and WSL, spilling into RAM at 100% utilisation.",
+        ["Try a smaller batch. If samples per second rise, this was the limit."],
+        [],
+        {"memory_share": round(full[0].memory_share or 0, 3)},
+        devices=[view.id for view in full],
+    )
+
+
 RULE = Rule(
     "memory-pressure",
-    "making room in GPU memory",
+    "making room in memory",
     problem="GPU memory is at its limit, so the allocator keeps emptying its cache to go on.",
     evidence="Three or more allocator retries after warm-up, or out-of-memory events in a trace. "
-    "Memory that is merely full proves nothing.",
+    "Where retries cannot be counted: the job's GPU is 98% full. Or the job keeps reading itself "
+    "back from swap.",
     remedy="Expandable segments, or smaller batches with gradient accumulation.",
     check=check,
+    check_machine=check_machine,
 )

@@ -6,6 +6,7 @@ import numpy as np
 from whyidle.account.result import Operators
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT
+from whyidle.model.recording import Spied
 from whyidle.rules.rule import Case, Claim, Rule
 
 SMALLEST_BATCH = 4
@@ -14,6 +15,7 @@ MANY_REPEATS = 100
 MANY_REPEATS_IN_A_TRACE = 1000
 TINY_OPERATOR_NS = 200_000
 RECOVERABLE = 0.8
+LEAST_SAMPLED_SHARE = 0.2
 # These take the whole batch as their input in any loop, and so say nothing about it.
 _INDEXING = ("aten::select", "aten::slice", "aten::unbind", "aten::index", "aten::narrow")
 _ON_PARAMETERS = re.compile(r"\.step\(|clip_grad|zero_grad|\.grad\b|parameters\(\)")
@@ -21,6 +23,8 @@ _TAKES_WEIGHTS_FIRST = ("aten::embedding", "aten::t")
 
 
 def check(case: Case) -> Claim | None:
+    if spied := case.account.process.spied:
+        return _from_stacks(case, spied)
     operators, timeline = case.account.operators, case.timeline
     if operators is None or timeline is None or not len(operators.events):
         return None
@@ -68,6 +72,23 @@ def check(case: Case) -> Claim | None:
         takes,
         estimate=host_share + wasted if wasted > host_share / 2 else None,
         would_not_help=["a larger batch (the cost is per sample)"],
+    )
+
+
+def _from_stacks(case: Case, spied: Spied) -> Claim | None:
+    """Stacks count no operators, so the loop's own source must show what it is."""
+    lines = case.lines(Cause.UNEXPLAINED)
+    looping = {stack: count for stack, count in lines.items() if stack in spied.loops}
+    share = sum(looping.values()) / max(len(spied.samples), 1)
+    # With no update in sight, a loop that holds all the time may be the training loop itself.
+    if share < LEAST_SAMPLED_SHARE or (share > 0.97 and not spied.training_stacks):
+        return None
+    return Claim(
+        f"{share:.0%} of the stacks lie in a loop that, by its source, handles one item at a time.",
+        ["If those are samples, tokens or labels, rewrite it to work on the whole batch at once."],
+        case.where(looping),
+        {"share_of_stacks": round(share, 2)},
+        estimate=RECOVERABLE * share,
     )
 
 
@@ -171,7 +192,8 @@ RULE = Rule(
     problem="One line issues operators or copies for each sample, token or label.",
     evidence="The line's operator count matches the samples or tokens, or is very large, and its "
     "inputs lack the batch dimension. A loop over time steps keeps that dimension, and is "
-    "`launch-bound`.",
+    "`launch-bound`. Under `attach`: a fifth of the stacks lie in a loop over data whose "
+    "rounds do not depend on each other.",
     remedy="Rewrite the line to work on the whole batch. A larger batch does not help.",
     check=check,
 )

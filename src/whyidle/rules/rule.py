@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from whyidle.account.machine import GpuView
 from whyidle.account.result import Account, LineWeights
 from whyidle.model.cause import Cause
 from whyidle.model.recording import Recording, Run, Settings
 from whyidle.model.report import Evidence, Place
 from whyidle.model.timeline import Timeline
 from whyidle.rules import places
+from whyidle.rules.host_load import HostLoad, load_of
 
 LEAST_SHARE = 0.05
 # A CPU has nothing to overlap its host work with, so healthy jobs there spend more on it.
@@ -29,6 +31,7 @@ class Claim:
     estimate: float | None = None
     fixes: list[str] = field(default_factory=list)
     would_not_help: list[str] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)  # For a claim about the machine.
 
 
 @dataclass
@@ -58,6 +61,10 @@ class Case:
         return places.setting(self.recording.stacks, stack)
 
     @property
+    def load(self) -> HostLoad | None:
+        return load_of(self.recording.job, self.account)
+
+    @property
     def run(self) -> Run | None:
         return self.account.process.run
 
@@ -70,13 +77,46 @@ class Case:
         return self.run.settings if self.run else Settings()
 
 
+@dataclass
+class Scene:
+    """The whole machine, for the rules that its sensors decide."""
+
+    recording: Recording
+    accounts: list[Account]
+    views: list[GpuView]
+    notes: list[str]
+
+    @property
+    def job_views(self) -> list[GpuView]:
+        """The GPUs that are, or may be, the job's."""
+        return [view for view in self.views if view.used_by_job is not False]
+
+    @property
+    def load(self) -> HostLoad | None:
+        return load_of(self.recording.job, self.accounts[0]) if self.accounts else None
+
+    def where(self, lines: LineWeights) -> list[Place]:
+        return places.heaviest(self.recording.stacks, lines)
+
+
+def numbered(views: list[GpuView]) -> str:
+    """Such as 'GPUs 1–7', by nvidia-smi's numbers."""
+    numbers = [view.gpu.index for view in views]
+    if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
+        return f"GPUs {numbers[0]}–{numbers[-1]}"
+    return f"GPU{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
-    headline: str  # Completes "mostly ...".
+    headline: str  # Completes "mostly ..."; or, with no `check`, stands alone.
     problem: str
     evidence: str
     remedy: str
-    check: Callable[[Case], Claim | None]
+    check: Callable[[Case], Claim | None] | None = None
+    # Asked only where `check` has found nothing.
+    check_machine: Callable[[Scene], Claim | None] | None = None
+    comes_first: bool = False  # Whatever the other findings lose.
     # Rules whose findings are symptoms of this one, and so rank below it.
     outranks: tuple[str, ...] = ()

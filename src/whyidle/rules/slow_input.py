@@ -1,9 +1,9 @@
 import math
+from collections import Counter
 
 from whyidle.model.cause import Cause
-from whyidle.model.recording import Loader
+from whyidle.model.recording import Loader, Spied
 from whyidle.model.timeline import HostKind
-from whyidle.rules.host_load import host_load
 from whyidle.rules.input_work import building_lines, building_samples, slowest_loader, waiting_share
 from whyidle.rules.places import at
 from whyidle.rules.rule import Case, Claim, Rule
@@ -25,7 +25,9 @@ def check(case: Case) -> Claim | None:
         return _handling_claim(case, loader, share)
     where = case.where(building_lines(case)) or case.where(case.lines(Cause.INPUT))
     claim = Claim("Each step waits for its batch.", [CHEAPER], where, {}, {Cause.INPUT: share})
-    if case.run is None:
+    if spied := case.account.process.spied:
+        _advise_from_stacks(case, claim, spied)
+    elif case.run is None:
         _advise_from_trace(case, claim)
     elif loader:
         _advise_on_loader(case, claim, loader)
@@ -73,6 +75,28 @@ def _handling_claim(case: Case, loader: Loader, share: float) -> Claim | None:
     return Claim(message, [advice], where, {"workers": loader.workers}, {Cause.INPUT: share})
 
 
+def _advise_from_stacks(case: Case, claim: Claim, spied: Spied) -> None:
+    stacks, load = case.recording.stacks, case.load
+    in_workers = case.where(dict(Counter(spied.worker_samples.tolist())))
+    claim.where = in_workers or claim.where
+    claim.evidence = {
+        "workers": spied.workers,
+        "busy_cores": round(load.busy_cores, 2) if load else None,
+    }
+    files = {frame.file for stack in case.lines(Cause.INPUT) for frame in stacks.walk(stack)}
+    if not any(file.endswith("dataloader.py") for file in files):
+        return
+    claim.message = (
+        "The loader's workers do not keep up."
+        if spied.workers
+        else "Batches are built in the training process."
+    )
+    if load and load.cores_are_used_up:
+        claim.would_not_help.append("more loader workers (the job's cores are used up)")
+    else:
+        claim.advice.insert(0, "Give the DataLoader more workers, if the job lets you set them.")
+
+
 def _advise_from_trace(case: Case, claim: Claim) -> None:
     assert case.timeline is not None
     fetches = case.timeline.host.take(case.timeline.host.kind == HostKind.INPUT)
@@ -100,7 +124,7 @@ def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
             claim.where.append(place)
             named.add((place.file, place.line))
 
-    load, waiting = host_load(case), waiting_share(building_samples(case))
+    load, waiting = case.load, waiting_share(building_samples(case))
     cores = case.recording.job.usable_cores / len(case.peers)
     claim.evidence = {
         "workers": loader.workers,

@@ -4,16 +4,19 @@ import numpy as np
 
 from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
+from whyidle.model.report import Evidence
 from whyidle.model.stacks import Stacks
-from whyidle.rules.host_load import host_load
+from whyidle.rules.host_load import HostLoad
 from whyidle.rules.input_work import building_samples, waiting_share
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.rule import Case, Claim, Rule, Scene
 
 _READS = re.compile(
     r"\b(open|p?read\w*|imread|fromfile|load|loadtxt|recv\w*|urlopen|get_object|download\w*)\("
 )
 _READING_FILES = re.compile(r"/(socket|ssl|http/client|tarfile|zipfile)\.py$")
 FEWEST_HOST_SAMPLES = 5
+LEAST_MACHINE_IO_WAIT_PERCENT = 20
+ADVICE = "Copy the data to a local disk, or pack it into fewer, larger files."
 
 
 def _is_reading(stacks: Stacks, stack: int) -> bool:
@@ -27,10 +30,12 @@ def _is_reading(stacks: Stacks, stack: int) -> bool:
 
 
 def check(case: Case) -> Claim | None:
-    samples, load = building_samples(case), host_load(case)
+    if case.account.process.spied:
+        return _from_stacks(case)
+    samples, load = building_samples(case), case.load
     if samples is None or not samples.weight_ns.sum() or (load and load.cores_are_used_up):
         return None
-    on_disk = load and load.samples >= FEWEST_HOST_SAMPLES and load.disk_wait_share > 0.5
+    on_disk = _is_blocked(load)
     stacks = case.recording.stacks
     reading = [stack for stack in np.unique(samples.stack).tolist() if _is_reading(stacks, stack)]
     reads = samples if on_disk else samples.take(np.isin(samples.stack, reading))
@@ -42,14 +47,49 @@ def check(case: Case) -> Claim | None:
         return None
     return Claim(
         f"Building a batch waits for reads: the CPU is idle for {waiting:.0%} of them.",
-        ["Copy the data to a local disk, or pack it into fewer, larger files."],
+        [ADVICE],
         case.where(dict(sum_by(reads.stack, reads.weight_ns))),
         {
             "off_cpu_share": round(waiting, 2),
-            "disk_wait_share": load.disk_wait_share if load else None,
+            **_disk_evidence(load),
         },
         {Cause.INPUT: share},
     )
+
+
+def _disk_evidence(load: HostLoad | None) -> Evidence:
+    names = ("disk_wait_share", "io_wait_share", "read_bytes_per_s")
+    return {name: getattr(load, name, None) for name in names}
+
+
+def _is_blocked(load: HostLoad | None) -> bool:
+    return load is not None and load.samples >= FEWEST_HOST_SAMPLES and load.disk_wait_share > 0.5
+
+
+def _from_stacks(case: Case) -> Claim | None:
+    share, load = case.share(Cause.INPUT), case.load
+    if not (_is_blocked(load) and case.loses_real_time(share)):
+        return None
+    where = case.where(case.lines(Cause.INPUT))
+    message = "The job waits for its batches while its processes are blocked on a disk."
+    return Claim(message, [ADVICE], where, _disk_evidence(load), {Cause.INPUT: share})
+
+
+def check_machine(scene: Scene) -> Claim | None:
+    """Where there are no stacks to show what the job waits for."""
+    machine, devices = scene.recording.sensors, [view.id for view in scene.job_views]
+    busy = [view.utilization for view in scene.job_views if view.utilization is not None]
+    if machine is None or min(busy, default=0) > 0.7:
+        return None
+    if _is_blocked(scene.load) and not any(each.lines for each in scene.accounts):
+        message = "The job's processes are blocked on a disk most of the time."
+        return Claim(message, [ADVICE], [], _disk_evidence(scene.load), devices=devices)
+    splits = machine.top[-1:] + machine.iostat[1:][-1:]
+    percent = max((each.io_wait_percent for each in splits), default=0)
+    if busy and percent >= LEAST_MACHINE_IO_WAIT_PERCENT:
+        message = f"I/O wait is {percent:.0f}% on this machine, from this job or another."
+        return Claim(message, [ADVICE], [], {"io_wait_share": percent / 100}, devices=devices)
+    return None
 
 
 RULE = Rule(
@@ -57,7 +97,8 @@ RULE = Rule(
     "waiting for storage",
     problem="Batches are late because reads from a disk or a network are slow.",
     evidence="An input wait with cores to spare, most of it spent off the CPU on lines that read, "
-    "or with the job's processes blocked on a disk. It needs a live run.",
+    "or with the job's processes blocked on a disk. In text: 20% I/O wait beside an idle GPU.",
     remedy="A local copy of the data, or fewer and larger files.",
     check=check,
+    check_machine=check_machine,
 )

@@ -4,12 +4,16 @@ import shlex
 
 import msgspec
 
+from whyidle.account.machine import gpu_views
 from whyidle.account.result import Account
 from whyidle.model.cause import WORKING, Cause
-from whyidle.model.ledger import Ledger
 from whyidle.model.recording import Recording
-from whyidle.model.report import DeviceReport, LedgerReport, Report, Throughput
+from whyidle.model.report import Report, Throughput
+from whyidle.rules import unjudged
+from whyidle.rules.devices import device_reports, host_report
 from whyidle.rules.findings import Found, find
+from whyidle.rules.rule import Scene
+from whyidle.rules.sensor_notes import sensor_notes
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
 MOST_UNEXPLAINED = 0.25
@@ -19,7 +23,10 @@ MOST_WAITING = 0.2
 
 def judge(recording: Recording, accounts: list[Account]) -> Report:
     notes = [*recording.notes, *(note for each in accounts for note in each.doubts + each.notes)]
-    found = find(recording, accounts, notes)
+    scene = Scene(recording, accounts, gpu_views(recording, accounts), notes)
+    found = find(scene)
+    notes += sensor_notes(scene)
+    sampled = any(each.process.spied for each in accounts)
     judged = [each for each in accounts if each.ledger and not each.obstacle]
     if judged:
         notes += [
@@ -29,6 +36,9 @@ def judge(recording: Recording, accounts: list[Account]) -> Report:
             notes.append("These are the host's times. The GPU may have worked through some of it.")
     if found:
         verdict, summary = found[0].rule.name, _summary(found[0])
+    elif sampled or recording.machine:
+        verdict, summary = "unknown", unjudged.summary(scene)
+        notes += unjudged.heaviest_lines(scene)
     elif judged:
         verdict, summary = _without_findings(recording, judged)
     else:
@@ -36,14 +46,16 @@ def judge(recording: Recording, accounts: list[Account]) -> Report:
         verdict, summary = "unknown", next(filter(None, obstacles), "Nothing was recorded.")
     return Report(
         verdict=verdict,
-        summary=summary,
-        throughput=_throughput(accounts),
-        devices=[_device(each) for each in accounts if each.device],
+        summary=f"Sampled: {summary}" if sampled else summary,
+        throughput=_throughput(accounts, recording.job is not None),
+        devices=device_reports(scene),
         findings=[each.finding for each in found],
         would_not_help=_would_not_help(found),
         notes=list(dict.fromkeys(notes)),
         next=_next(recording, found, judged),
         exit_code=recording.job.exit_code if recording.job else None,
+        host=host_report(scene),
+        sampled=sampled,
     )
 
 
@@ -59,6 +71,8 @@ def _state(account: Account) -> str:
 
 def _summary(first: Found) -> str:
     account, share, headline = first.account, first.finding.share, first.rule.headline
+    if account is None:
+        return f"Time may be lost {headline}." if first.rule.check else f"{headline}."
     assert account.ledger is not None
     loses = f"time is lost {headline}"
     if share and not first.finding.estimated:
@@ -117,6 +131,12 @@ def _would_not_help(found: list[Found]) -> list[str]:
 
 
 def _next(recording: Recording, found: list[Found], judged: list[Account]) -> str | None:
+    if recording.machine:
+        return "whyidle attach PID for a running job, or whyidle run -- python train.py"
+    if found and found[0].rule.comes_first:
+        return "whyidle check" if found[0].rule.name == "not-on-gpu" else None
+    if recording.job and any(each.process.spied for each in judged):
+        return f"whyidle run -- {shlex.join(recording.job.command)}"
     if recording.job and any(each.finding.fixes for each in found):
         return f"whyidle tune -- {shlex.join(recording.job.command)}"
     if found:
@@ -126,11 +146,11 @@ def _next(recording: Recording, found: list[Found], judged: list[Account]) -> st
     return None
 
 
-def _throughput(accounts: list[Account]) -> Throughput:
+def _throughput(accounts: list[Account], was_watched: bool) -> Throughput:
     """Ranks step together, and their samples add up."""
     ranks = list({each.process.rank: each.throughput for each in accounts}.values())
     if not ranks:
-        return Throughput(steps=0)
+        return Throughput(steps=0 if was_watched else None)
 
     def total(rates: list[float | None]) -> float | None:
         return None if None in rates else sum(filter(None, rates))
@@ -140,23 +160,3 @@ def _throughput(accounts: list[Account]) -> Throughput:
         samples_per_s=total([each.samples_per_s for each in ranks]),
         tokens_per_s=total([each.tokens_per_s for each in ranks]),
     )
-
-
-def _device(account: Account) -> DeviceReport:
-    def in_ms(ns: int | None) -> float | None:
-        return None if ns is None else ns / 1e6
-
-    return DeviceReport(
-        id=account.device,
-        rank=account.process.rank,
-        name=account.name,
-        utilization=None,
-        activity_ms=in_ms(account.activity_ns),
-        activity_span_ms=in_ms(account.activity_span_ns),
-        ledger=_ledger(account.ledger) if account.ledger else None,
-    )
-
-
-def _ledger(ledger: Ledger) -> LedgerReport:
-    causes_ms = {cause.label: ns / 1e6 for cause, ns in sorted(ledger.causes_ns.items())}
-    return LedgerReport(ledger.span_ns / 1e6, causes_ms, ledger.per)

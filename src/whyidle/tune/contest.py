@@ -51,6 +51,8 @@ class Entry:
     same_batches: bool = True
     one_off_s: float = 0
     ratios: list[float] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    plain_rates: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -138,11 +140,17 @@ class Contest:
                         undecided.remove(entry)
         except (OutOfTimeError, KeyboardInterrupt):
             for entry in undecided:
-                outcome = proof.decide(entry.ratios, len(self.trials), last_chance=True)
+                outcome = self._decide(entry, last_chance=True)
                 self._conclude(entry, outcome or "no-difference", on_win)
                 if outcome == "no-difference":
                     entry.trial.reason = "the tuning ended before this was settled"
             raise
+
+    def _decide(self, entry: Entry, last_chance: bool = False) -> Outcome | None:
+        earlier = (self.examined.plain, self.examined.diagnosis)
+        plain_rates = [*entry.plain_rates, *(run.rate_per_s(self.unit) or 0 for run in earlier)]
+        clear = proof.beats_the_best(entry.rates, plain_rates)
+        return proof.decide(entry.ratios, len(self.trials), last_chance, clear)
 
     def _run_arm(self, entry: Entry | None) -> Measurement | Failure:
         if entry is None:
@@ -167,7 +175,9 @@ class Contest:
         else:
             entry.ratios.append(self._ratio(result, plain))
             trial.rate_per_s = result.rate_per_s(self.unit)
-            outcome = proof.decide(entry.ratios, len(self.trials))
+            entry.rates.append(trial.rate_per_s or 0)
+            entry.plain_rates.append(plain.rate_per_s(self.unit) or 0)
+            outcome = self._decide(entry)
             if outcome is not None:
                 self._conclude(entry, outcome, on_win)
             return outcome is not None

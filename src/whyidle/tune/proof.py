@@ -11,6 +11,7 @@ from whyidle.model.tuning import Outcome
 FALSE_WIN_CHANCE = 0.025
 # A win may be declared after these numbers of rounds, and each look takes its share of the chance.
 LOOKS = (3, 4, 6, 9, 12)
+ROUNDS_BEYOND_LUCK = 9
 LEAST_GAIN = 1.03
 # A few runs can agree closely by luck.
 LEAST_DEVIATION = 0.01
@@ -41,13 +42,23 @@ def gain_of(ratios: Sequence[float], things_tried: int) -> Gain:
     return Gain(math.exp(mean), math.exp(mean - min(half, 10)), math.exp(mean + min(half, 10)))
 
 
-def decide(ratios: Sequence[float], things_tried: int, last_chance: bool = False) -> Outcome | None:
-    """None if another round is worth its time."""
+def beats_the_best(rates: Sequence[float], plain_rates: Sequence[float]) -> bool:
+    """A neighbour that comes and goes can slow one arm alike in several rounds, which Student's
+    interval takes for precision. It only ever slows, so the plain job's best run is its true pace.
+    """
+    return bool(rates) and statistics.median(rates) > LEAST_GAIN * max(plain_rates)
+
+
+def decide(
+    ratios: Sequence[float], things_tried: int, last_chance: bool = False, is_clear: bool = True
+) -> Outcome | None:
+    """None if another round is worth its time. `is_clear` is what `beats_the_best` says."""
     rounds = len(ratios)
     if rounds < 2:
         return "no-difference" if last_chance else None
     gain = gain_of(ratios, things_tried)
-    if rounds in LOOKS and gain.low > 1 and gain.speedup >= LEAST_GAIN:
+    is_clear = is_clear or rounds >= ROUNDS_BEYOND_LUCK
+    if rounds in LOOKS and is_clear and gain.low > 1 and gain.speedup >= LEAST_GAIN:
         narrow = rounds > LOOKS[0] or gain.high / gain.speedup <= WIDEST_FIRST_INTERVAL
         return "faster" if narrow or last_chance else None
     # Giving up early can only lose a win, never make a false one.

@@ -7,12 +7,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from whyidle.collect.host import HostSampler, usable_cores
-from whyidle.collect.launcher import cannot_run, prepare_probe, without_secrets
+from whyidle.collect.launcher import cannot_run, prepare_probe
 from whyidle.collect.progress import Progress
+from whyidle.collect.sensors import Sensors
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Plan, Stretch
-from whyidle.model.recording import Job
 from whyidle.model.setup import Setup
 from whyidle.readers import live
 from whyidle.tune.measurement import Measurement, measure
@@ -20,7 +19,6 @@ from whyidle.tune.supervisor import NOT_STARTED
 from whyidle.tune.workspace import Workspace
 
 POLL_S = 0.05
-HOST_SAMPLE_S = 0.2
 # A trial has hung when it is silent this many times longer than the plain job ever was.
 PATIENCE = 5
 LEAST_PATIENCE_S = 20.0
@@ -66,10 +64,11 @@ class Runner:
         plan = Plan(setup.fixes, setup.loader, stretch, workspace.protection)
         variables = prepare_probe(workspace.journals, None, not stretch.diagnose, plan)
         supervisor = workspace.start(command, variables)
-        started_ns, sampler = time.monotonic_ns(), HostSampler(supervisor.pid)
+        started_ns = time.monotonic_ns()
         patience_s = max(self._patience_s, COMPILE_PATIENCE_S * ("compile" in setup.fixes))
         try:
-            silence_s = self._follow(supervisor, sampler if stretch.diagnose else None, patience_s)
+            with Sensors(supervisor.pid, command) as sensors:
+                silence_s = self._follow(supervisor, sensors, patience_s)
         finally:
             answer = supervisor.communicate()[0].decode(errors="replace").strip()
         if answer.startswith(NOT_STARTED):
@@ -80,8 +79,7 @@ class Runner:
             return self._failure(f"it hung: no step for {silence_s:.0f} s")
         for journal in workspace.journals.glob("*.jsonl"):
             journal.write_bytes(workspace.without_shadow(journal.read_bytes()))
-        job = Job(without_secrets(command), started_ns, usable_cores(), sampler.samples())
-        recording = live.read(workspace.journals, job)
+        recording = live.read(workspace.journals, sensors.job())
         measurement = measure(workspace.journals, recording, stretch)
         if supervisor.returncode and (measurement is None or measurement.ended_itself):
             return self._crash(supervisor.returncode)
@@ -94,11 +92,11 @@ class Runner:
         return measurement
 
     def _follow(
-        self, supervisor: "subprocess.Popen[bytes]", sampler: HostSampler | None, patience_s: float
+        self, supervisor: "subprocess.Popen[bytes]", sensors: Sensors, patience_s: float
     ) -> float:
         """Until the trial is over. Gives the longest time that passed without a step."""
         progress = Progress(self._workspace.journals)
-        heard_s = sampled_s = time.monotonic()
+        heard_s = time.monotonic()
         steps, longest_s = 0, 0.0
         while supervisor.poll() is None and not progress.any_stopped and longest_s < patience_s:
             if self.left_s <= 0:
@@ -109,9 +107,7 @@ class Runner:
             longest_s = max(longest_s, now_s - heard_s)
             if progress.steps > steps:
                 steps, heard_s = progress.steps, now_s
-            if sampler is not None and now_s - sampled_s >= HOST_SAMPLE_S:
-                sampled_s = now_s
-                sampler.sample()
+            sensors.host.sample()
         return longest_s
 
     def _failure(self, reason: str) -> Failure:

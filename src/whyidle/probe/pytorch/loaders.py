@@ -122,6 +122,8 @@ class Loaders:
         if not watch.is_training_thread():
             return known, None
         self._cruise.land()
+        if watch.steps and (known.trains or known.built_at == self._training_built_at()):
+            watch.journal.write("epoch", now_ns())
         if known.workers and getattr(loader, "_iterator", None) is None:
             self._before_fork()  # A forked worker would inherit the running profiler.
             watch.sampler.stop()
@@ -175,6 +177,9 @@ class Loaders:
         if watch.phase in (TRACED, PROFILED):
             watch.journal.write("span", "input", entered[0], end_ns, own_ns, known.used_at)
         return fetches
+
+    def _training_built_at(self) -> Optional[int]:
+        return self.training.built_at if self.training else None
 
     def training_options(self) -> Any:
         return self.training.options if self.training else None

@@ -1,7 +1,7 @@
 """Reads the settings that rules ask about, live, since any library may change them."""
 
 import os
-from typing import Any, Dict
+from typing import Any, Dict, Optional
 
 import torch
 
@@ -65,6 +65,9 @@ class Settings:
         self._interval_ns = min(2 * self._interval_ns, LONGEST_INTERVAL_NS)
         facts: Dict[str, Any] = {
             "framework": "torch " + str(torch.__version__),
+            "gpu_build": bool(torch.version.cuda or getattr(torch.version, "hip", None)),
+            "cuda_build": torch.version.cuda,
+            "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "threads": torch.get_num_threads(),
             "threads_at": self.set_at.get("threads", NO_STACK),
             "anomaly_detection": self._anomaly_detection,
@@ -86,6 +89,7 @@ class Settings:
         return {
             "device": "cuda:%d" % index,
             "device_name": properties.name,
+            "device_uuid": _uuid(properties),
             "launch_blocking": os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
             "allocator_retries": torch.cuda.memory_stats(index).get("num_alloc_retries"),
             "reserved_bytes": torch.cuda.max_memory_reserved(index),
@@ -96,3 +100,9 @@ class Settings:
 def _gpu_index(weight: Any) -> int:
     on_gpu = weight is not None and weight.is_cuda
     return int(weight.device.index if on_gpu else torch.cuda.current_device())
+
+
+def _uuid(properties: Any) -> Optional[str]:
+    """Before torch 2.5 there is none, and the launcher goes by process ids."""
+    uuid = getattr(properties, "uuid", None)
+    return None if uuid is None else str(uuid)

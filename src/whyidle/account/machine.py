@@ -1,0 +1,108 @@
+"""Matches the driver's GPUs to the job, and sums up what their sensors read while it trained."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from whyidle.account.dips import Swing, swing_of
+from whyidle.account.result import Account
+from whyidle.model.columns import Ints
+from whyidle.model.recording import Recording
+from whyidle.model.sensors import GpuProcess, GpuSamples, GpuSensors
+
+
+@dataclass
+class GpuView:
+    id: str
+    gpu: GpuSensors
+    samples: GpuSamples  # Those of the steady state, if it has any.
+    # None where nothing says which job is meant, or which processes are its own.
+    used_by_job: bool | None
+    accounts: list[Account] = field(default_factory=list)
+    swing: Swing | None = None
+
+    @property
+    def utilization(self) -> float | None:
+        percent = mean(self.samples.utilization_percent)
+        return None if percent is None else percent / 100
+
+    @property
+    def memory_share(self) -> float | None:
+        used_mib, total_mib = self.samples.memory_mib.max(initial=-1), self.gpu.memory_total_mib
+        return int(used_mib) / total_mib if total_mib and used_mib >= 0 else None
+
+    @property
+    def computing(self) -> list[GpuProcess]:
+        return [each for each in self.gpu.processes or () if each.computes]
+
+
+def mean(column: Ints) -> float | None:
+    known = column[column >= 0]
+    return float(known.mean()) if len(known) else None
+
+
+def gpu_views(recording: Recording, accounts: list[Account]) -> list[GpuView]:
+    machine, job = recording.sensors, recording.job
+    if machine is None:
+        return []
+    period_ns = _steady_period(accounts)
+    views = []
+    for gpu in machine.gpus:
+        at_ns = gpu.samples.at_ns
+        inside = (at_ns >= period_ns[0]) & (at_ns <= period_ns[1]) if period_ns else at_ns >= 0
+        view = GpuView(f"cuda:{gpu.index}", gpu, gpu.samples.take(inside), None)
+        if not len(view.samples):
+            view.samples = gpu.samples.take(np.arange(len(at_ns))[-1:])
+        view.accounts = [each for each in accounts if _trains_on(each, gpu)]
+        if job is not None:
+            view.used_by_job = bool(view.accounts) or any(each.is_job for each in view.computing)
+        views.append(view)
+    if job is not None and job.opened_gpu is not False and not any(v.used_by_job for v in views):
+        # In a container the driver gives the host's process ids, which match none of the job's.
+        knows_device = any(each.process.run for each in accounts)
+        for view in views:
+            if view.gpu.processes != [] and not knows_device:
+                view.used_by_job = None
+    _name_apart(views, accounts)
+    for view in views:
+        if view.used_by_job is not False:
+            view.swing = swing_of(view.samples, (view.accounts or accounts)[:1])
+    _place_spied(views, accounts)
+    return views
+
+
+def _steady_period(accounts: list[Account]) -> tuple[int, int] | None:
+    for account in accounts:
+        if account.process.run is not None and account.steady is not None:
+            steps = account.process.run.steps.take(account.steady)
+            return int(steps.start_ns[0]), int(steps.end_ns[-1])
+    return None
+
+
+def _trains_on(account: Account, gpu: GpuSensors) -> bool:
+    uuid = account.process.run.settings.device_uuid if account.process.run else None
+    return bool(uuid and gpu.uuid) and (uuid or "").removeprefix("GPU-") == (
+        gpu.uuid or ""
+    ).removeprefix("GPU-")
+
+
+def _name_apart(views: list[GpuView], accounts: list[Account]) -> None:
+    """A GPU that the job trains on keeps CUDA's number for it."""
+    taken = {each.device for each in accounts}
+    for view in views:
+        if view.accounts:
+            view.id = view.accounts[0].device
+        elif view.id in taken:
+            view.id = f"gpu:{view.gpu.index}"
+
+
+def _place_spied(views: list[GpuView], accounts: list[Account]) -> None:
+    """Stacks do not show the device, so a sampled process is taken to train on its busiest."""
+    used = [view for view in views if view.used_by_job]
+    for account in accounts:
+        spied = account.process.spied
+        if spied is not None and used:
+            own = [view for view in used if any(p.pid == spied.pid for p in view.computing)]
+            view = max(own or used, key=lambda view: view.utilization or 0)
+            view.accounts.append(account)
+            account.device, account.name = view.id, view.gpu.name

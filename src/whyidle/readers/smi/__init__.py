@@ -1,0 +1,67 @@
+"""Text from nvidia-smi, top and iostat, as saved or pasted. A new form is one line in FORMS."""
+
+import json
+import re
+
+from whyidle.model.errors import InputError
+from whyidle.model.recording import Recording
+from whyidle.model.sensors import Machine
+from whyidle.model.stacks import Stacks
+from whyidle.readers.smi import dmon, host_tools, query, table, xml
+from whyidle.readers.smi.readings import Readings
+
+LARGEST_BYTES = 64 * 2**20
+# The fullest first. Only one is read, since two forms may number the GPUs differently.
+FORMS = (xml.read, query.read, table.read, dmon.read)
+
+LOG_COMMAND = (
+    "nvidia-smi --query-gpu=timestamp,index,name,utilization.gpu,memory.used,memory.total "
+    "--format=csv -l 1"
+)
+_OTHER_FORMS = [
+    (r"NVSMI LOG", "is the text form of nvidia-smi -q. Use nvidia-smi -q -x."),
+    (r"gpu\s{1,20}pid\s{1,20}type\s{1,20}(sm|fb)", "is from nvidia-smi pmon. Use nvidia-smi dmon."),
+    (r"DCGM_FI_", f"holds DCGM metrics, which are not read. Use: {LOG_COMMAND}"),
+    (r"\bpid, |, pid\b", f"lists processes (--query-compute-apps), not GPUs. Use: {LOG_COMMAND}"),
+    (
+        r"NVIDIA-SMI has failed|Failed to initialize NVML|No devices were found",
+        "shows that nvidia-smi cannot reach a GPU. On that machine, run: whyidle check",
+    ),
+    (
+        r"NVIDIA-SMI|<nvidia_smi_log",
+        "is cut before its first GPU. Copy all that nvidia-smi prints.",
+    ),
+    (r"utilization\.gpu", f"has a CSV header and no row that fits it. Use: {LOG_COMMAND}"),
+    (
+        r"\A[^\n]{0,200}\d( %| MiB| W)?, ?\d[^\n]{0,400}(\n|\Z)",
+        f"is a CSV with no header, so its columns are unknown. Leave out noheader: {LOG_COMMAND}",
+    ),
+]
+UNKNOWN_KIND = (
+    "is not a PyTorch profiler trace (.json or .json.gz), a run saved with --save, or the output "
+    "of nvidia-smi (its table, -q -x, --query-gpu as CSV with a header, or dmon)."
+)
+
+
+def text_of(content: bytes) -> str:
+    if len(content) > LARGEST_BYTES:
+        raise InputError(
+            f"is no trace, and too large for text, at over {LARGEST_BYTES // 2**20} MiB. Give the "
+            "last part of a log."
+        )
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def read(text: str, stacks: Stacks) -> Recording:
+    text = text.replace("\xa0", " ")
+    machine = Machine([], True, top=host_tools.read_top(text), iostat=host_tools.read_iostat(text))
+    for read_form in FORMS:
+        readings = Readings()
+        read_form(text, readings)
+        if gpus := readings.finish():
+            machine.gpus = gpus
+            return Recording(stacks, [], notes=readings.notes, machine=machine)
+    if machine.top or machine.iostat:
+        return Recording(stacks, [], machine=machine)
+    reasons = (reason for pattern, reason in _OTHER_FORMS if re.search(pattern, text))
+    raise InputError(next(reasons, UNKNOWN_KIND))

@@ -1,0 +1,76 @@
+"""Gathers readings by GPU, whichever form of text they came in."""
+
+import re
+from collections.abc import Hashable
+
+from whyidle.model.columns import ABSENT
+from whyidle.model.sensors import ClockEvent, GpuProcess, GpuSamples, GpuSensors
+
+_NUMBER = re.compile(r"\s*(\d{1,12}(?:[.,]\d+)?)\s*(%|MiB|MB|W|C|MHz)?\s*")
+# By how the names of their XML elements and CSV columns end.
+_EVENTS = {
+    "gpu_idle": ClockEvent.IDLE,
+    "sw_power_cap": ClockEvent.POWER_CAP,
+    "hw_slowdown": ClockEvent.HARDWARE_SLOWDOWN,
+    "sw_thermal_slowdown": ClockEvent.SOFTWARE_THERMAL,
+    "hw_thermal_slowdown": ClockEvent.HARDWARE_THERMAL,
+    "hw_power_brake_slowdown": ClockEvent.POWER_BRAKE,
+}
+
+
+def whole(text: str | None) -> int | None:
+    """None for N/A, ERR! and whatever else stands where a number would."""
+    match = _NUMBER.fullmatch(text or "")
+    return round(float(match[1].replace(",", "."))) if match else None
+
+
+def clock_events(states: dict[str, str]) -> int | None:
+    known = {
+        event: state.strip() == "Active"
+        for name, state in states.items()
+        for ending, event in _EVENTS.items()
+        if name.endswith(ending) and state.strip() in ("Active", "Not Active")
+    }
+    return sum(event for event, active in known.items() if active) if known else None
+
+
+class Readings:
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._gpus: dict[Hashable, GpuSensors] = {}
+        self._rows: dict[int, list[list[int]]] = {}
+        self._processes: dict[tuple[int, int], GpuProcess] = {}
+
+    def gpu(self, key: Hashable) -> GpuSensors:
+        """A key that is no index, such as a UUID, gets the next one."""
+        if key not in self._gpus:
+            index = key if isinstance(key, int) else len(self._gpus)
+            self._gpus[key] = GpuSensors(index, GpuSamples.from_rows([]))
+        return self._gpus[key]
+
+    def add(self, gpu: GpuSensors, **values: int | None) -> None:
+        rows = self._rows.setdefault(gpu.index, [])
+        if (values.get("utilization_percent") or 0) > 100:
+            values["utilization_percent"] = None
+        values["at_ns"] = len(rows)
+        row = map(values.get, GpuSamples.__struct_fields__)
+        rows.append([ABSENT if value is None else value for value in row])
+
+    def add_process(
+        self, gpu: GpuSensors, pid: int, kind: str, name: str | None, memory_mib: int | None
+    ) -> None:
+        now = max(len(self._rows.get(gpu.index, ())) - 1, 0)
+        process = self._processes.get((gpu.index, pid))
+        if process is None:
+            # C+G is how Windows lists every window. A Python is there to compute all the same.
+            computes = kind in ("C", "M+C") or (kind == "C+G" and "python" in (name or "").lower())
+            process = self._processes[gpu.index, pid] = GpuProcess(pid, now, now, name)
+            process.computes = computes
+            gpu.processes = gpu.processes or []
+            gpu.processes.append(process)
+        process.last_ns, process.memory_mib = now, memory_mib
+
+    def finish(self) -> list[GpuSensors]:
+        for gpu in self._gpus.values():
+            gpu.samples = GpuSamples.from_rows(self._rows.get(gpu.index, []))
+        return sorted(self._gpus.values(), key=lambda gpu: gpu.index)

@@ -1,0 +1,58 @@
+from whyidle.rules import remedies
+from whyidle.rules.rule import Claim, Rule, Scene
+
+# An attached process that does next to nothing is not training anywhere.
+LEAST_BUSY_CORES = 0.3
+
+
+def check(scene: Scene) -> Claim | None:
+    job, machine = scene.recording.job, scene.recording.sensors
+    if job is None or machine is None or not scene.views or not scene.accounts:
+        return None
+    if any(each.on_gpu and each.process.run for each in scene.accounts):
+        return None
+    # A GPU that the job holds may still be given no work.
+    if any(view.utilization != 0 for view in scene.views if view.used_by_job is not False):
+        return None
+    gpu, run = scene.views[0].gpu, scene.accounts[0].process.run
+    seen = f"The driver sees {gpu.name or 'a GPU'}, and the job does not use it"
+    check_it = "whyidle check --python PYTHON, with the job's interpreter"
+    if run is None:
+        if scene.load is None or scene.load.busy_cores < LEAST_BUSY_CORES:
+            return None
+        return _claim(scene, f"{seen}.", f"To learn why, run {check_it}.", "unknown")
+    settings, build = run.settings, remedies.version_of(run.settings.cuda_build)
+    install = remedies.torch_command("pip", machine, [])
+    if not settings.gpu_build:
+        reason = f"{settings.framework} is a CPU-only build"
+        return _claim(scene, f"{seen}: {reason}.", f"Install a CUDA build: {install}", "cpu-build")
+    if hidden := remedies.hiding(settings.visible_devices, machine):
+        return _claim(scene, f"{seen}: {hidden}.", remedies.UNHIDE, "hidden-devices")
+    if too_old := remedies.driver_shortfall(build, machine):
+        advice = f"Update the driver, or install a build that fits it: {install}"
+        return _claim(scene, f"{seen}: {too_old}.", advice, "driver-too-old")
+    claim = _claim(
+        scene,
+        f"{seen}: the model's weights are on the CPU.",
+        f'Move the model and each batch with .to("cuda"). If the job tries to, run {check_it}.',
+        "model-on-cpu",
+    )
+    claim.where = scene.where(dict.fromkeys(run.training_stacks[:1], 1))
+    return claim
+
+
+def _claim(scene: Scene, message: str, advice: str, cause: str) -> Claim:
+    return Claim(message, [advice], [], {"cause": cause}, devices=[v.id for v in scene.views])
+
+
+RULE = Rule(
+    "not-on-gpu",
+    "The job is not using the GPU",
+    problem="The machine has a GPU, and the job trains on the CPU.",
+    evidence="The driver lists a GPU, the job's weights are not on it, and none of the job's "
+    "processes gives it work.",
+    remedy="It depends on the cause: a CPU-only build, hidden devices, an old driver, a missing "
+    "library, or a model that was never moved. `whyidle check` tells them apart.",
+    check_machine=check,
+    comes_first=True,
+)

@@ -1,0 +1,106 @@
+import contextlib
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from conftest import WHYIDLE
+from planted import JOBS, assert_found
+
+from whyidle.readers.loops import batchable_loops
+
+# Runs a planted job again and again, in one process, and says when it has been through once.
+AGAIN = """
+import sys, torch
+sys.argv = sys.argv[1:]
+torch.optim.SGD([torch.zeros(1)], lr=1)
+print(flush=True)
+while True:
+    exec(compile(open(sys.argv[0]).read(), sys.argv[0], "exec"), {})
+"""
+
+
+@contextlib.contextmanager
+def running(shell, *arguments):
+    command = [sys.executable, "-c", AGAIN, *arguments]
+    with subprocess.Popen(command, cwd=shell.folder, env=shell.env, stdout=subprocess.PIPE) as job:
+        try:
+            job.stdout.readline()
+            time.sleep(0.5)
+            yield job
+            assert job.poll() is None
+        finally:
+            job.kill()
+
+
+def attach(shell, job, *prefix, seconds=3):
+    flags = ["--seconds", seconds, "--save", "run", "-o", "report.json"]
+    outcome = shell.execute(*prefix, *WHYIDLE, "attach", job.pid, *flags)
+    if not prefix and "ptrace permission" in outcome.stdout:
+        pytest.skip("this user may not read another process")
+    return outcome
+
+
+@pytest.mark.parametrize(
+    "name", ["slow_input", "slow_input__workers", "slow_input__no_loader", "per_sample_loop"]
+)
+def test_the_slow_line_of_a_running_job(shell, name):
+    script = JOBS / "faults" / f"{name}.py"
+    with running(shell, script) as job:
+        outcome = attach(shell, job)
+    assert_found(outcome, script)
+    assert outcome.report["sampled"] and outcome.stdout.startswith("Sampled")
+    assert outcome.report["throughput"]["step_ms"] is None
+    assert shell.whyidle("explain", "run", "-o", "report.json").report == outcome.report
+
+
+@pytest.mark.parametrize("script", ["healthy/transformer.py", "faults/launch_bound.py"])
+def test_layers_and_time_steps_are_not_called_samples(shell, script):
+    with running(shell, JOBS / script) as job:
+        outcome = attach(shell, job)
+    assert outcome.report["verdict"] == "unknown", outcome.stdout
+    assert "spends most time at" in outcome.stdout
+
+
+def test_without_permission_the_sensors_still_report(shell, driver):
+    refuse = [sys.executable, Path(__file__).with_name("refuse.py"), "unshare"]
+    # Only a process with the ptrace capability may read one that is not dumpable.
+    script = shell.write("import ctypes\nctypes.CDLL(None).prctl(4, 0)\nwhile True: pass")
+    with running(shell, script) as job:
+        driver(f"60 9000 32 0 {job.pid}")
+        outcome = attach(shell, job, *refuse, seconds=2)
+    assert (outcome.code, outcome.rules) == (0, ["throttled"]), outcome.stdout
+    assert outcome.report["devices"][0]["utilization"] == 0.6
+    assert "SYS_PTRACE" in outcome.stdout and outcome.report["host"]["busy_cores"] > 0.2
+
+
+@pytest.mark.parametrize("pid", ["4194999", "99999999999999999999", "0", "train.py"])
+def test_a_wrong_pid_gets_one_line(shell, pid):
+    outcome = shell.whyidle("attach", pid)
+    assert outcome.code == 2 and outcome.stderr.count("\n") == 1 and pid in outcome.stderr
+
+
+def test_a_job_that_ends_meanwhile_and_is_no_python(shell):
+    with subprocess.Popen(["sleep", "4"]) as job:
+        outcome = attach(shell, job, seconds=60)
+    assert (outcome.code, outcome.report["verdict"]) == (0, "unknown")
+    assert "ended while" in outcome.stdout and "no Python" in outcome.stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "batchable"),
+    [
+        ("for i in range(len(x)):\n  out[i] = f(x[i])", True),
+        ("for row, label in zip(x, y):\n  h = f(row)\n  total = total + g(h, label)", True),
+        ("out = [model(row) for row in x]", True),
+        ("for x_t in x:\n  h = cell(x_t, h)", False),
+        ("for part in stack:\n  out = part(h)\n  h = out[0]", False),
+        ("for t in range(x.size(1)):\n  out.append(f(x[:, t]))", False),
+        ("out = [head(x) for head in self.heads]", False),
+        ("for epoch in range(10):\n  train()", False),
+    ],
+)
+def test_which_loops_could_be_batched(tmp_path, source, batchable):
+    (tmp_path / "loop.py").write_text(source)
+    assert bool(batchable_loops(str(tmp_path / "loop.py"))) == batchable
