@@ -24,6 +24,7 @@ def attach(
     outputs: output.Outputs = None,
 ) -> None:
     """Diagnose a job that is running already, without restarting or pausing it."""
+    output.require_linux("attach")
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text

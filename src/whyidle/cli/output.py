@@ -93,3 +93,8 @@ def save_recording(recording: "Recording", folder: Path) -> None:
         say(f"saved {storage.save(recording, folder)}")
     except OSError as error:
         say(f"Cannot save in {folder}: {error.strerror}.")
+
+
+def require_linux(command: str) -> None:
+    if sys.platform != "linux":
+        raise InputError(f"whyidle {command} needs Linux. On Windows, use it inside WSL.")

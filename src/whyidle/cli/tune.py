@@ -48,6 +48,7 @@ def tune(
     outputs: output.Outputs = None,
 ) -> None:
     """Try the fixes on an unmodified command, and prove which ones make it faster."""
+    output.require_linux("tune")
     from whyidle.collect.secrets import without_secrets
     from whyidle.model import setup as setups
     from whyidle.reports.trials import trial_line

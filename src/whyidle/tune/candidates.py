@@ -57,6 +57,8 @@ def _for_finding(finding: Finding, plain: Measurement) -> Iterator[Candidate]:
         candidate = _of(label, "finding")
         if label.startswith("workers=") and finding.rule == "slow-input":
             candidate.doubles = "workers"
+        elif label.startswith("threads=") and label != "threads=1":
+            candidate.changes.append(Setup({"threads": "1"}))  # Small operators share out badly.
         elif label == "compile=true" and plain.on_gpu:
             candidate.changes.append(Setup({"compile": "cuda-graphs"}))
         yield candidate

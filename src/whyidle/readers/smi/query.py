@@ -17,7 +17,7 @@ NO_INDEX = (
     "The CSV does not say which GPU each row is, so it was read as one GPU over time. With "
     "several, add index to --query-gpu."
 )
-_HEADER = re.compile(r"utilization\.gpu|memory\.used|power\.draw")
+_HEADER = re.compile(r"utilization\.gpu|memory\.used|power\.draw", re.IGNORECASE)
 _FIELD = re.compile(r"([A-Za-z][\w.]*)( ?\[[^\]]*\])?")
 _IDENTIFIERS = ("uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id")
 
@@ -45,7 +45,7 @@ def _rows(text: str, readings: Readings) -> Iterator[Row]:
             candidate = max(",;\t", key=line.count)  # A spreadsheet saves with its own.
             fields = [_FIELD.fullmatch(cell) for cell in _cells(line, candidate)]
             if all(fields):
-                names, delimiter = [field[1] for field in fields if field], candidate
+                names, delimiter = [field[1].lower() for field in fields if field], candidate
         elif names and line:
             cells = _cells(line, delimiter)
             row = dict(zip(names, cells, strict=False))
