@@ -63,6 +63,13 @@ def test_layers_and_time_steps_are_not_called_samples(shell, script):
     assert "spends most time at" in outcome.stdout
 
 
+@pytest.mark.parametrize(("busy", "verdict"), [(0, "slow-input"), (100, "unknown")])
+def test_a_wait_for_input_counts_only_while_the_gpu_is_idle(shell, driver, busy, verdict):
+    with running(shell, JOBS / "faults/slow_input.py") as job:
+        driver(f"{busy} 9000 0 0 {job.pid}")
+        assert attach(shell, job, seconds=2).report["verdict"] == verdict
+
+
 def test_without_permission_the_sensors_still_report(shell, driver):
     refuse = [sys.executable, Path(__file__).with_name("refuse.py"), "unshare"]
     # Only a process with the ptrace capability may read one that is not dumpable.

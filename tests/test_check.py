@@ -61,7 +61,7 @@ def environment(attempt, name="torch", capability=(8, 6), cuda=(12, 4), **more):
         "packages": {},
         "machine": Machine(gpus, driver_version="550.54", cuda_version=cuda),
         "visible_devices": None,
-        "in_container": False,
+        "container": None,
         "has_nvidia_hardware": True,
     }
     return Environment(attempts={name: attempt}, **facts | more)
@@ -100,8 +100,9 @@ CASES = [
     (
         "container-without-gpu",
         "--gpus all",
-        environment(stuck(), machine=NO_DRIVER, in_container=True),
+        environment(stuck(), machine=NO_DRIVER, container="docker"),
     ),
+    ("no-gpu", "--gres", environment(stuck(), machine=Machine([], driver_version="550"))),
     ("no-driver", "ubuntu-drivers", environment(stuck(), machine=NO_DRIVER)),
 ]
 

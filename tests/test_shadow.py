@@ -11,12 +11,13 @@ from whyidle.model.plan import Plan
 from whyidle.tune import workspace as workspaces
 
 PYTHON_HAVOC = """
-import glob, os, pathlib, shutil, sqlite3, sys, tempfile, pickle
+import glob, os, pathlib, shutil, sqlite3.dbapi2, sys, tempfile, pickle
 project, outside = map(pathlib.Path, os.environ["PLACES"].split(":"))
 for base in (pathlib.Path("."), project / "nested", outside):
     assert not (base / "out").is_symlink() and not (base / "large.bin").is_symlink()
     found = sorted(str(p.relative_to(base)) for p in (base / "out").rglob("*.txt"))
     assert found == ["out/deep/b.txt", "out/log.txt"], found
+    assert (base / "latest/../log.txt").read_text() == "log"
     assert len(list(os.walk(str(base / "out")))) == 2
     with open(str(base / "out/log.txt"), "a") as log:
         log.write(" more")
@@ -37,7 +38,7 @@ for base in (pathlib.Path("."), project / "nested", outside):
     assert not glob.glob(str(base / "out*"))
     os.makedirs(str(base / "out/again"))
     shutil.copy(str(base / "best.pt"), str(base / "out/again"))
-    with sqlite3.connect(str(base / "runs.db")) as database:
+    with sqlite3.dbapi2.connect(str(base / "runs.db")) as database:
         database.execute("create table runs (loss)")
 pathlib.Path("~/history").expanduser().write_text("x")
 assert tempfile.TemporaryFile().write(b"x") and pickle.loads(pickle.dumps(open)) is open
@@ -72,6 +73,8 @@ def places(tmp_path, monkeypatch):
         (base / "large.bin").write_bytes(bytes(5 * 2**20))
         (base / "latest").symlink_to(base / "out/deep" if base == outside else "out/deep")
     home.mkdir()
+    for number in range(100):
+        (outside / "many" / str(number)).mkdir(parents=True)
     monkeypatch.chdir(project)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("PLACES", f"{project}:{outside}")
@@ -82,10 +85,12 @@ def places(tmp_path, monkeypatch):
 def confined(request, places, monkeypatch):
     monkeypatch.setattr(workspaces, "METHODS", {request.param: ""})
     before = snapshot(places)
+    places.chmod(0o311)  # It cannot be listed, like /home on a cluster.
     with workspaces.open_workspace(unprotected=True) as workspace:
         try:
             workspace.choose_method()
         except workspaces.InputError as error:
+            places.chmod(0o700)
             pytest.skip(str(error))
 
         def run(*command):
@@ -97,6 +102,7 @@ def confined(request, places, monkeypatch):
             return workspace.log.read_text()
 
         yield run
+    places.chmod(0o700)
     assert snapshot(places) == before
 
 
@@ -107,6 +113,22 @@ def test_python_sees_its_own_changes_and_each_trial_starts_afresh(confined):
 
 def test_the_oldest_python_too(confined, oldest_python):
     assert confined(oldest_python, "-c", PYTHON_HAVOC) == "done\n"
+
+
+def test_ranks_that_make_the_same_folders_do_not_collide(confined):
+    job = """
+import os
+outside = os.environ["PLACES"].split(":")[1]
+os.fork(), os.fork()
+for n in range(100):
+    os.makedirs(f"{outside}/many/{n}/new", exist_ok=True)
+while True:
+    try:
+        os.wait()
+    except ChildProcessError:
+        break
+"""
+    assert confined(sys.executable, "-c", job) == ""
 
 
 def test_other_programs_are_diverted_or_refused(confined):

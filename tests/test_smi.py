@@ -128,6 +128,22 @@ def test_processes_that_follow_each_other_in_a_log_do_not_share(explain):
     ]
 
 
+def test_a_folders_name_does_not_make_a_trainer_a_desktop(explain):
+    rival = "|    0   N/A  N/A      8      C   /home/me/code/bin/python    900MiB |\n"
+    assert "shared-gpu" in [finding.rule for finding in explain(TABLE + rival).findings]
+
+
+def test_a_frameworks_log_line_is_no_gpu_and_a_log_outweighs_a_snapshot(explain):
+    logged = "device: 0, name: GeForce GTX 980 Ti, pci bus id: 0000:01:00.0\n"
+    assert explain(logged + TABLE) == explain(TABLE)
+    assert utilization(explain(TABLE, DMON)) == [0.65, None]
+
+
+def test_a_fast_log_of_one_gpu_is_one_gpu(explain):
+    rows = [f"2025/03/01 10:00:{n / 20:06.3f}, {n % 2 * 80} %" for n in range(100)]
+    assert utilization(explain("\n".join(["timestamp, utilization.gpu [%]", *rows]))) == [0.4]
+
+
 def test_top_in_another_file_shows_a_wait_for_the_disk(explain):
     top = "%Cpu(s):  3,1 us,  1,0 sy,  0,0 ni, 55,9 id, 40,0 wa,  0,0 hi"
     report = explain(DMON, top)

@@ -58,10 +58,11 @@ def gpu_views(recording: Recording, accounts: list[Account]) -> list[GpuView]:
             view.used_by_job = bool(view.accounts) or any(each.is_job for each in view.computing)
         views.append(view)
     if job is not None and job.opened_gpu is not False and not any(v.used_by_job for v in views):
-        # In a container the driver gives the host's process ids, which match none of the job's.
+        # In a container the driver gives the host's process ids, which name no process here.
         knows_device = any(each.process.run for each in accounts)
         for view in views:
-            if view.gpu.processes != [] and not knows_device:
+            strangers = all(each.name for each in view.computing)
+            if (view.gpu.processes is None or not strangers) and not knows_device:
                 view.used_by_job = None
     _name_apart(views, accounts)
     for view in views:
@@ -106,3 +107,4 @@ def _place_spied(views: list[GpuView], accounts: list[Account]) -> None:
             view = max(own or used, key=lambda view: view.utilization or 0)
             view.accounts.append(account)
             account.device, account.name = view.id, view.gpu.name
+            account.most_idle_share = 1 - (view.utilization or 0)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -47,7 +47,7 @@ def inspect_environment(python: str | None, say: Callable[[str], None]) -> Envir
         attempts=attempts,
         machine=open_driver()[0],
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
-        in_container=_in_container(),
+        container=_container(),
         has_nvidia_hardware=_has_nvidia_hardware(),
     )
 
@@ -92,9 +92,11 @@ def _run(python: str, task: str) -> dict[str, Any]:
         return facts | {"log": log.read_bytes()[-LOG_BYTES:].decode(errors="replace")}
 
 
-def _in_container() -> bool:
-    marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
-    return any(map(os.path.exists, marks)) or "KUBERNETES_SERVICE_HOST" in os.environ
+def _container() -> Literal["docker", "apptainer"] | None:
+    if os.path.exists("/.singularity.d"):
+        return "apptainer"
+    marked = any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
+    return "docker" if marked or "KUBERNETES_SERVICE_HOST" in os.environ else None
 
 
 def _has_nvidia_hardware() -> bool:

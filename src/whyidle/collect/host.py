@@ -55,11 +55,14 @@ class _Growth:
     def __init__(self) -> None:
         self.total = 0
         self._last: dict[int, int] = {}
+        self._before: dict[int, int] = {}
 
     def update(self, values: dict[int, int]) -> dict[int, int]:
         grown = {key: max(value - self._last.get(key, 0), 0) for key, value in values.items()}
         self.total += sum(grown.values())
-        self._last = values
+        # An owner that was missed once must not count from zero again. Ids get reused, though.
+        self._last = self._before | values
+        self._before = values
         return grown
 
 
@@ -101,8 +104,10 @@ class HostSampler:
                 in_disk_wait += fields[0] == b"D"
                 faults[pid], blocked[pid] = int(fields[9]), int(fields[39])
                 for thread in map(int, os.listdir(f"/proc/{pid}/task")):
-                    times = _read(f"/proc/{pid}/task/{thread}/schedstat").split()
-                    ran[thread], waited[thread], owners[thread] = int(times[0]), int(times[1]), pid
+                    with contextlib.suppress(OSError):
+                        times = _read(f"/proc/{pid}/task/{thread}/schedstat").split()
+                        ran[thread], waited[thread] = int(times[0]), int(times[1])
+                        owners[thread] = pid
                 read[pid] = int(_read(f"/proc/{pid}/io").split()[9])
         if not ran:
             return

@@ -14,7 +14,7 @@ _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
 
 def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
-    with contextlib.suppress(pynvml.NVMLError):
+    with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
         return function(*arguments)
     return None
 
@@ -49,7 +49,9 @@ class Device:
             return function(self._handle, *arguments)
         except pynvml.NVMLError as error:
             self.was_lost |= error.value in _LOST
-            return None
+        except UnicodeDecodeError:
+            pass  # Some drivers for WSL garble the name.
+        return None
 
     def read(self, at_ns: int) -> list[int]:
         """One row of GpuSamples."""

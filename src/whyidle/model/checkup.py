@@ -1,5 +1,7 @@
 """What `check` finds in an environment, and what it makes of that."""
 
+from typing import Literal
+
 import msgspec
 
 from whyidle.model.report import Report
@@ -27,7 +29,7 @@ class Environment(msgspec.Struct):
     attempts: dict[str, Attempt]
     machine: Machine
     visible_devices: str | None
-    in_container: bool
+    container: Literal["docker", "apptainer"] | None
     has_nvidia_hardware: bool
 
 

@@ -1,6 +1,7 @@
 """What the driver and the system's tools say about the machine. ABSENT and None were not read."""
 
 from enum import IntFlag
+from statistics import fmean
 
 import msgspec
 
@@ -60,6 +61,11 @@ class CpuSplit(msgspec.Struct):
 
     idle_percent: float
     io_wait_percent: float
+
+    @classmethod
+    def mean(cls, splits: list["CpuSplit"]) -> "CpuSplit":
+        idle = fmean(each.idle_percent for each in splits)
+        return cls(idle, fmean(each.io_wait_percent for each in splits))
 
 
 class Machine(msgspec.Struct):

@@ -25,7 +25,16 @@ def machine_problem(environment: Environment) -> Problem | None:
     if "differ" in error:
         message = f"NVIDIA's driver was updated while it was in use: {error}."
         return Problem("driver-mismatch", message, ["sudo reboot"])
-    if environment.in_container:
+    if "may not" in error:
+        message = f"NVIDIA's driver is there, but {error}. Ask to join the group that owns these:"
+        return Problem("no-permission", message, ["ls -l /dev/nvidia*"])
+    if environment.container == "apptainer":
+        message = "This container has no GPU. Start it again with the host's."
+        return Problem("container-without-gpu", message, ["apptainer exec --nv ..."])
+    if machine.driver_version and not environment.container:
+        message = f"NVIDIA's driver works, and {error}. On a cluster, ask for one."
+        return Problem("no-gpu", message, ["srun --gres=gpu:1 ..."])
+    if environment.container:
         message = (
             "This container was started without its host's GPU. Start it again with that"
             if environment.has_nvidia_hardware

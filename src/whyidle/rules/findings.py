@@ -26,7 +26,8 @@ def find(scene: Scene) -> list[Found]:
     for account in accounts:
         if account.ledger is None or account.obstacle:
             continue
-        left = {cause: account.ledger.share(cause) for cause in account.ledger.causes_ns}
+        ledger, most = account.ledger, account.most_idle_share
+        left = {cause: min(ledger.share(cause), most) for cause in ledger.causes_ns}
         case = Case(recording, account, accounts, left, notes)
         for rule in RULES:
             if rule.check and (claim := rule.check(case)):

@@ -1,3 +1,4 @@
+from whyidle.model.cause import Cause
 from whyidle.rules import remedies
 from whyidle.rules.rule import Claim, Rule, Scene
 
@@ -19,6 +20,10 @@ def check(scene: Scene) -> Claim | None:
     check_it = "whyidle check --python PYTHON, with the job's interpreter"
     if run is None:
         if scene.load is None or scene.load.busy_cores < LEAST_BUSY_CORES:
+            return None
+        ledger = scene.accounts[0].ledger
+        # A job that holds the GPU and spends its time on input or saving is starved, not absent.
+        if scene.job_views and ledger and ledger.share(Cause.UNEXPLAINED) < 0.5:
             return None
         return _claim(scene, f"{seen}.", f"To learn why, run {check_it}.", "unknown")
     settings, build = run.settings, remedies.version_of(run.settings.cuda_build)

@@ -69,21 +69,22 @@ def _text_notes(machine: Machine, views: list[GpuView]) -> Iterator[str]:
     if full := [view for view in views if (view.memory_share or 0) >= NEARLY_FULL]:
         yield f"{numbered(full)}: memory is nearly full, which is no sign of load."
     if machine.top:
-        yield from _top_notes(machine.top[-1])
+        yield from _top_notes(CpuSplit.mean(machine.top))
     if machine.iostat:
         text = "iostat's first block is an average since boot, and says nothing about the job"
         if len(machine.iostat) == 1:
             yield f"{text}. Use iostat -x 2 3, and read the last."
         else:
-            yield f"{text}. Its last block shows {_io_wait(machine.iostat[-1])}."
+            yield f"{text}. The later ones show {_io_wait(CpuSplit.mean(machine.iostat[1:]))}."
 
 
 def _io_wait(split: CpuSplit) -> str:
     amount = f"({split.io_wait_percent:.1f}%)"
     if split.io_wait_percent >= NOTICEABLE_IO_WAIT_PERCENT:
         return f"I/O wait {amount}, so something on this machine waits for a disk"
-    degree = "little" if split.io_wait_percent >= 0.5 else "no"
-    return f"{degree} I/O wait {amount}, so a local disk is unlikely to be the limit"
+    if split.io_wait_percent >= 0.5:
+        return f"a little I/O wait {amount}, which on many cores can be several blocked workers"
+    return f"no I/O wait {amount}, so a local disk is unlikely to be the limit"
 
 
 def _top_notes(top: CpuSplit) -> Iterator[str]:

@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 
 from whyidle.account.machine import GpuView
 from whyidle.model.sensors import GpuProcess
@@ -7,15 +8,19 @@ from whyidle.rules.rule import Claim, Rule, Scene, numbered
 MOST_NAMED = 4
 # The driver lists these among the compute processes on some systems.
 _DESKTOP = re.compile(
-    r"xorg|xwayland|gnome|kwin|plasma|mutter|chrom|firefox|edge|electron|\bcode\b|slack|discord"
+    r"xorg|xwayland|gnome|kwin|plasma|mutter|chrom|firefox|msedge|electron|\bcode\b|slack|discord"
     r"|nautilus|snapd|mps-server|nvidia-cuda-mps|nxnode|explorer\.exe",
     re.IGNORECASE,
 )
 
 
+def _program(process: GpuProcess) -> str:
+    return re.split(r"[/\\]", (process.name or "process").partition(" -")[0])[-1]
+
+
 def _together(view: GpuView) -> list[GpuProcess]:
     """The most compute processes that were there at one time."""
-    listed = [each for each in view.computing if not _DESKTOP.search(each.name or "")]
+    listed = [each for each in view.computing if not _DESKTOP.search(_program(each))]
     moments = {each.first_ns for each in listed[-200:]}
     groups = ([p for p in listed if p.first_ns <= at <= p.last_ns] for at in moments)
     return max(groups, key=len, default=[])
@@ -31,14 +36,17 @@ def _rivals(view: GpuView, scene: Scene) -> list[GpuProcess]:
             scene.notes.append(f"{numbered([view])} also holds idle processes: {_listed(others)}.")
         return [each for each in others if each.was_active is not False]
     # No id matches the job's, as in a container or a paste, so only the number can tell.
-    elsewhere = {p.pid for other in scene.views if other is not view for p in other.computing}
-    own = [each for each in together if each.pid not in elsewhere]
+    # Each rank of one job may leave a small context on the first GPU.
+    most_mib: Counter[int] = Counter()
+    for each in (process for other in scene.views for process in other.computing):
+        most_mib[each.pid] = max(most_mib[each.pid], each.memory_mib or 0)
+    own = [each for each in together if (each.memory_mib or 0) >= most_mib[each.pid] / 2]
     return together if len(own) > max(len(view.accounts), 1) else []
 
 
 def _listed(processes: list[GpuProcess]) -> str:
     named = [
-        f"{(each.name or 'process').rpartition('/')[2]} {each.pid}"
+        f"{_program(each)} {each.pid}"
         + (f" with {each.memory_mib:,} MiB" if each.memory_mib else "")
         for each in processes[:MOST_NAMED]
     ]

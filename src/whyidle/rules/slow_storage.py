@@ -5,6 +5,7 @@ import numpy as np
 from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.report import Evidence
+from whyidle.model.sensors import CpuSplit
 from whyidle.model.stacks import Stacks
 from whyidle.rules.host_load import HostLoad
 from whyidle.rules.input_work import building_samples, waiting_share
@@ -84,7 +85,7 @@ def check_machine(scene: Scene) -> Claim | None:
     if _is_blocked(scene.load) and not any(each.lines for each in scene.accounts):
         message = "The job's processes are blocked on a disk most of the time."
         return Claim(message, [ADVICE], [], _disk_evidence(scene.load), devices=devices)
-    splits = machine.top[-1:] + machine.iostat[1:][-1:]
+    splits = [CpuSplit.mean(each) for each in (machine.top, machine.iostat[1:]) if each]
     percent = max((each.io_wait_percent for each in splits), default=0)
     if busy and percent >= LEAST_MACHINE_IO_WAIT_PERCENT:
         message = f"I/O wait is {percent:.0f}% on this machine, from this job or another."

@@ -16,7 +16,7 @@ def summary(scene: Scene) -> str:
         )
     if not any(each.lines for each in scene.accounts):
         return f"{shown or 'Only the host was read'}. Without stacks, the cause cannot be told."
-    clear = "stacks show no wait for input, saving, evaluation or logging"
+    clear = "stacks show no time lost to input, saving, evaluation or logging"
     return f"{shown}; {clear}." if shown else f"The {clear}."
 
 

@@ -122,7 +122,12 @@ class Contest:
 
     def _ratio(self, result: Measurement, plain: Measurement) -> float:
         unit = self.unit if self.unit in result.work and self.unit in plain.work else "steps"
-        return (result.rate_per_s(unit) or 0) / (plain.rate_per_s(unit) or math.inf)
+        ratio = (result.rate_per_s(unit) or 0) / (plain.rate_per_s(unit) or math.inf)
+        if data_checks.same_batch_size(plain, result):
+            return ratio
+        # Other steps were timed, which meet other pauses. Give both arms the plain job's.
+        training = ratio * (1 - plain.paused_share) / (1 - result.paused_share)
+        return 1 / ((1 - plain.paused_share) / training + plain.paused_share)
 
     def confirm(self, entries: list[Entry], on_win: Callable[[Incumbent], None]) -> None:
         """Rounds of fresh runs in random order. The screening, which chose them, does not count."""

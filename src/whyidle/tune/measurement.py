@@ -68,6 +68,7 @@ class Measurement:
     fix_places: dict[str, list[Place]]
     work: dict[Unit, float]  # In the timed stretch, over all ranks; absent if it was not counted.
     timed_s: float
+    paused_share: float  # Of that, in evaluation and saves.
     one_off_s: float  # Start-up, and all else that a longer run would not repeat.
     ended_itself: bool
 
@@ -133,6 +134,7 @@ def measure(folder: Path, recording: Recording, stretch: Stretch) -> Measurement
         if (own > 0).mean() > 0.9:
             beside = sum(each[each > 0].mean() for each in others if (each > 0).any())
             work[unit] = float(own[own > 0].mean() + beside) * work["steps"]
+    pauses = run.spans.take(np.isin(run.spans.cause, (Cause.EVALUATION, Cause.CHECKPOINT)))
     warm_s = (int(steps.end_ns[first - 1]) - recording.job.started_ns) / 1e9
     fixes = {name: (obstacle, stack) for name, _, obstacle, stack in lead.records["fix"]}
     return Measurement(
@@ -147,6 +149,7 @@ def measure(folder: Path, recording: Recording, stretch: Stretch) -> Measurement
         fix_places={n: places.setting(stacks, lead.stack(s)) for n, (_, s) in fixes.items()},
         work=work,
         timed_s=timed_s,
+        paused_share=min(int(per_step_ns(steps, pauses)[timed].sum()) / 1e9 / timed_s, 0.99),
         one_off_s=warm_s + left_out_ns / 1e9 - first * timed_s / work["steps"],
         ended_itself=not lead.records["stopped"],
     )

@@ -15,14 +15,14 @@ from whyidle.model.plan import Plan, Stretch
 from whyidle.model.setup import Setup
 from whyidle.readers import live
 from whyidle.tune.measurement import Measurement, measure
-from whyidle.tune.supervisor import NOT_STARTED
+from whyidle.tune.supervisor import NOT_CONFINED, NOT_STARTED, last_word
 from whyidle.tune.workspace import Workspace
 
 POLL_S = 0.05
 # A trial has hung when it is silent this many times longer than the plain job ever was.
 PATIENCE = 5
 LEAST_PATIENCE_S = 20.0
-COMPILE_PATIENCE_S = 900.0
+SLOW_FIXES_S = {"compile": 900.0, "bucket": 90.0}  # The silence that each may add.
 LAST_LINES = 15
 LAST_BYTES = 20_000
 
@@ -65,16 +65,16 @@ class Runner:
         variables = prepare_probe(workspace.journals, None, not stretch.diagnose, plan)
         supervisor = workspace.start(command, variables)
         started_ns = time.monotonic_ns()
-        patience_s = max(self._patience_s, COMPILE_PATIENCE_S * ("compile" in setup.fixes))
+        patience_s = self._patience_s + sum(SLOW_FIXES_S.get(name, 0) for name in setup.fixes)
         try:
             with Sensors(supervisor.pid, command) as sensors:
                 silence_s = self._follow(supervisor, sensors, patience_s)
         finally:
-            answer = supervisor.communicate()[0].decode(errors="replace").strip()
+            answer = last_word(supervisor.communicate()[0])
         if answer.startswith(NOT_STARTED):
             raise cannot_run(command[0], answer.removeprefix(NOT_STARTED), "tune")
-        if answer:
-            raise InputError(f"A trial could not be set up: {answer.splitlines()[-1]}")
+        if answer.startswith(NOT_CONFINED):
+            raise InputError(f"A trial could not be set up: {answer}")
         if silence_s >= patience_s:
             return self._failure(f"it hung: no step for {silence_s:.0f} s")
         for journal in workspace.journals.glob("*.jsonl"):

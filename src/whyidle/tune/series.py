@@ -9,7 +9,7 @@ from whyidle.tune.contest import Entry
 from whyidle.tune.measurement import Measurement
 
 DOUBLING_PAYS = 1.12
-MOST_DOUBLINGS = 7
+MOST_DOUBLINGS = 11
 MOST_WORKERS = 32
 STILL_WAITING_SHARE = 0.1
 # One run cannot tell these apart, so the runner-up is proven as well.

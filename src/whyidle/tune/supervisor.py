@@ -18,8 +18,13 @@ import psutil
 
 from whyidle.tune import confinement
 
-NOT_CONFINED, NOT_STARTED = "not confined: ", "not started: "
+CONFINED, NOT_CONFINED, NOT_STARTED = "all set", "not confined: ", "not started: "
 TRACKER_PATIENCE_S = 1.0
+
+
+def last_word(output: bytes) -> str:
+    """Before it, the loader or a .pth file may have printed warnings."""
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def _confine(orders: dict[str, Any]) -> None:
@@ -63,6 +68,7 @@ def main() -> int:
         print(NOT_CONFINED + str(error.strerror))
         return 1
     if not orders["command"]:
+        print(CONFINED)
         return 0
     try:
         with open(orders["log"], "wb") as log:

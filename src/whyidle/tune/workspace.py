@@ -17,7 +17,7 @@ from whyidle.model.plan import Protection
 from whyidle.probe.protect import trackers
 from whyidle.probe.protect.shadow import SYSTEM_FOLDERS, Shadow
 from whyidle.tune.confinement import mount_points
-from whyidle.tune.supervisor import NOT_CONFINED
+from whyidle.tune.supervisor import CONFINED, NOT_CONFINED, last_word
 
 _OPEN = "The network and /dev/shm stay open, though known trackers are off."
 _DIVERTED = "Python's writes go to a scratch copy, as do others' to small files in this folder"
@@ -34,6 +34,8 @@ MOST_ENTRIES_COPIED = 3000
 MOST_ENTRIES_IN_FOLDER = 200
 LARGEST_FILE_COPIED_BYTES = 4 * 2**20
 MOST_BYTES_COPIED = 64 * 2**20
+
+LONGEST_TMPDIR = 40
 
 CACHE_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "TORCH_HOME")
 COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -68,10 +70,10 @@ class Workspace:
             refusal = self._obstacle()
             if refusal is None:
                 self.clear()
-                answer = self._supervise([], "/", {}).communicate()[0].decode()
-                if not answer:
+                answer = last_word(self._supervise([], "/", {}).communicate()[0])
+                if answer == CONFINED:
                     return
-                refusal = answer.removeprefix(NOT_CONFINED).strip().rpartition("\n")[2]
+                refusal = answer.removeprefix(NOT_CONFINED)
             refusals.append(f"{self.method}: {refusal}")
         raise InputError(
             f"Trials cannot be kept from changing your files here ({'; '.join(refusals)}). Work in "
@@ -97,6 +99,7 @@ class Workspace:
         for each in self.scratch.glob("root*"):
             _remove(each)
         self.journals.mkdir()
+        self.log.touch()
 
     def start(self, command: Sequence[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
         variables = variables | trackers.variables(str(self.scratch))
@@ -128,7 +131,7 @@ class Workspace:
         variables |= {name: str(self.scratch / name.lower()) for name in COMPILE_CACHES}
         caches = {name: os.environ[name] for name in CACHE_FOLDERS if os.environ.get(name)}
         home = os.path.expanduser("~")
-        if os.access(home, os.R_OK) and os.path.realpath(home) != self.protection.overlaid:
+        if os.access(home, os.X_OK) and os.path.realpath(home) != self.protection.overlaid:
             variables["HOME"] = shadow.for_writing(home)
             link = Path(shadow.for_writing(os.path.join(home, ".cache"), follow=False))
             _remove(link)
@@ -176,7 +179,9 @@ class Workspace:
 
 @contextlib.contextmanager
 def open_workspace(unprotected: bool) -> Iterator[Workspace]:
-    base = Path(tempfile.mkdtemp(prefix="whyidle-")).resolve()
+    # Loader workers put a socket under it, whose whole path must fit in 107 bytes.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TMPDIR else "/tmp"
+    base = Path(tempfile.mkdtemp(prefix="whyidle-", dir=parent)).resolve()
     try:
         workspace = Workspace(base)
         if not unprotected:

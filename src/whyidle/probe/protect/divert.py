@@ -5,19 +5,21 @@ import errno
 import functools
 import io
 import os
+import sys
 from os import access, lstat, readlink, scandir
-from os import open as open_descriptor
 from os import stat as status_of
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
 from ..imports import after_import
-from .shadow import Shadow
+from .shadow import Shadow, physical
 
 Args = Tuple[Any, ...]
 Keywords = Dict[str, Any]
 # What a call does to a path: only read it, change its entry in a folder, edit it, or replace it.
 READS, RELINKS, EDITS, OVERWRITES = range(4)
 Use = Callable[[Args, Keywords], int]
+
+LARGEST_MAP_COPIED_BYTES = 256 * 2**20
 
 _OS_FUNCTIONS = {
     READS: "listdir statvfs getxattr listxattr",
@@ -60,7 +62,11 @@ _NATIVE = (
     ("safetensors.torch", "", "save_file", 1, "filename", _always(OVERWRITES)),
     ("cv2", "", "imwrite", 0, "filename", _always(OVERWRITES)),
     ("h5py", "File", "__init__", 1, "name", _by_mode(2)),
-    ("sqlite3", "", "connect", 0, "database", _always(EDITS)),
+    ("sqlite3.dbapi2", "", "connect", 0, "database", _always(EDITS)),
+    ("torch", "jit", "load", 0, "f", _always(READS)),
+    ("safetensors", "", "safe_open", 0, "filename", _always(READS)),
+    ("cv2", "", "imread", 0, "filename", _always(READS)),
+    ("pyarrow", "", "memory_map", 0, "path", _by_mode(1)),
 )
 
 
@@ -97,6 +103,7 @@ class Diversion:
         self._replace(os, "lstat", functools.partial(self._stat, follow_symlinks=False))
         self._replace(os, "readlink", self._readlink)
         self._replace(os, "scandir", self._scandir)
+        after_import("numpy", _map_large_files_privately)
         for row in _NATIVE:
             after_import(row[0], functools.partial(self._divert_native, *row[1:]))
 
@@ -106,6 +113,12 @@ class Diversion:
             if original in able:
                 able.add(replacement)
         setattr(module, name, replacement)
+        # Before 3.11, pathlib keeps its own references, and a .pth file may have imported it.
+        accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
+        for kept in [
+            key for key, value in getattr(accessor, "__dict__", {}).items() if value is original
+        ]:
+            setattr(accessor, kept, replacement)
         return replacement
 
     def _divert_native(
@@ -198,7 +211,7 @@ class Diversion:
         if self._shadow.stands_in_for(text) is None:
             return False
         # A link reached through a stand-in is one of the user's own.
-        return _physical_folder(text).startswith(self._shadow.scratch)
+        return physical(text).startswith(self._shadow.scratch)
 
     def _access(self, path: Any, mode: int, dir_fd: Any = None, **options: Any) -> bool:
         # The real file may be on a read-only mount now, but a write would go to a copy.
@@ -222,17 +235,30 @@ class Diversion:
             return _Listing([_Entry(each, shown, self._is_stand_in) for each in entries])
 
 
+def _map_large_files_privately(numpy: Any) -> None:
+    """memmap opens for writing unless told otherwise, which would copy a whole dataset."""
+    create = numpy.memmap.__new__
+
+    @functools.wraps(create)
+    def new(
+        kind: Any,
+        filename: Any,
+        dtype: Any = numpy.uint8,
+        mode: str = "r+",
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        is_path = isinstance(filename, (str, os.PathLike))
+        if mode == "r+" and is_path and os.path.getsize(filename) > LARGEST_MAP_COPIED_BYTES:
+            mode = "c"
+        return create(kind, filename, dtype, mode, *args, **kwargs)
+
+    numpy.memmap.__new__ = staticmethod(new)
+
+
 def _raw_file(file: Any) -> Any:
     file = getattr(file, "buffer", file)
     return getattr(file, "raw", file)
-
-
-def _physical_folder(path: str) -> str:
-    folder = open_descriptor(os.path.dirname(path) or ".", os.O_PATH)
-    try:
-        return readlink("/proc/self/fd/%d" % folder)
-    finally:
-        os.close(folder)
 
 
 class _Entry:

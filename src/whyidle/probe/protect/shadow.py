@@ -4,6 +4,8 @@
 target. Before a write, each stand-in on the way becomes a real folder of stand-ins, or a copy.
 """
 
+import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -16,6 +18,7 @@ from os import stat as status_of
 from typing import List, Optional
 
 MOST_LINKS = 40
+_HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
 SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 
 
@@ -25,13 +28,35 @@ class Shadow:
         self.scratch = scratch
         self.root = os.path.join(scratch, "root")
         self._zones = tuple(os.path.join(zone, "") for zone in (scratch, overlaid) if zone)
+        # Folders that may be passed through and not listed, as /home is on many clusters.
+        self._unlisted: List[str] = []
+        self._unlisted_notes = self.root + ".unlisted"
+        with contextlib.suppress(FileNotFoundError):
+            notes = (os.path.join(self._unlisted_notes, n) for n in listdir(self._unlisted_notes))
+            self._unlisted = [readlink(note) for note in notes]
 
     def is_private(self, path: str) -> bool:
         return (path + "/").startswith(self._zones + SYSTEM_FOLDERS)
 
     def for_reading(self, path: str) -> str:
         full = os.path.normpath(path if path.startswith("/") else os.path.join(getcwd(), path))
-        return path if not path or self.is_private(full) else self.root + full
+        if not path or self.is_private(full):
+            return path
+        if "/../" in path:
+            with contextlib.suppress(OSError):
+                full = physical(path)  # After a link, `..` does not undo the last name.
+        self._reveal(self.root + full)
+        return self.root + full
+
+    def _reveal(self, path: str) -> None:
+        """In a folder that could not be listed, a stand-in is made when it is asked for."""
+        for folder in self._unlisted:
+            start = self.root + folder + "/"
+            if path.startswith(start):
+                name = path[len(start) :].partition("/")[0]
+                with contextlib.suppress(OSError):
+                    status_of(os.path.join(folder, name))
+                    symlink(os.path.join(folder, name), start + name)
 
     def stands_in_for(self, path: str) -> Optional[str]:
         target = _link_target(path)
@@ -48,6 +73,7 @@ class Shadow:
         names = start.rstrip("/").split("/")[::-1]
         while names:
             step = os.path.normpath(os.path.join(here, names.pop()))
+            self._reveal(step)
             if step.startswith(self._zones) and (names or follow):
                 target = _link_target(step)
                 if target is not None:
@@ -64,7 +90,14 @@ class Shadow:
 
     def mirror(self, source: str, folder: str) -> None:
         """Make a folder of stand-ins. The user's own links are carried over, into this view."""
-        names: List[str] = listdir(source)
+        try:
+            names = listdir(source)
+        except PermissionError:
+            names = []
+            self._unlisted.append(source)
+            with contextlib.suppress(FileExistsError):
+                mkdir(self._unlisted_notes)
+            symlink(source, os.path.join(self._unlisted_notes, os.urandom(8).hex()))
         mkdir(folder)
         for name in names:
             real = os.path.join(source, name)
@@ -88,10 +121,9 @@ class Shadow:
             status = status_of(source)
         except FileNotFoundError:
             return unlink(link)
-        draft = os.path.join(os.path.dirname(link), ".whyidle-draft")
+        draft = os.path.join(os.path.dirname(link), ".draft-" + os.urandom(8).hex())
         if stat.S_ISDIR(status.st_mode):
             self.mirror(source, draft)
-            unlink(link)
         else:
             copy = open_descriptor(draft, os.O_WRONLY | os.O_CREAT, status.st_mode | 0o600)
             try:
@@ -100,7 +132,27 @@ class Shadow:
             finally:
                 close(copy)
         utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
-        return rename(draft, link)
+        return _swap_in(draft, link)
+
+
+def _swap_in(draft: str, link: str) -> None:
+    """In one step if possible, so that no other rank finds the name missing."""
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and not exchange(_HERE, os.fsencode(draft), _HERE, os.fsencode(link), _EXCHANGE):
+        unlink(draft)
+    else:
+        unlink(link)
+        rename(draft, link)
+
+
+def physical(path: str) -> str:
+    """With every link resolved, but for the last name."""
+    folder, name = os.path.split(path)
+    opened = open_descriptor(folder or ".", os.O_PATH)
+    try:
+        return os.path.normpath(os.path.join(readlink("/proc/self/fd/%d" % opened), name))
+    finally:
+        close(opened)
 
 
 def _link_target(path: str) -> Optional[str]:

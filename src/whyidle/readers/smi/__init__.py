@@ -14,6 +14,8 @@ LARGEST_BYTES = 64 * 2**20
 # The fullest first. Only one is read, since two forms may number the GPUs differently.
 FORMS = (xml.read, query.read, table.read, dmon.read)
 
+ONE_FORM = "Of several forms of nvidia-smi's output, only the one with most readings was read."
+
 LOG_COMMAND = (
     "nvidia-smi --query-gpu=timestamp,index,name,utilization.gpu,memory.used,memory.total "
     "--format=csv -l 1"
@@ -55,12 +57,15 @@ def text_of(content: bytes) -> str:
 def read(text: str, stacks: Stacks) -> Recording:
     text = text.replace("\xa0", " ")
     machine = Machine([], True, top=host_tools.read_top(text), iostat=host_tools.read_iostat(text))
+    found = []
     for read_form in FORMS:
         readings = Readings()
         read_form(text, readings)
         if gpus := readings.finish():
-            machine.gpus = gpus
-            return Recording(stacks, [], notes=readings.notes, machine=machine)
+            found.append((gpus, readings.notes))
+    if found:
+        machine.gpus, notes = max(found, key=lambda pair: len(pair[0][0].samples))
+        return Recording(stacks, [], notes=notes + [ONE_FORM] * (len(found) > 1), machine=machine)
     if machine.top or machine.iostat:
         return Recording(stacks, [], machine=machine)
     reasons = (reason for pattern, reason in _OTHER_FORMS if re.search(pattern, text))

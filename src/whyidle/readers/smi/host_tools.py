@@ -5,7 +5,9 @@ import re
 from whyidle.model.sensors import CpuSplit
 
 _PERCENT = r"(\d{1,3}[.,]\d{1,2})"
-_TOP = re.compile(rf"Cpu\(s\)[^\n]{{0,80}}?{_PERCENT}\W{{0,3}}id\W{{1,6}}{_PERCENT}\W{{0,3}}wa")
+_TOP = re.compile(
+    rf"Cpu(?:\(s\)|\d{{1,4}})[^\n]{{0,80}}?{_PERCENT}\W{{0,3}}id\W{{1,6}}{_PERCENT}\W{{0,3}}wa"
+)
 _IOSTAT = re.compile(r"%iowait\s{1,9}%steal\s{1,9}%idle" + 6 * rf"[\s>]{{1,40}}{_PERCENT}%?")
 
 

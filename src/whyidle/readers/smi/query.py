@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import re
 from collections.abc import Hashable, Iterator
 from datetime import datetime
@@ -11,8 +12,9 @@ from whyidle.readers.smi.readings import Readings, clock_events, whole
 Row = dict[str, str]
 
 LONGEST_LINE = 50_000
-# nvidia-smi prints the rows of one reading within this time of each other.
-SAME_READING_S = 0.08
+# nvidia-smi prints the rows of one reading within this time of each other; the second is for -lms.
+SAME_READING_S = (0.08, 0.008)
+MOST_GPUS = 16
 NO_INDEX = (
     "The CSV does not say which GPU each row is, so it was read as one GPU over time. With "
     "several, add index to --query-gpu."
@@ -23,17 +25,27 @@ _IDENTIFIERS = ("uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id")
 
 
 def read(text: str, readings: Readings) -> None:
-    previous: Row = {}
-    position = rows = 0
-    for row in _rows(text, readings):
-        key = _identity(row)
-        if key is None:
-            gap_s = _seconds_between(previous, row)
-            position = position + 1 if gap_s is not None and gap_s < SAME_READING_S else 0
-            if rows and gap_s is None and "timestamp" not in row and NO_INDEX not in readings.notes:
-                readings.notes.append(NO_INDEX)
-        previous, rows = row, rows + 1
-        _add(row, position if key is None else key, readings)
+    rows = list(_rows(text, readings))
+    keys = [_identity(row) for row in rows]
+    positions = _positions(rows) if None in keys else None
+    if None in keys and positions is None and len(rows) > 1:
+        readings.notes.append(NO_INDEX)
+    for number, (row, key) in enumerate(zip(rows, keys, strict=True)):
+        _add(row, key if key is not None else positions[number] if positions else 0, readings)
+
+
+def _positions(rows: list[Row]) -> list[int] | None:
+    """Each row's place within its reading, if the timestamps show where readings begin."""
+    if "timestamp" not in rows[0]:
+        return None
+    gaps_s = [_seconds_between(*pair) for pair in itertools.pairwise(rows)]
+    for limit_s in SAME_READING_S:
+        positions = [0]
+        for gap_s in gaps_s:
+            positions.append(positions[-1] + 1 if gap_s is not None and gap_s < limit_s else 0)
+        if max(positions) < MOST_GPUS:
+            return positions
+    return None
 
 
 def _rows(text: str, readings: Readings) -> Iterator[Row]:

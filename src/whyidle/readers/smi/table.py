@@ -33,7 +33,7 @@ def read(text: str, readings: Readings) -> None:
         row = " ".join(raw[-LONGEST_ROW:].replace("|", " ").replace("\\", "/").split())
         if "NVIDIA-SMI" in row:
             latest = None
-        if match := _NAME_ROW.search(row):
+        if "bus id" not in row and (match := _NAME_ROW.search(row)):  # TensorFlow logs one too.
             named = seen[int(match[1])] = readings.gpu(int(match[1]))
             named.name = match[2]
         if match := _FIGURES_ROW.search(row):

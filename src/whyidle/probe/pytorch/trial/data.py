@@ -150,7 +150,7 @@ def _open_files() -> Dict[int, int]:
     positions = {}
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            readable = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+            readable = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
             if readable and stat.S_ISREG(os.fstat(number).st_mode):
                 positions[number] = os.lseek(number, 0, os.SEEK_CUR)
     # A duplicate goes on showing the shared position if the worker opens the file anew.
