@@ -9,7 +9,8 @@ demo: $(READY)
 	$(BIN)/whyidle demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 -m 'not alone and not gpu and not installs'
+	$(BIN)/pytest -q -m alone
 
 test-installs: $(READY)
 	$(BIN)/pytest -q -m installs

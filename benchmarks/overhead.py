@@ -81,7 +81,7 @@ def show(name: str, values: list[float], unit: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--width", type=int, default=900, help="choose it for a step of 5 ms")
     parser.add_argument(
         "--forms", nargs="*", default=["control", "loader", "tokens", "no-loader", "by-hand"]

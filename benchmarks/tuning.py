@@ -109,6 +109,10 @@ def wins(flags: list[str], argument: str, count: int, at_once: int) -> list[dict
 
     with ThreadPoolExecutor(at_once) as pool:
         trials = [each["trials"][0] for each in pool.map(one, range(count))]
+    print(
+        "   ",
+        *(f"{each['speedup']:.2f}× in {each['rounds']};" for each in trials if each["speedup"]),
+    )
     assert not [each for each in trials if each["outcome"] in ("rejected", "failed")], trials
     return [each for each in trials if each["outcome"] == "faster"]
 
@@ -145,6 +149,8 @@ def systems(options: argparse.Namespace) -> None:
         ("opennmt", ["--vary", "batch=4,16,64"], "{batch} 40"),
         ("flair", [], ""),
     ):
+        if name not in options.systems:
+            continue
         job = ["sh", "-c", f". venv/bin/activate && sh run.sh {arguments}"]
         tuning = tune(flags, job, options.folder / name)
         print(f"{name}: {tuning['summary']} In {tuning['elapsed_s']:.0f} s.")
@@ -164,6 +170,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["cures", "null", "gain", "files"])
     parser.add_argument("--faults", nargs="*", default=list(CURES))
     parser.add_argument("--count", type=int, help="of tunings, for null and gain")
+    parser.add_argument("--systems", nargs="*", default=["opennmt", "flair"])
     parser.add_argument("--folder", type=Path, help="for systems")
     options = parser.parse_args()
     for name in options.parts:

@@ -3,6 +3,8 @@
 import pytest
 from planted import TINY, WITH_OPTIMIZER
 
+pytestmark = pytest.mark.alone
+
 LOOPS = {
     "accumulation": """
         optimizer = torch.optim.Adam(model.parameters())

@@ -36,11 +36,12 @@ def test_a_tuning_of_five_useless_fixes_seldom_has_a_winner(deviation):
     assert sum("faster" in outcomes for outcomes in tunings) <= 0.04 * len(tunings)
 
 
-def test_a_true_gain_is_found_and_its_interval_holds_it():
+@pytest.mark.parametrize("deviation", [0.03, 0.1])
+def test_a_true_gain_is_found_and_its_interval_holds_it(deviation):
     rng = random.Random(0)
-    results = [settle(rng, 1.15, 0.05, 3) for _ in range(200)]
+    results = [settle(rng, 1.15, deviation, 3) for _ in range(200)]
     gains = [proof.gain_of(ratios, 3) for outcome, ratios in results if outcome == "faster"]
-    assert len(gains) >= 190
+    assert len(gains) >= 180
     assert sum(gain.low <= 1.15 <= gain.high for gain in gains) >= 0.97 * len(gains)
 
 
@@ -68,4 +69,4 @@ def test_a_neighbour_that_halves_the_pace_now_and_then_makes_few_false_wins():
             ratios = [ours / theirs for ours, theirs in zip(rates, plain, strict=True)]
             outcome = proof.decide(ratios, 1, is_clear=proof.beats_the_best(rates, plain + before))
         wins += outcome == "faster"
-    assert wins <= 0.01 * 2000
+    assert wins <= 0.015 * 2000

@@ -14,6 +14,8 @@ from planted import TINY, WITH_OPTIMIZER
 
 import whyidle
 
+pytestmark = pytest.mark.alone
+
 # Building an optimizer imports torch's compiler, which takes seconds. These need none.
 BY_HAND = (
     TINY

@@ -64,6 +64,7 @@ class Contest:
     trials: list[Trial]  # Every one of the tuning so far; new ones are added.
     on_run: Callable[[str], None]
     on_result: Callable[[Trial], None]
+    most_rounds: int = proof.LOOKS[-1]
 
     def screen(self, change: Setup) -> Entry:
         incumbent, plain = self.examined.incumbent, self.examined.plain
@@ -155,6 +156,7 @@ class Contest:
         earlier = (self.examined.plain, self.examined.diagnosis)
         plain_rates = [*entry.plain_rates, *(run.rate_per_s(self.unit) or 0 for run in earlier)]
         clear = proof.beats_the_best(entry.rates, plain_rates)
+        last_chance |= len(entry.ratios) >= self.most_rounds
         return proof.decide(entry.ratios, len(self.trials), last_chance, clear)
 
     def _run_arm(self, entry: Entry | None) -> Measurement | Failure:

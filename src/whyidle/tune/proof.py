@@ -10,9 +10,11 @@ from whyidle.model.tuning import Outcome
 # The chance that a whole tuning calls any useless fix faster.
 FALSE_WIN_CHANCE = 0.025
 # A win may be declared after these numbers of rounds, and each look takes its share of the chance.
-LOOKS = (3, 4, 6, 9, 12)
+LOOKS = (3, 4, 6, 9, 13, 18, 24)
 ROUNDS_BEYOND_LUCK = 9
 LEAST_GAIN = 1.03
+# A trial goes on for as long as a gain of this size is still plausible.
+GAIN_NOT_TO_MISS = 1.15
 # A few runs can agree closely by luck.
 LEAST_DEVIATION = 0.01
 # Three rounds can prove a gain and still say little of its size. Wider than this, go on to four.
@@ -62,10 +64,12 @@ def decide(
         narrow = rounds > LOOKS[0] or gain.high / gain.speedup <= WIDEST_FIRST_INTERVAL
         return "faster" if narrow or last_chance else None
     # Giving up early can only lose a win, never make a false one.
-    hopeless = gain.speedup < (LEAST_GAIN if rounds > 2 else math.sqrt(LEAST_GAIN))
-    if rounds >= 4:
-        final = gain_of([*ratios, *ratios, *ratios][: LOOKS[-1]], things_tried)
-        hopeless |= math.log(gain.speedup) < math.log(final.high / final.speedup) / 2
+    logs = [math.log(ratio) for ratio in ratios]
+    mean, deviation = statistics.fmean(logs), statistics.stdev(logs)
+    may_be_large = mean + 1.5 * deviation / math.sqrt(rounds) >= math.log(GAIN_NOT_TO_MISS)
+    # About half of what the last look would need to see.
+    least = max(math.log(LEAST_GAIN), 1.5 * deviation / math.sqrt(LOOKS[-1]))
+    hopeless = mean < least and (not may_be_large or rounds >= ROUNDS_BEYOND_LUCK)
     if hopeless or last_chance or rounds >= LOOKS[-1]:
         return "slower" if gain.high < 1 else "no-difference"
     return None

@@ -19,7 +19,7 @@ from whyidle.tune.runner import Failure, OutOfTimeError, Runner
 from whyidle.tune.stretch import checking, for_diagnosis, plan_stretch
 
 # A screening is one noisy run, so a fix with a reason behind it gets the benefit of the doubt.
-WORTH_PROVING = {"finding": 0.95, "user": 0.95, "guess": 1.06}
+WORTH_PROVING = {"finding": 0.9, "user": 0.8, "guess": 1.06}
 RUNS_FOR_A_PROOF = 1 + 2 * proof.LOOKS[0]
 
 
@@ -136,6 +136,8 @@ class Search:
             self.on_run,
             self.on_result,
         )
+        if candidate.source == "guess":
+            contest.most_rounds = proof.ROUNDS_BEYOND_LUCK  # The budget has better uses.
         entries: list[Entry] = []
         for change in candidate.changes:
             entries.append(contest.screen(change))
