@@ -32,28 +32,33 @@ for line in sys.stdin:
 
 
 def attach_slowdowns(rounds: int) -> list[float]:
-    """Each attached block against the mean of the bare ones before and after it."""
+    """Short blocks in turn, with attach and its py-spy running and suspended."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", PACED], **pipes) as job:
 
-        def block_s() -> float:
-            print(700, file=job.stdin, flush=True)
+        def block_s(steps: int = 60) -> float:
+            print(steps, file=job.stdin, flush=True)
             return float(job.stdout.readline())
 
         block_s()
-        before_s, ratios = block_s(), []
-        for _ in range(rounds):
+        ratios: list[float] = []
+        while len(ratios) < rounds:
             command = [*WHYIDLE, "attach", str(job.pid)]
             with subprocess.Popen(
                 command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
             ) as spy:
                 spy.stderr.readline()
-                attached_s = block_s()
+                watchers, until_s = [psutil.Process(spy.pid)], time.monotonic() + 17
+                watchers += watchers[0].children()
+                while time.monotonic() < until_s:
+                    attached_s = block_s()
+                    for each in watchers:
+                        each.suspend()
+                    ratios.append(attached_s / block_s())
+                    for each in watchers:
+                        each.resume()
                 spy.terminate()
                 spy.communicate()
-            after_s = block_s()
-            ratios.append(2 * attached_s / (before_s + after_s))
-            before_s = after_s
     return ratios
 
 
@@ -81,10 +86,12 @@ def launcher_core_share(gpus: int, workers: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=150)
     ratios = attach_slowdowns(parser.parse_args().rounds)
     low, middle, high = statistics.quantiles(ratios)
-    print(f"step time under attach: {middle:.3f}× (quartiles {low:.3f} to {high:.3f})", flush=True)
+    mean = statistics.geometric_mean(ratios)
+    spread = f"median {middle:.3f}, quartiles {low:.3f} to {high:.3f}, of {len(ratios)} pairs"
+    print(f"step time under attach: {mean:.3f}× ({spread})", flush=True)
     for gpus, workers in ((1, 2), (8, 8)):
         share = launcher_core_share(gpus, workers)
         print(f"launcher, {gpus} GPUs and {workers} workers: {share:.2%} of a core", flush=True)

@@ -109,11 +109,8 @@ def wins(flags: list[str], argument: str, count: int, at_once: int) -> list[dict
 
     with ThreadPoolExecutor(at_once) as pool:
         trials = [each["trials"][0] for each in pool.map(one, range(count))]
-    print(
-        "   ",
-        *(f"{each['speedup']:.2f}× in {each['rounds']};" for each in trials if each["speedup"]),
-    )
     assert not [each for each in trials if each["outcome"] in ("rejected", "failed")], trials
+    print("   ", *(f"{each['speedup']:.2f}× in {each['rounds']} rounds;" for each in trials))
     return [each for each in trials if each["outcome"] == "faster"]
 
 

@@ -36,7 +36,7 @@ class GpuSampler:
 
     def _run(self) -> None:
         self._machine, self._devices = open_driver()
-        reading, listing = Pace(READING_S, CORE_SHARE), Pace(LISTING_S, CORE_SHARE)
+        reading, listing = Pace(READING_S, CORE_SHARE), Pace(LISTING_S, CORE_SHARE / 2)
         while self._devices and not self._halt.wait(reading.wait_s):
             with reading.sampling():
                 for device in self._devices:

@@ -14,7 +14,7 @@ from whyidle.model.recording import HostSamples, ThreadLoad
 # A thread counts as active if it wanted a core for this share of the time between two samples.
 ACTIVE_SHARE = 0.1
 INTERVAL_S = 0.2
-CORE_SHARE = 0.005
+CORE_SHARE = 0.004
 # Every few samples, since these change slowly and cost more to read.
 SLOW_FACTS_EVERY = 8
 BUSIEST_THREADS = 8

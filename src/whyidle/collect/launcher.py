@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -53,10 +54,14 @@ def _follow(
     on_progress: Callable[[Progress, Callable[[], Job]], None],
 ) -> int:
     started_s, stop_by = time.monotonic(), float("inf")
+    # Waiting with a timeout would poll, and wake this process dozens of times a second.
+    waiter = threading.Thread(target=child.wait, daemon=True)
+    waiter.start()
     while True:
         elapsed_s = time.monotonic() - started_s
-        poll_s = POLL_S if may_stop else min(max(POLL_S, elapsed_s / 100), SLOWEST_POLL_S)
-        if (status := _wait(child, poll_s)) is not None:
+        poll_s = POLL_S if may_stop else min(max(POLL_S, elapsed_s / 30), SLOWEST_POLL_S)
+        waiter.join(poll_s)
+        if (status := child.returncode) is not None:
             return 128 - status if status < 0 else status
         # Our own trouble, such as a vanished folder or a closed terminal, must not end the job.
         with contextlib.suppress(OSError):
@@ -68,13 +73,6 @@ def _follow(
             if progress.all_stopped or elapsed_s >= stop_by:
                 _kill_tree(child)
                 return 0
-
-
-def _wait(child: "subprocess.Popen[bytes]", seconds: float) -> int | None:
-    try:
-        return child.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return None
 
 
 def prepare_probe(

@@ -1,10 +1,13 @@
 """Tries changes against one way of running the job: screens each once, then proves the hopeful."""
 
+import contextlib
 import math
 import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import msgspec
 
 from whyidle.model.fixes import KINDS, Risk, riskiest, within
 from whyidle.model.plan import Stretch
@@ -19,6 +22,7 @@ from whyidle.tune.stretch import checking, elastic
 # One run is enough to call a trial slower only if it is this far behind.
 CLEARLY_SLOWER = 0.75
 LEAST_ONE_OFF_S = 1.0
+FEWEST_LEARNING_STEPS = 6
 
 
 @dataclass
@@ -39,6 +43,11 @@ class Examination:
     diagnosis: Measurement
     plain: Measurement  # The incumbent, run as a screening is.
     stretch: Stretch
+    longer: Measurement | None = None  # The same again, for as long as a large batch needed.
+
+    @property
+    def learner(self) -> Measurement:
+        return self.longer or self.plain
 
 
 @dataclass(eq=False)
@@ -118,8 +127,19 @@ class Contest:
         earlier = self.examined.incumbent.trial
         trial.learns_as_well = earlier.learns_as_well if earlier else None
         if own_risk == "optimisation":
-            trial.learns_as_well = learning.learns_as_well(plain, result)[0]
+            self._train_as_long_as(result)
+            trial.learns_as_well = learning.learns_as_well(self.examined.learner, result)[0]
         return None
+
+    def _train_as_long_as(self, result: Measurement) -> None:
+        """The plain stretch may end before a large batch has taken more than a step or two."""
+        examined, seconds = self.examined, learning.training_s(result)
+        if learning.training_s(examined.learner) >= FEWEST_LEARNING_STEPS * result.step_s:
+            return
+        stretch = msgspec.structs.replace(examined.stretch, least_s=seconds, most_s=2 * seconds)
+        with contextlib.suppress(OutOfTimeError):
+            longer = self.runner.run(examined.incumbent.setup, checking(stretch))
+            examined.longer = examined.longer if isinstance(longer, Failure) else longer
 
     def _ratio(self, result: Measurement, plain: Measurement) -> float:
         unit = self.unit if self.unit in result.work and self.unit in plain.work else "steps"
@@ -212,7 +232,7 @@ class Contest:
                 saved_s = entry.screening.step_s * (total.speedup - 1)
                 trial.payback_steps = math.ceil(one_off_s / saved_s)
             if trial.learns_as_well is False:
-                trial.reason = learning.learns_as_well(self.examined.plain, entry.screening)[1]
+                trial.reason = learning.learns_as_well(self.examined.learner, entry.screening)[1]
             else:
                 on_win(Incumbent(entry.setup, trial.risk, total, trial, entry.screening))
         self.on_result(trial)

@@ -14,6 +14,7 @@ LEARNT_SHARE = 0.3
 LEARNT_SHARE_BY_CLOCK = 0.05
 # First losses this far apart are not the same quantity.
 COMPARABLE_RATIO = 1.35
+STEADIER = 0.75
 LAST_PART = 1 / 3
 
 
@@ -54,7 +55,9 @@ def learns_as_well(plain: Measurement, trial: Measurement) -> tuple[bool, str | 
     before, after = losses_at(plain, plain, seconds), losses_at(plain, trial, seconds)
     if before is None or after is None:
         return False, "its loss could not be compared"
-    noise = 2 * math.hypot(_error(before), _error(after))
+    # A few steps cannot show their own noise, so each is taken to be as noisy as the plain job's.
+    spread = _error(before) * math.sqrt(len(before))
+    noise = 2 * math.hypot(_error(before), _error(after) if len(after) > 3 else spread)
     if after.mean() <= before.mean() + noise + _allowance(plain, before, LEARNT_SHARE_BY_CLOCK):
         return True, None
     return False, (
@@ -82,13 +85,18 @@ def _rescaled(plain: Measurement, run: Measurement) -> Floats | None:
 
     def divisors(each: Measurement) -> list[Floats]:
         steps, count = each.run.steps, len(each.losses)
-        columns = (steps.samples, steps.tokens, steps.backward_passes)
-        return [np.ones(count), *(np.maximum(column[:count], 1.0) for column in columns)]
+        samples, tokens, passes = (
+            np.maximum(column[:count], 1.0)
+            for column in (steps.samples, steps.tokens, steps.backward_passes)
+        )
+        return [np.ones(count), samples, tokens, passes, np.maximum(tokens / samples, 1)]
 
     options: list[tuple[Floats, Floats]] = [
         (plain.losses / ours * ours.mean(), run.losses / theirs * ours.mean())
         for ours, theirs in zip(divisors(plain), divisors(run), strict=True)
     ]
+    # A loss that grows with the sentences' length is far steadier once that is divided out.
+    options.sort(key=lambda pair: _error(pair[0]) >= STEADIER * _error(plain.losses))
     for before, after in options:
         spread = 2 * _error(before[:8]) * math.sqrt(len(before[:8]))
         if abs(after[0] - before[0]) <= (COMPARABLE_RATIO - 1) * abs(before[0]) + spread:
