@@ -50,6 +50,7 @@ def swing_of(samples: GpuSamples, accounts: list[Account]) -> Swing | None:
     for name, (starts_ns, ends_ns) in (_activities(accounts[0]) if accounts else {}).items():
         track = Track.constant(0).paint(starts_ns, ends_ns, 1).holds(1)
         overlap = track.between(samples.at_ns - READING_LAG_NS, samples.at_ns) / READING_LAG_NS
+        overlap = np.maximum(overlap, LEAST_OVERLAP * (track.at(samples.at_ns) == 1))
         # What goes on all the time coincides with everything.
         if overlap[dips].mean() > 2 * overlap[~dips].mean():
             overlaps[name] = overlap[dips]

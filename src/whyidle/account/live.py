@@ -63,6 +63,8 @@ def live_account(process: Process, run: Run, stacks: Stacks, launched_ns: int) -
     span_ns = float(times.total_ns[times.steady].mean())
     amounts = _divide(account, run, times, stacks, window, span_ns)
     causes_ns = {cause: int(ns) for cause, ns in amounts.items() if ns >= 1}
+    if window is not None:
+        causes_ns.setdefault(Cause.COMPUTE, 0)  # Measured, even where it comes to nothing.
     rest_ns = int(span_ns) - sum(causes_ns.values())
     # A few nanoseconds are rounding, not a cause.
     last = Cause.UNEXPLAINED if rest_ns > len(Cause) else max(causes_ns, key=causes_ns.__getitem__)
