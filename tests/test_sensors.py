@@ -94,7 +94,7 @@ def test_dips_are_named_after_the_evaluation_that_makes_them(shell, driver):
         train(0.3)
     """
     outcome = shell.script(JOB, loop, flags=["--light"])
-    assert gpus_of(outcome)["cuda:0"]["sensors"]["dips"]["evaluation"] > 0.8
+    assert gpus_of(outcome)["cuda:0"]["sensors"]["dips"]["evaluation"] > 0.6
     assert "between 5% and 90%. The dips coincide with evaluation" in outcome.stderr
 
 

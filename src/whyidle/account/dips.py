@@ -48,9 +48,9 @@ def swing_of(samples: GpuSamples, accounts: list[Account]) -> Swing | None:
         return None
     overlaps = {}
     for name, (starts_ns, ends_ns) in (_activities(accounts[0]) if accounts else {}).items():
-        track = Track.constant(0).paint(starts_ns, ends_ns, 1).holds(1)
-        overlap = track.between(samples.at_ns - READING_LAG_NS, samples.at_ns) / READING_LAG_NS
-        overlap = np.maximum(overlap, LEAST_OVERLAP * (track.at(samples.at_ns) == 1))
+        track = Track.constant(0).paint(starts_ns, ends_ns, 1)
+        before_ns = track.holds(1).between(samples.at_ns - READING_LAG_NS, samples.at_ns)
+        overlap = np.maximum(before_ns / READING_LAG_NS, LEAST_OVERLAP * track.at(samples.at_ns))
         # What goes on all the time coincides with everything.
         if overlap[dips].mean() > 2 * overlap[~dips].mean():
             overlaps[name] = overlap[dips]
