@@ -21,12 +21,13 @@ def doubled(name: str, entries: list[Entry]) -> Setup | None:
     if last.screening is None or len(entries) >= MOST_DOUBLINGS:
         return None
     value, run = 2 * int(last.change.fixes[name]), last.screening
-    pays = ratios[-1] >= DOUBLING_PAYS * ratios[-2]
     if name == "workers":
+        pays = ratios[-1] >= DOUBLING_PAYS * ratios[-2]
         waited_s = run.run.steps.input_ns[-int(run.work["steps"]) :].sum() / 1e9
         fits = value <= MOST_WORKERS and waited_s > STILL_WAITING_SHARE * run.timed_s
     else:
-        pays = pays or len(entries) < 2  # Two points make no curve.
+        # One noisy run looks like a plateau, so it takes two to end the curve.
+        pays = max(ratios[-2:]) >= DOUBLING_PAYS * max(ratios[:-2], default=0)
         examples = run.loader.examples if run.loader else None
         # A GPU refuses what does not fit. The host would swap, or end some other process.
         has_room = run.on_gpu or 2 * run.facts.peak_bytes < psutil.virtual_memory().available
