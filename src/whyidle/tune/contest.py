@@ -58,7 +58,6 @@ class Entry:
     screening: Measurement | None = None  # Absent if it failed or was rejected.
     ratio: float = 0
     same_batches: bool = True
-    one_off_s: float = 0
     ratios: list[float] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     plain_rates: list[float] = field(default_factory=list)
@@ -91,12 +90,12 @@ class Contest:
             trial.outcome, trial.reason = "rejected", reason
         else:
             entry.screening, entry.ratio = result, self._ratio(result, plain)
-            entry.one_off_s = result.one_off_s - plain.one_off_s
+            one_off_s = result.one_off_s - plain.one_off_s
             trial.speedup, trial.rate_per_s = round(entry.ratio, 3), result.rate_per_s(self.unit)
             trial.outcome = "slower" if entry.ratio < CLEARLY_SLOWER else "no-difference"
             trial.reason = "run once"
-            if entry.one_off_s >= max(LEAST_ONE_OFF_S, plain.one_off_s / 2):
-                trial.one_off_s = round(entry.one_off_s, 1)
+            if one_off_s >= max(LEAST_ONE_OFF_S, plain.one_off_s / 2):
+                trial.one_off_s = round(one_off_s, 1)
         self.on_result(trial)
         return entry
 

@@ -66,12 +66,10 @@ class Search:
         allowed = [each for each in self.winners if within(each.risk, ceiling)]
         return max(allowed, key=lambda each: each.gain.speedup, default=None)
 
-    def examination_of(self, incumbent: Incumbent) -> Examination | None:
-        return next((each for each in self.examined if each.incumbent is incumbent), None)
-
     def _examine(self, incumbent: Incumbent) -> Examination:
-        if known := self.examination_of(incumbent):
-            return known
+        for known in self.examined:
+            if known.incumbent is incumbent:
+                return known
         labels = " ".join(incumbent.setup.labels)
         self.on_run(f"diagnosing the job {'with ' + labels if labels else 'as it is'}")
         diagnosis = _must_run(self.runner.run(incumbent.setup, for_diagnosis(self.runner.left_s)))
