@@ -21,8 +21,9 @@ lint: $(READY)
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
 
-gpu-check: $(READY)
-	$(BIN)/pytest -q -m gpu
+# Installs nothing: it runs in the environment that has the machine's CUDA builds.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -q -m gpu $(ONLY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py

@@ -35,6 +35,12 @@ class Outcome:
     def rules(self):
         return [finding["rule"] for finding in self.report["findings"]]
 
+    @property
+    def in_force(self):
+        """The fixes that the job read back."""
+        notes = [note for note in self.report["notes"] if note.startswith("In force: ")]
+        return {fix for note in notes for fix in note[len("In force: ") : -1].split(", ")}
+
     def per_step(self, rate):
         throughput = self.report["throughput"]
         return throughput[rate] * throughput["step_ms"] / 1000
@@ -45,7 +51,8 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = folder
-        self.env = os.environ | {"PYTHONPATH": str(JOBS), "OMP_NUM_THREADS": "1"}
+        path = os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")]))
+        self.env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
 
     def execute(self, *command, **options):
         report = self.folder / "report.json"

@@ -38,8 +38,7 @@ def test_loader_and_tidying_fixes(shell):
         """,
     )
     assert outcome.stdout.split() == ["1", "3", "True", "8", "4", "2", "False", "True", "True"]
-    (note,) = [note for note in outcome.report["notes"] if "=" in note]
-    assert note.startswith("In force") and note.count("=") == 9
+    assert len(outcome.in_force) == 9, outcome.report["notes"]
 
 
 def test_a_fix_that_does_nothing_says_why(shell):

@@ -100,8 +100,7 @@ CONVOLVING = """
 def test_cuda_fixes_take_effect(shell, fixes):
     outcome = shell.applying(fixes, CONVOLVING)
     assert outcome.stdout == "True\n"
-    (note,) = [note for note in outcome.report["notes"] if "=" in note]
-    assert set(note.removeprefix("In force: ").rstrip(".").split(", ")) == set(fixes.split())
+    assert outcome.in_force == set(fixes.split()), outcome.report["notes"]
 
 
 def test_tuning_times_the_device_and_not_the_host(shell):
