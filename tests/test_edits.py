@@ -1,5 +1,6 @@
 import pytest
 
+from whyidle.model.recording import Settings
 from whyidle.model.report import Place
 from whyidle.model.setup import Setup
 from whyidle.tune.edits import edits_for
@@ -30,7 +31,7 @@ def test_the_call_is_rewritten_only_where_that_is_sure(tmp_path, source, fixes, 
     file = tmp_path / "train.py"
     file.write_text(source + "\n", encoding="utf-8")
     places = {name: [Place(str(file), 1, source, "main", "setting")] for name in fixes}
-    (edit,) = edits_for(Setup(fixes), [], places)
+    (edit,) = edits_for(Setup(fixes), [], places, Settings())
     assert (edit.file, edit.line, edit.after) == (str(file), line, after)
 
 
@@ -39,6 +40,6 @@ def test_a_librarys_line_is_not_offered_for_editing():
         Place("/env/site-packages/lib/trainer.py", 9, "DataLoader(data)", "fit", "setting"),
         Place("train.py", 3, "trainer.fit()", "main", "caller"),
     ]
-    (edit,) = edits_for(Setup({"workers": "4"}), [], {"workers": places})
+    (edit,) = edits_for(Setup({"workers": "4"}), [], {"workers": places}, Settings())
     assert (edit.file, edit.line, edit.after) == ("train.py", 3, None)
     assert "lib/trainer.py:9" in edit.advice

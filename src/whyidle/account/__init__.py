@@ -1,6 +1,6 @@
 """Turns a recording into one account per device: a ledger, and the lines behind each cause."""
 
-from whyidle.account.live import live_account
+from whyidle.account.live import live_accounts
 from whyidle.account.result import Account
 from whyidle.account.spied import spied_account
 from whyidle.account.trace import trace_accounts
@@ -12,7 +12,7 @@ def accounts_of(recording: Recording) -> list[Account]:
     for process in recording.processes:
         if process.run is not None and recording.job is not None:
             launched_ns = recording.job.started_ns
-            accounts.append(live_account(process, process.run, recording.stacks, launched_ns))
+            accounts += live_accounts(process, process.run, recording.stacks, launched_ns)
         elif process.spied is not None:
             accounts.append(spied_account(process, process.spied, recording.stacks))
         elif process.timeline is not None:

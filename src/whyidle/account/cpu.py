@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from whyidle.account.host import between_calls, thread_track
+from whyidle.account.host import RUNTIME_KINDS, between_calls, thread_track
 from whyidle.account.track import Track, nesting_depth
 from whyidle.model.cause import Cause
+from whyidle.model.columns import ABSENT
 from whyidle.model.timeline import MAIN_THREAD, HostEvents, HostKind, Timeline
 
 # Most stretches between two operator boundaries do no arithmetic, so their median gauges this
@@ -15,6 +16,7 @@ FIXED_COST_RANGE_NS = (4_000, 16_000)
 # may take far longer, and a larger batch would get that time for free.
 TINY_INPUT_ELEMENTS = 8192
 TINY_FIXED_COST_NS = 100_000
+OPERATION_COST_NS = 8_000  # Of a graph runtime, which has no Python between operations.
 
 
 def cpu_track(timeline: Timeline, known: Track) -> Track:
@@ -35,6 +37,28 @@ def cpu_track(timeline: Timeline, known: Track) -> Track:
         collectives.start_ns, collectives.end_ns, Cause.COMMUNICATION, (Cause.PYTHON,)
     )
     return known.filled_from(track)
+
+
+def runtime_track(timeline: Timeline, known: Track, cpu: int | None) -> Track:
+    """For a graph runtime: of one CPU device, of all (ABSENT), or of the host alone (None).
+
+    Its operations run beside the host, so they count whatever the host is doing.
+    """
+    host, track = timeline.host, Track.constant(Cause.PYTHON)
+    for kinds, cause in (
+        ((HostKind.OPERATOR, HostKind.SYNC, *RUNTIME_KINDS), Cause.DISPATCH),
+        ((HostKind.INPUT,), Cause.INPUT),
+        ((HostKind.COMPILE,), Cause.COMPILE),
+    ):
+        rows = np.isin(host.kind, kinds)
+        track = track.paint(host.start_ns[rows], host.end_ns[rows], cause)
+    track = known.filled_from(track)
+    if cpu is None:
+        return track
+    own = host.take(host.thread != MAIN_THREAD if cpu == ABSENT else host.thread == cpu + 1)
+    # While a step waits for its batch, what computes is the pipeline or some trifle.
+    others = tuple(set(Cause) - {Cause.INPUT, Cause.EVALUATION, Cause.CHECKPOINT})
+    return track.paint(own.start_ns + OPERATION_COST_NS, own.end_ns, Cause.COMPUTE, others)
 
 
 def _in_tiny_operator(timeline: Timeline, operators: HostEvents) -> Track:

@@ -3,14 +3,25 @@
 Profiling slows the host, so the window never sets the span. It only shares out what is left.
 """
 
+from typing import TypeVar
+
 from whyidle.model.cause import WORKING, Cause
 
+K = TypeVar("K")
 Amounts = dict[Cause, float]
 
 # How much of the dispatch time under the profiler is still there without it.
 DISPATCH_KEPT = (0.3, 0.75)
 # Past this, the profiled steps were not like the others, and the excess is not explained.
 LARGEST_STRETCH = 1.5
+
+
+def added(*parts: dict[K, float]) -> dict[K, float]:
+    total: dict[K, float] = {}
+    for part in parts:
+        for key, amount in part.items():
+            total[key] = total.get(key, 0) + amount
+    return total
 
 
 def _scaled(amounts: Amounts, limit_ns: float, largest_factor: float = 1.0) -> Amounts:
@@ -52,3 +63,21 @@ def fit_gpu(span_ns: float, timed: Amounts, seen: Amounts) -> Amounts:
     excess_ns = max(sum(idle.values()) - room_ns, 0)
     idle[Cause.DISPATCH] = max(idle.get(Cause.DISPATCH, 0) - excess_ns, 0)
     return _joined(working, timed, _scaled(idle, room_ns))
+
+
+def fit_graph(span_ns: float, timed: Amounts, seen: Amounts, on_gpu: bool) -> Amounts:
+    """Here `timed` holds only time in which the device had nothing, so it stands as measured."""
+    if on_gpu:
+        fitted = fit_gpu(span_ns, timed, seen)
+        if sum(fitted.values()) < span_ns and seen.get(Cause.DISPATCH):
+            room_ns = span_ns - sum(fitted.values())
+            fitted[Cause.DISPATCH] += min(room_ns, (LARGEST_STRETCH - 1) * seen[Cause.DISPATCH])
+        return fitted
+    # A call that compiles also computes, which its hook cannot tell apart.
+    excess_ns = max(sum(timed.values()) + seen.get(Cause.COMPUTE, 0) - span_ns, 0)
+    timed = timed | {Cause.COMPILE: max(timed.get(Cause.COMPILE, 0) - excess_ns, 0)}
+    timed = _scaled(timed, span_ns)
+    room_ns = span_ns - sum(timed.values())
+    if sum(seen.values()) > room_ns:
+        seen = _with_dispatch_fitted(seen, room_ns)
+    return _joined(timed, _scaled(seen, room_ns, LARGEST_STRETCH))

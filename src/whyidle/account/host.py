@@ -46,7 +46,9 @@ def thread_track(timeline: Timeline, thread: int) -> Track:
 def between_calls(timeline: Timeline, calls: Track) -> Track:
     """Fills the time between recorded calls, where the trace shows enough to judge it."""
     host = timeline.host
-    operators = host.kind == HostKind.OPERATOR
+    operators = np.isin(
+        host.kind, (HostKind.OPERATOR, *[HostKind.RUNTIME] * timeline.graph_runtime)
+    )
     if not operators.any():
         return calls.filled_from(Track.constant(Cause.UNEXPLAINED))
     seen = np.array([host.start_ns.min(), host.end_ns.max()])

@@ -1,24 +1,20 @@
 """The account of a watched process: hooks give the span, samples and the window divide it."""
 
 from collections import Counter
-from typing import TypeVar
 
 import numpy as np
 
-from whyidle.account import fit
+from whyidle.account import fit, graphs
 from whyidle.account.purposes import builds_batches, purposes
 from whyidle.account.result import Account, LineWeights
 from whyidle.account.sampled import FEWEST_HITS, Sampled
 from whyidle.account.steps import (
-    SPAN_CAUSES,
     StepTimes,
-    in_steps,
     slowdown_after_window,
     step_times,
     throughput,
     window_delay_ns,
 )
-from whyidle.account.track import sum_by
 from whyidle.account.window import Window, read_window
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Floats, Ints
@@ -26,18 +22,29 @@ from whyidle.model.ledger import Ledger
 from whyidle.model.recording import Process, Run
 from whyidle.model.stacks import Stacks
 
-K = TypeVar("K")
-
 SAMPLED_CAUSES = (Cause.INPUT, Cause.LOGGING, Cause.CHECKPOINT, Cause.COMPILE)
 STEP_WORK = (Cause.COMPUTE, Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.COMMUNICATION)
 FEWEST_STEADY_STEPS = 2
 NOTICEABLE_DELAY_S = 1.0
 
 
-def live_account(process: Process, run: Run, stacks: Stacks, launched_ns: int) -> Account:
+def live_accounts(process: Process, run: Run, stacks: Stacks, launched_ns: int) -> list[Account]:
     times, settings = step_times(run), run.settings
     rates = throughput(run.steps, times, launched_ns)
-    account = Account(process, settings.device or "cpu", rates, settings.device_name)
+    accounts = [
+        _judged(Account(process, device, rates, settings.device_name), run, times, stacks)
+        for device in settings.devices or [settings.device or "cpu"]
+    ]
+    if len(accounts) > 1:
+        accounts[0].notes.append(
+            f"Samples and tokens are totals over {len(accounts)} devices. Compare those, not "
+            "steps, with a run on fewer."
+        )
+    return accounts
+
+
+def _judged(account: Account, run: Run, times: StepTimes, stacks: Stacks) -> Account:
+    process, is_graph = account.process, run.settings.graph_runtime
     if times.steady.sum() < FEWEST_STEADY_STEPS:
         account.obstacle = (
             f"Too few steps to judge: {len(run.steps)}, of which the first ones are warm-up. "
@@ -48,9 +55,9 @@ def live_account(process: Process, run: Run, stacks: Stacks, launched_ns: int) -
     window = None
     if not account.device.startswith(("cpu", "cuda:")):
         account.notes.append(f"Only the host was timed: {account.device} cannot be profiled.")
-    elif process.timeline is not None:
+    elif process.timeline is not None and not is_graph:
         window = read_window(account, run, times, process.timeline)
-    if slowdown := slowdown_after_window(run.steps, times):
+    if not is_graph and (slowdown := slowdown_after_window(run.steps, times)):
         account.notes.append(
             f"Steps stayed {slowdown:.0%} slower after the profiler window than before it. "
             "--light times the job without one."
@@ -61,15 +68,19 @@ def live_account(process: Process, run: Run, stacks: Stacks, launched_ns: int) -
             "These figures leave that out."
         )
     span_ns = float(times.total_ns[times.steady].mean())
-    amounts = _divide(account, run, times, stacks, window, span_ns)
+    account.profiled = window is not None
+    if is_graph:
+        amounts = graphs.divide(account, run, times, stacks)
+    else:
+        amounts = _divide(account, run, times, stacks, window, span_ns)
     causes_ns = {cause: int(ns) for cause, ns in amounts.items() if ns >= 1}
-    if window is not None:
+    if account.profiled:
         causes_ns.setdefault(Cause.COMPUTE, 0)  # Measured, even where it comes to nothing.
     rest_ns = int(span_ns) - sum(causes_ns.values())
     # A few nanoseconds are rounding, not a cause.
     last = Cause.UNEXPLAINED if rest_ns > len(Cause) else max(causes_ns, key=causes_ns.__getitem__)
     causes_ns[last] = causes_ns.get(last, 0) + rest_ns
-    account.ledger, account.profiled = Ledger(int(span_ns), causes_ns, "step"), window is not None
+    account.ledger = Ledger(int(span_ns), causes_ns, "step")
     return account
 
 
@@ -85,14 +96,14 @@ def _divide(
     purpose = purposes(stacks, _training_nodes(run, stacks), _feeding(run, stacks, window))
     sample_purpose = purpose[run.samples.stack]
     hooked = {cause: float(ns[times.steady].mean()) for cause, ns in times.hooked_ns.items()}
-    account.lines |= _hook_lines(run, times, sampled, hooked[Cause.INPUT])
+    account.lines |= sampled.hook_lines(hooked[Cause.INPUT])
     ordinary, stalled = {}, {}
     for cause in SAMPLED_CAUSES:
         extent = (sample_purpose == cause).astype(np.float64)
         ordinary[cause], stalled[cause] = sampled.ordinary_ns(extent), sampled.stalled_ns(extent)
-        account.lines[cause] = _added(account.lines.get(cause, {}), sampled.lines(extent))
+        account.lines[cause] = fit.added(account.lines.get(cause, {}), sampled.lines(extent))
     if window is None:
-        return fit.fit_host_only(span_ns, _added(hooked, ordinary, stalled))
+        return fit.fit_host_only(span_ns, fit.added(hooked, ordinary, stalled))
 
     python = _python_extent(stacks, window)[run.samples.stack]
     plain_python = python * (sample_purpose == ABSENT)
@@ -115,7 +126,7 @@ def _divide(
     if not account.on_gpu:
         if window.traced_ns:
             ordinary[Cause.PYTHON] = _settle_python(seen, sampled, plain_python)
-        return fit.fit_cpu(span_ns, _added(hooked, ordinary, stalled), seen)
+        return fit.fit_cpu(span_ns, fit.added(hooked, ordinary, stalled), seen)
 
     # Host time costs nothing while the GPU works through its queue.
     def hidden_ns(cause: Cause) -> float:
@@ -126,7 +137,7 @@ def _divide(
     covered_ns = hidden_ns(Cause.PYTHON) - window.device_ns[Cause.SYNC]
     exposure = 1 - min(max(covered_ns, 0) / max(window.host_ns[Cause.PYTHON], 1), 1)
     ordinary = {cause: ns * exposure for cause, ns in ordinary.items()}
-    return fit.fit_gpu(span_ns, _added(hooked, ordinary, stalled), seen)
+    return fit.fit_gpu(span_ns, fit.added(hooked, ordinary, stalled), seen)
 
 
 def _settle_python(seen: fit.Amounts, sampled: Sampled, extent: Floats) -> float:
@@ -141,31 +152,11 @@ def _settle_python(seen: fit.Amounts, sampled: Sampled, extent: Floats) -> float
     return sure_ns
 
 
-def _added(*parts: dict[K, float]) -> dict[K, float]:
-    total: dict[K, float] = {}
-    for part in parts:
-        for key, amount in part.items():
-            total[key] = total.get(key, 0) + amount
-    return total
-
-
 def _plain_share(lines: LineWeights, purpose: Ints) -> float:
     total = sum(lines.values())
     return (
         sum(ns for stack, ns in lines.items() if purpose[stack] == ABSENT) / total if total else 1
     )
-
-
-def _hook_lines(
-    run: Run, times: StepTimes, sampled: Sampled, input_ns: float
-) -> dict[Cause, LineWeights]:
-    spans = run.spans.take(in_steps(run.steps, times.steady, run.spans.end_ns))
-    lines = {Cause.INPUT: sampled.loader_lines(input_ns)}
-    for cause in (*SPAN_CAUSES, Cause.GC):
-        own = spans.take(spans.cause == cause)
-        totals_ns = sum_by(own.stack, own.own_ns)
-        lines[cause] = {stack: ns / times.steady.sum() for stack, ns in totals_ns.items()}
-    return lines
 
 
 def _training_nodes(run: Run, stacks: Stacks) -> set[int]:
@@ -190,7 +181,7 @@ def _feeding(run: Run, stacks: Stacks, window: Window | None) -> set[int]:
 def _python_extent(stacks: Stacks, window: Window) -> Floats:
     """For each stack, how much of its time is Python between operators. Index ABSENT works too."""
     python = window.traced_ns.get(Cause.PYTHON, {})
-    total = _added(*(window.traced_ns.get(cause, {}) for cause in STEP_WORK))
+    total = fit.added(*(window.traced_ns.get(cause, {}) for cause in STEP_WORK))
     extent = np.zeros(len(stacks) + 1)
     for stack in range(len(stacks)):
         site, leaf = stacks.site(stack), stacks.leaf(stack)

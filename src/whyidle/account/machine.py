@@ -53,7 +53,7 @@ def gpu_views(recording: Recording, accounts: list[Account]) -> list[GpuView]:
         view = GpuView(f"cuda:{gpu.index}", gpu, gpu.samples.take(inside), None)
         if not len(view.samples):
             view.samples = gpu.samples.take(np.arange(len(at_ns))[-1:])
-        view.accounts = [each for each in accounts if _trains_on(each, gpu)]
+        view.accounts = [each for each in accounts if _trains_on(each, gpu, len(machine.gpus))]
         if job is not None:
             view.used_by_job = bool(view.accounts) or any(each.is_job for each in view.computing)
         views.append(view)
@@ -80,8 +80,17 @@ def _steady_period(accounts: list[Account]) -> tuple[int, int] | None:
     return None
 
 
-def _trains_on(account: Account, gpu: GpuSensors) -> bool:
-    uuid = account.process.run.settings.device_uuid if account.process.run else None
+def _trains_on(account: Account, gpu: GpuSensors, gpus: int) -> bool:
+    settings = account.process.run.settings if account.process.run else None
+    if settings and settings.graph_runtime and account.device.startswith("cuda:"):
+        # Neither TensorFlow nor JAX gives a UUID. CUDA numbers like GPUs as the driver does.
+        index = int(account.device.partition(":")[2])
+        visible = settings.visible_devices.split(",") if settings.visible_devices else range(gpus)
+        named = str(visible[index]).strip() if index < len(visible) else "none"
+        return named == str(gpu.index) or (
+            named[:4] == "GPU-" and (gpu.uuid or "").startswith(named)
+        )
+    uuid = settings.device_uuid if settings else None
     return bool(uuid and gpu.uuid) and (uuid or "").removeprefix("GPU-") == (
         gpu.uuid or ""
     ).removeprefix("GPU-")

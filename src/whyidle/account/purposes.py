@@ -10,8 +10,10 @@ from whyidle.model.stacks import Frame, Stacks
 
 _BY_FILE = [
     (Cause.INPUT, r"torch/utils/data/(dataloader|_utils/\w+)\.py"),
+    (Cause.INPUT, r"keras/(src/)?trainers/data_adapters/.*|(grain|tensorflow_datasets)/.*"),
     (Cause.COMPILE, r"torch/(_dynamo/(symbolic_convert|output_graph|guards)|jit/_recursive)\.py"),
-    (Cause.CHECKPOINT, r"(torch/distributed/checkpoint|safetensors)/.*"),
+    (Cause.CHECKPOINT, r"(torch/distributed/checkpoint|safetensors|orbax)/.*"),
+    (Cause.LOGGING, r"keras/.*(progbar|csv_logger|tensorboard)\w*\.py"),
     (
         Cause.LOGGING,
         r"(logging|loggers|tensorboardX?|wandb|mlflow|comet_ml|neptune|clearml|aim|matplotlib"
@@ -48,6 +50,7 @@ _BUILDS_BATCHES = re.compile(
     r"|\w*batches|batchify|collate\w*|__getitem__)"
 )
 
+_CALLS_BACK = re.compile(r"keras/.*callback\w*\.py:|/monitored_session\.py:(run|_call_hook\w+)$")
 _FILES = [(cause, re.compile(f"(^|/){text}$")) for cause, text in _BY_FILE]
 _PLACES = [(cause, re.compile(f"(^|/){text}$")) for cause, text in _BY_FILE_AND_FUNCTION]
 _FUNCTIONS = [(cause, re.compile(text)) for cause, text in _BY_FUNCTION]
@@ -69,6 +72,14 @@ def _apparent_purpose(frame: Frame) -> int:
     causes = [cause for cause, pattern in _FUNCTIONS if pattern.fullmatch(frame.function)]
     causes += [cause for cause, pattern in _CODE if pattern.search(frame.code or "")]
     return causes[0] if causes else ABSENT
+
+
+def _is_callback(frame: Frame, caller: Frame) -> bool:
+    return (
+        frame.is_worth_naming
+        and caller.origin == "framework"
+        and bool(_CALLS_BACK.search(f"{caller.file}:{caller.function}"))
+    )
 
 
 def builds_batches(frame: Frame) -> bool:
@@ -99,6 +110,12 @@ def purposes(stacks: Stacks, training: set[int], feeding: set[int]) -> Ints:
             frame = stacks.frames[number]
             if not wraps[number]:
                 result[node] = Cause.INPUT if builds_batches(frame) else by_frame[number]
+                if (
+                    result[node] == ABSENT
+                    and parent != ABSENT
+                    and _is_callback(frame, stacks.leaf(parent))
+                ):
+                    result[node] = Cause.LOGGING
             elif frame.is_worth_naming:
                 causes = [cause for cause, pattern in _CODE if pattern.search(frame.code or "")]
                 result[node] = causes[0] if causes else ABSENT

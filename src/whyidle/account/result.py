@@ -57,4 +57,4 @@ class Account:
 
     @property
     def on_gpu(self) -> bool:
-        return self.device != "cpu"
+        return not self.device.startswith("cpu")

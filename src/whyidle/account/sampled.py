@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 
 from whyidle.account.result import LineWeights
-from whyidle.account.steps import StepTimes, in_steps
-from whyidle.account.track import Track
+from whyidle.account.steps import SPAN_CAUSES, StepTimes, in_steps
+from whyidle.account.track import Track, sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.columns import Floats, Mask
 from whyidle.model.recording import Run, Samples
@@ -27,6 +27,7 @@ class Sampled:
 
     def __init__(self, run: Run, times: StepTimes) -> None:
         self.samples = samples = run.samples
+        self._run, self._times = run, times
         # A sample's weight reaches back from its time, and a call that holds the GIL delays it.
         middle_ns = samples.at_ns - np.minimum(samples.weight_ns // 2, 200_000)
         spans = run.spans.take(~np.isin(run.spans.cause, (Cause.INPUT, Cause.GC)))
@@ -34,8 +35,8 @@ class Sampled:
         steady = in_steps(run.steps, times.steady, middle_ns) & ~in_span
         stalled = in_steps(run.steps, times.stalled, middle_ns)
         self.in_loader = steady & (samples.timed == 1)
-        self._stalled = steady & (samples.timed == 0) & stalled
-        self._ordinary = steady & (samples.timed == 0) & ~stalled
+        self._stalled = steady & (samples.timed != 1) & stalled
+        self._ordinary = steady & (samples.timed != 1) & ~stalled
         self._close = self._ordinary & (samples.close == 1)
         steps = int(times.steady.sum())
         self._ordinary_ns = int(times.own_ns[times.steady & ~times.stalled].sum()) / steps
@@ -94,9 +95,17 @@ class Sampled:
         totals = np.bincount(group, weights) * amount_ns / weights.sum()
         return dict(zip(stacks.tolist(), totals.tolist(), strict=True))
 
-    def loader_lines(self, amount_ns: float) -> LineWeights:
+    def hook_lines(self, input_ns: float) -> dict[Cause, LineWeights]:
+        """The lines of the time that hooks measured."""
+        run, steady = self._run, self._times.steady
+        spans = run.spans.take(in_steps(run.steps, steady, run.spans.end_ns))
         pool = fairest(self.samples, self.in_loader)
-        return self.spread(pool, np.ones(len(self.samples)), amount_ns)
+        lines = {Cause.INPUT: self.spread(pool, np.ones(len(self.samples)), input_ns)}
+        for cause in (*SPAN_CAUSES, Cause.GC):
+            own = spans.take(spans.cause == cause)
+            totals_ns = sum_by(own.stack, own.own_ns)
+            lines[cause] = {stack: ns / steady.sum() for stack, ns in totals_ns.items()}
+        return lines
 
 
 def fairest(samples: Samples, chosen: Mask) -> Mask:

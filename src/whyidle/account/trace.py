@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from whyidle.account.cpu import cpu_track
+from whyidle.account.cpu import cpu_track, runtime_track
 from whyidle.account.gpu import device_marks, gpu_track
 from whyidle.account.lines import (
     autograd_nodes,
@@ -15,7 +15,7 @@ from whyidle.account.purposes import purposes
 from whyidle.account.result import Account, Operators
 from whyidle.account.track import Track, covered_ns, nesting_depth
 from whyidle.model.cause import WORKING, Cause
-from whyidle.model.columns import Ints
+from whyidle.model.columns import ABSENT, Ints
 from whyidle.model.ledger import Ledger
 from whyidle.model.recording import Process
 from whyidle.model.report import Throughput
@@ -42,6 +42,8 @@ HOST_ONLY = (
     "The trace holds host events only, from a machine that has a GPU, so it cannot say what the "
     "GPU did. Profile again with ProfilerActivity.CUDA."
 )
+ONLY_COPIES = "The trace shows copies on {} but no kernels, so that GPU is not judged."
+ONE_STEP = "The trace holds one step, and cannot show how long the GPU waits between steps."
 ONE_OFFS = (
     "A few long, one-off stalls, as in a cold start, fill {:.0%} of the trace. They count as "
     "unexplained. Profile after some warm-up steps."
@@ -64,7 +66,11 @@ def trace_accounts(process: Process, timeline: Timeline, stacks: Stacks) -> list
     if timeline.gpus or not (timeline.host.kind == HostKind.OPERATOR).any():
         return [Account(process, "", steps, obstacle=HOST_ONLY)]
     account = Account(process, "cpu", steps)
-    track = cpu_track(timeline, known)
+    track = (
+        runtime_track(timeline, known, ABSENT)
+        if timeline.graph_runtime
+        else cpu_track(timeline, known)
+    )
     span = (int(timeline.host.start_ns.min()), int(timeline.host.end_ns.max()))
     if len(marks_ns):
         span = (int(marks_ns[0]), int(marks_ns[-1]))
@@ -120,8 +126,12 @@ def _gpu_account(
         ends_ns = np.array([0, max(marks_ns[1] - marks_ns[0], ends_ns[1] - ends_ns[0])])
     _judge(account, timeline, track, span, ends_ns)
     account.work = work.take(work.start_ns >= account.judged_ns[0])
+    if timeline.graph_runtime and len(marks_ns) == 2:
+        account.doubts.append(ONE_STEP)
     if lost:
         account.obstacle = NO_KERNELS
+    elif timeline.graph_runtime and not (work.kind == DeviceKind.KERNEL).any():
+        account.ledger, account.obstacle = None, ONLY_COPIES.format(account.device)
     elif len(work) < FEWEST_ACTIVITIES:
         account.obstacle = "The trace holds too little GPU work to judge. Profile whole steps."
     return account

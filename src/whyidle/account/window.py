@@ -22,6 +22,7 @@ from whyidle.model.timeline import MAIN_THREAD, Timeline
 _SPAN_ORDER = (
     Cause.EVALUATION,
     Cause.INPUT,
+    Cause.LOGGING,
     Cause.CHECKPOINT,
     Cause.COMPILE,
     Cause.ALLOCATOR,
@@ -36,7 +37,7 @@ class Window:
     traced_ns: dict[Cause, LineWeights] = field(default_factory=dict)  # In a traced step.
 
 
-def _hook_track(run: Run) -> Track:
+def hook_track(run: Run) -> Track:
     track = Track.constant(ABSENT)
     for cause in _SPAN_ORDER:
         spans = run.spans.take(run.spans.cause == cause)
@@ -61,7 +62,7 @@ def read_window(account: Account, run: Run, times: StepTimes, timeline: Timeline
     if not profiled.any():
         return None
     steps = run.steps.take(profiled & (times.own_ns <= 2 * np.median(times.own_ns[profiled])))
-    starts_ns, ends_ns, known = steps.start_ns, steps.end_ns, _hook_track(run)
+    starts_ns, ends_ns, known = steps.start_ns, steps.end_ns, hook_track(run)
     if account.on_gpu:
         index = int(account.device.partition(":")[2])
         if not (timeline.device.device == index).any():
@@ -105,7 +106,7 @@ def _read_traced_steps(
     }
     account.lines[Cause.SYNC] = sync_lines(timeline, account.track, from_ns, to_ns)
     events, stacks = outermost_operators(timeline, from_ns, to_ns)
-    in_training = np.flatnonzero(_hook_track(run).at(events.start_ns) == ABSENT)
+    in_training = np.flatnonzero(hook_track(run).at(events.start_ns) == ABSENT)
 
     def total(counts: Ints) -> int | None:
         return int(np.maximum(counts, 0).sum()) or None

@@ -32,6 +32,9 @@ KINDS = {
     "cudnn_benchmark": Kind("numerics", ("true", "false")),
     "autocast": Kind("numerics", ("bf16", "fp16")),
     "compile": Kind("numerics", ("true", "cuda-graphs")),
+    "steps_per_execution": Kind("numerics"),
+    "jit_compile": Kind("numerics", ("true",)),
+    "mixed_precision": Kind("numerics", ("bf16", "fp16")),
     "batch_size": Kind("optimisation"),
     "bucket": Kind("optimisation", ("true",)),
 }

@@ -50,6 +50,7 @@ class Samples(Table):
     delay_ns: Ints  # How long the sampler had to wait for the GIL.
     stack: Ints
     timed: Ints  # 1 if a hook was timing the thread; in a worker, if it was building a batch.
+    # It is 2 if TensorFlow's or JAX's runtime was at work.
     close: Ints  # 1 if taken often enough, and fairly enough, to see short stretches of Python.
 
 
@@ -82,6 +83,15 @@ class Loader(msgspec.Struct):
     used_at: int
 
 
+class SlowLayer(msgspec.Struct):
+    """A recurrent layer whose settings rule out cuDNN."""
+
+    name: str
+    kind: str
+    settings: list[str]
+    built_at: int
+
+
 class Settings(msgspec.Struct):
     framework: str | None = None
     device: str | None = None
@@ -100,6 +110,24 @@ class Settings(msgspec.Struct):
     allocator_retries: int | None = None
     reserved_bytes: int | None = None
     memory_bytes: int | None = None
+    # The rest is of TensorFlow, JAX and Keras.
+    graph_runtime: bool = False
+    devices: list[str] = []  # If the process trains on several.
+    compiles_step: bool = True
+    debug_switch: str | None = None
+    debug_switch_at: int = ABSENT
+    input_kind: str | None = None
+    input_in_graph: bool = False  # So that only a profiler window can time it.
+    input_stages_at: list[int] = []  # Those that run a function, from the consumer on.
+    has_serial_map: bool = False
+    prefetches: bool | None = None
+    keras: bool = False
+    compiled_at: int = ABSENT
+    steps_per_execution: int | None = None
+    can_group_steps: bool = False
+    jit_compile: bool = False
+    slow_layers: list[SlowLayer] = []
+    unaligned_sizes: list[str] = []
 
 
 class Reading(msgspec.Struct):

@@ -4,6 +4,8 @@ import os
 
 from .imports import after_import
 
+FRAMEWORKS = ("torch", "tensorflow", "jax", "keras", "tf_keras")
+
 
 def install(folder: str) -> None:
     """Wait for a framework. A process that imports none pays for nothing else."""
@@ -14,15 +16,10 @@ def install(folder: str) -> None:
         plan = Plan.read(plan_path)
         plan.begin()
 
-    def watch_torch(_module: object) -> None:
-        from .journal import Journal
+    def watch(module: object) -> None:
+        from . import frameworks
 
-        journal = Journal(folder)
-        try:
-            from . import pytorch
+        frameworks.watch(module, folder, plan)
 
-            pytorch.install(journal, plan)
-        except Exception as error:
-            journal.note_failure("PyTorch", error)
-
-    after_import("torch", watch_torch)
+    for name in FRAMEWORKS:
+        after_import(name, watch)

@@ -1,6 +1,7 @@
 """Wraps a framework's functions so that an error of ours never reaches the job."""
 
 import functools
+import inspect
 import signal
 import traceback
 from typing import Any, Callable, Dict, Optional, Set, Tuple
@@ -69,7 +70,8 @@ class Hooks:
         self, label: str, owner: Any, name: str, before: Before, after: Optional[After] = None
     ) -> None:
         try:
-            setattr(owner, name, self.wrap(label, getattr(owner, name), before, after))
+            original = getattr(owner, name)
+            setattr(owner, name, signed_as(original, self.wrap(label, original, before, after)))
         except AttributeError as error:
             self.fail(label, error)
 
@@ -83,6 +85,13 @@ class Hooks:
             lambda args, kwargs: watch.enter() if watch.is_training_thread() else None,
             lambda entered, result: watch.leave(cause, entered),
         )
+
+
+def signed_as(original: Any, wrapper: Any) -> Any:
+    """Keras reads signatures with getfullargspec, which does not look through a wrapper."""
+    if inspect.isfunction(original):
+        wrapper.__signature__ = inspect.signature(original)
+    return wrapper
 
 
 def _came_from_signal_handler(error: Exception) -> bool:

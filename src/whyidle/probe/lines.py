@@ -28,6 +28,9 @@ class LineTracer:
         self._current = NO_STACK
         self._deadline_ns = 0
 
+    def skip(self, framework_folders: Tuple[str, ...]) -> None:
+        self._skipped += framework_folders
+
     def start(self, budget_ns: int) -> bool:
         """Trace the calling thread, unless a debugger or a coverage tool already does."""
         if sys.gettrace() is not None:

@@ -9,8 +9,10 @@ from typing import Callable, Dict, Optional, Tuple
 
 from .clock import now_ns, own_cpu_clock
 from .journal import Journal
-from .stacks import Stacks, collections_paused
+from .lines import STANDARD_LIBRARY
+from .stacks import PROBE_FOLDER, Stacks, collections_paused
 
+DEVICE_AT_WORK = 2  # Beside 1, for a thread that a hook is timing.
 CLOSE_SAMPLES = 300
 SPARSE_INTERVAL_S = 0.1
 STALL_INTERVAL_S = 0.02
@@ -22,19 +24,21 @@ CLOSE_SWITCH_INTERVAL_S = 0.00005
 class Sampler:
     """Samples closely at first, then sparsely for as long as the job runs.
 
-    `status` gives whether a hook is timing the thread now, and the total time in collections.
+    `status` gives 1 if a hook is timing the thread now, and the total time in collections.
     """
 
     def __init__(
         self,
         journal: Journal,
         stacks: Stacks,
-        status: Callable[[], Tuple[bool, int]],
+        status: Callable[[], Tuple[int, int]],
         is_stalled: Callable[[], bool],
     ) -> None:
         self.close_interval_s = 0.001
         self.close_left = 0
         self.running = False
+        # Given the framework's folders, other threads are sampled whenever this one is held up.
+        self.helper_folders: Callable[[], Tuple[str, ...]] = lambda: ()
         self._journal = journal
         self._stacks = stacks
         self._status = status
@@ -115,17 +119,20 @@ class Sampler:
             close = self.close_left > 0
             fields = (after[0], weight_ns, ran_ns, after[0] - due_ns, stack, timed, close)
             self._journal.write_line(b'["sample",%d,%d,%d,%d,%d,%d,%d]\n' % fields)
-            if _is_waiting(frames[target]):
-                self._sample_helpers(frames, target, weight_ns)
+            folders = self.helper_folders()
+            if _is_waiting(frames[target]) or (timed and folders):
+                self._sample_helpers(frames, target, weight_ns, folders)
             # A frame that is held keeps its tensors alive.
             frames.clear()
             self.close_left -= close
             before = after
 
-    def _sample_helpers(self, frames: Dict[int, FrameType], target: int, weight_ns: int) -> None:
+    def _sample_helpers(
+        self, frames: Dict[int, FrameType], target: int, weight_ns: int, folders: Tuple[str, ...]
+    ) -> None:
         """A thread that waits on a queue is as slow as the thread that fills it."""
         for thread, frame in frames.items():
-            if thread not in (target, threading.get_ident()) and not _is_waiting(frame):
+            if thread != target and not _is_waiting(frame) and _runs_the_job(frame, folders):
                 self._journal.write(
                     "helper", now_ns(), weight_ns, self._stacks.capture_other(frame)
                 )
@@ -133,3 +140,16 @@ class Sampler:
 
 def _is_waiting(frame: FrameType) -> bool:
     return frame.f_code.co_filename == threading.__file__
+
+
+def _runs_the_job(leaf: FrameType, framework_folders: Tuple[str, ...]) -> bool:
+    """Whether any of the stack is the job's code or a library's."""
+    frame: Optional[FrameType] = leaf
+    with collections_paused():
+        while frame is not None:
+            file = frame.f_code.co_filename
+            standard = file.startswith(STANDARD_LIBRARY) and "-packages" not in file
+            if not standard and not file.startswith((PROBE_FOLDER, "<frozen", *framework_folders)):
+                return True
+            frame = frame.f_back
+    return False

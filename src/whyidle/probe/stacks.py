@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 from types import CodeType, FrameType
-from typing import Dict, Iterator, List, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from .journal import Journal
 
@@ -39,6 +39,17 @@ class Stacks:
             if _key(leaf) != key:
                 return NO_STACK  # It has moved, and would be misnamed for good.
         return self._add(key, lines)
+
+    def describe_traceback(self, entries: Any) -> int:
+        """Of a stack that is long gone. Each entry begins with its file, line and function."""
+        frames = []
+        for entry in entries:
+            if not entry[0].startswith(PROBE_FOLDER):
+                frames.append(next(self._numbers))
+                self._journal.write("frame", frames[-1], entry[0], entry[1], entry[2])
+        number = next(self._numbers)
+        self._journal.write("stack", number, frames)
+        return number
 
     def _add(self, key: Tuple[int, ...], lines: List[Tuple[CodeType, int]]) -> int:
         if len(self._stacks) >= MOST_STACKS:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 from .clock import now_ns
 from .journal import Journal
 from .lines import STANDARD_LIBRARY, LineTracer
-from .sampler import CLOSE_SAMPLES, Sampler
+from .sampler import CLOSE_SAMPLES, DEVICE_AT_WORK, Sampler
 from .stacks import Stacks
 
 # How far the probe disturbed a step. The journal reader shares these numbers.
@@ -38,12 +38,25 @@ class Counts:
 
 
 class Watch:
-    def __init__(self, journal: Journal, framework_folders: Tuple[str, ...]) -> None:
-        self.framework_folders = framework_folders
+    def __init__(self, journal: Journal) -> None:
+        self.framework_folders: Tuple[str, ...] = ()
         # Asked by the sampler's thread: whether the step in progress is far later than most.
         self.check_for_stall: Callable[[], bool] = lambda: False
+        # Also asked by that thread, of a runtime that computes on threads of its own.
+        self.is_device_at_work: Callable[[], bool] = lambda: False
         self.samples_stacks = True
+        self.samples_helpers = False  # Whether other threads may build batches unannounced.
+        self._introduced: bool = False
         self.restart(journal)
+
+    def add_framework(self, folder: str) -> None:
+        """A line inside NumPy's wrappers tells the user as little as one inside the framework's."""
+        folders = (folder, os.path.join(os.path.dirname(folder), "numpy"))
+        self.framework_folders += tuple(os.path.join(each, "") for each in folders)
+        self.tracer.skip(self.framework_folders)
+        if self._introduced:
+            self._introduced = False
+            self.introduce("trainer")
 
     def restart(self, journal: Journal) -> None:
         """Begin afresh, as a forked child must."""
@@ -51,6 +64,7 @@ class Watch:
         self.active = True
         self.stacks = Stacks(journal)
         self.sampler = Sampler(journal, self.stacks, self._status, lambda: self.check_for_stall())
+        self.sampler.helper_folders = lambda: self.framework_folders if self.samples_helpers else ()
         self.sampler.close_left = CLOSE_SAMPLES
         self.tracer = LineTracer(self.stacks, self.framework_folders)
         self.thread = threading.get_ident()
@@ -77,8 +91,9 @@ class Watch:
         self._counted = True
         self._gc_before_ns = self.gc_total_ns
 
-    def _status(self) -> Tuple[bool, int]:
-        return self.depth > 0, self.gc_total_ns
+    def _status(self) -> Tuple[int, int]:
+        at_work = not self.depth and self.is_device_at_work()
+        return DEVICE_AT_WORK if at_work else int(self.depth > 0), self.gc_total_ns
 
     def is_training_thread(self) -> bool:
         return threading.get_ident() == self.thread
@@ -129,6 +144,10 @@ class Watch:
     def claim(self, cause: str, start_ns: int, end_ns: int, own_ns: int, stack: int) -> None:
         self.claimed_ns += own_ns
         self.journal.write("span", cause, start_ns, end_ns, own_ns, stack)
+
+    def claim_past(self, cause: str, took_ns: int) -> None:
+        end_ns = now_ns()
+        self.claim(cause, end_ns - took_ns, end_ns, took_ns, self.here())
 
     def on_collection(self, stage: str, _info: Dict[str, Any]) -> None:
         # Any thread's collection holds the GIL, and so stops the training thread too.

@@ -12,13 +12,14 @@ from whyidle.model import storage
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.stacks import Stacks
-from whyidle.readers import kineto, smi
+from whyidle.readers import kineto, smi, tensorflow
 
 LARGEST_UNPACKED_BYTES = 2 * 2**30
 
 # Whether some content looks like the format, and how to read it.
 READERS: list[tuple[Callable[[bytes], bool], Callable[[bytes, Stacks], Recording]]] = [
     (lambda content: content.startswith(b"PK\x03"), lambda content, _: storage.load(content)),
+    (tensorflow.looks_like, tensorflow.read),
     (kineto.looks_like, kineto.read),
 ]
 
@@ -74,9 +75,15 @@ def _expand(path: Path, notes: list[str]) -> list[Path]:
     if len(saved) > 1:
         notes.append(f"{path} holds {len(saved)} recordings. This is the newest, {saved[-1].name}.")
     traces = sorted([*path.glob("*.json"), *path.glob("*.json.gz")])
-    files = saved[-1:] or [file for file in traces if not _is_report(file)]
+    # TensorBoard keeps one folder for each profile, and the same profile in several forms.
+    profiles = sorted([*path.glob("*.xplane.pb"), *path.glob("plugins/profile/*/*.xplane.pb")])
+    if len(profiles) > 1 and not saved:
+        notes.append(
+            f"{path} holds {len(profiles)} profiles. This is {profiles[-1].relative_to(path)}."
+        )
+    files = saved[-1:] or profiles[-1:] or [file for file in traces if not _is_report(file)]
     if not files:
-        raise InputError(f"{path} holds no saved run and no .json or .json.gz trace.")
+        raise InputError(f"{path} holds no saved run and no .json, .json.gz or .xplane.pb trace.")
     return files
 
 

@@ -37,8 +37,10 @@ class Journal:
                 except msgspec.DecodeError:
                     continue  # Cut short by a kill or a full disk, or still being written.
                 self.records[kind].append(fields)
+                if kind == "drained" and self.records["step"]:
+                    self.records["step"][-1][1] = fields[0]  # It ended when the device finished it.
         introductions = self.records["process"]
-        self.who = msgspec.convert(introductions[0][0], Introduction) if introductions else None
+        self.who = msgspec.convert(introductions[-1][0], Introduction) if introductions else None
         self._stack_numbers = self._add_stacks(self.who, stacks) if self.who else {}
 
     def stack(self, number: int) -> int:
@@ -77,4 +79,5 @@ def _origin(who: Introduction, file: str) -> Origin:
         return "library"
     # Code that torch.compile generated lives in its cache.
     is_standard = file.startswith(who.standard_library) or "torchinductor_" in file
+    is_standard |= "__autograph_generated_file" in file
     return "standard" if is_standard else "user"

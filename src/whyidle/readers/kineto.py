@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -73,17 +73,21 @@ def read(content: bytes, stacks: Stacks) -> Recording:
 
 
 def _decode(content: bytes) -> Trace:
+    decoded = decode_json(content, Trace | list[Event])
+    return decoded if isinstance(decoded, Trace) else Trace(decoded)
+
+
+def decode_json(content: bytes, kind: Any) -> Any:
     try:
-        decoded = msgspec.json.decode(content, type=Trace | list[Event], strict=False)
+        return msgspec.json.decode(content, type=kind, strict=False)
     except msgspec.ValidationError as error:
-        raise InputError(f"is JSON, but not a PyTorch profiler trace ({error}).") from error
+        raise InputError(f"is JSON, but not a profiler's trace ({error}).") from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         if "truncated" in str(error):
             raise InputError(
                 "ends in the middle of the trace. Copy it again, or let the export finish."
             ) from error
         raise InputError(f"is not valid JSON ({error}). Export the trace again.") from error
-    return decoded if isinstance(decoded, Trace) else Trace(decoded)
 
 
 def _number(keys: Iterable[K], count: int) -> tuple[Ints, list[K]]:

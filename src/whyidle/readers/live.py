@@ -14,6 +14,7 @@ from whyidle.model.errors import InputError
 from whyidle.model.recording import (
     Job,
     Loader,
+    Phase,
     Process,
     Reading,
     Recording,
@@ -24,8 +25,8 @@ from whyidle.model.recording import (
     Steps,
 )
 from whyidle.model.stacks import Stacks
-from whyidle.model.timeline import Lines, Timeline
-from whyidle.readers import kineto
+from whyidle.model.timeline import HostKind, Lines, Timeline
+from whyidle.readers import kineto, tensorflow
 from whyidle.readers.feeding import feeding_stacks
 from whyidle.readers.journal import Journal
 
@@ -94,7 +95,7 @@ def _why_no_steps(folder: Path) -> str:
     if all(tuple(map(int, version.split("."))) < (3, 6) for version in versions):
         return f"The job runs on Python {versions[0]}, and the probe needs 3.6 or later."
     if not any(folder.glob("framework-*")):
-        return "No training step was seen: no process that loaded the probe imported PyTorch."
+        return "No training step was seen: no process that loaded the probe imported a framework."
     return "No training step was seen: the job ended before any update of the weights."
 
 
@@ -111,8 +112,11 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
     fetches_ns = [took_ns for each in workers for (took_ns,) in each.records["fetch"]]
     loaders = [_with_stacks(trainer, facts, Loader) for (facts,) in records["loader"]]
     model_calls = {trainer.stack(stack) for (stack,) in records["forward"]}
+    steps = _steps(records["step"])
+    for _, opened_ns, _ in records["profile"][-1:]:  # Only the last window is kept.
+        steps.phase[(steps.phase == Phase.PROFILED) & (steps.end_ns < opened_ns)] = Phase.RECOVERING
     return Run(
-        steps=_steps(records["step"]),
+        steps=steps,
         spans=_spans(trainer, spans),
         restarts=_spans(trainer, restarts),
         samples=Samples.from_rows(_samples(trainer)),
@@ -139,8 +143,15 @@ def _steps(records: list[list[int]]) -> Steps:
 
 def _with_stacks(journal: Journal, facts: dict[str, Any], kind: type[Any]) -> Any:
     """Fields whose names end in `_at` hold stacks."""
-    stacks = {name: journal.stack(value) for name, value in facts.items() if name.endswith("_at")}
-    return msgspec.convert(facts | stacks, kind)
+
+    def renumbered(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [renumbered(name, each) for each in value]
+        if isinstance(value, dict):
+            return {key: renumbered(key, each) for key, each in value.items()}
+        return journal.stack(value) if name.endswith("_at") else value
+
+    return msgspec.convert(renumbered("", facts), kind)
 
 
 def _spans(journal: Journal, rows: list[Any]) -> Spans:
@@ -157,6 +168,8 @@ def _samples(journal: Journal) -> list[tuple[int, ...]]:
 
 
 def _window(trainer: Journal, stacks: Stacks, notes: list[str]) -> Timeline | None:
+    if trainer.records["profile"]:
+        return _graph_window(trainer, notes)
     offsets_ns = dict(map(tuple, trainer.records["window"]))
     if "closed" not in offsets_ns:
         return None
@@ -167,9 +180,33 @@ def _window(trainer: Journal, stacks: Stacks, notes: list[str]) -> Timeline | No
         notes.append(f"The profiler window was lost: its trace {error}")
         return None
     assert timeline is not None
-    for events in (timeline.host, timeline.device):
-        events.start_ns -= offsets_ns["open"]
-        events.end_ns -= offsets_ns["open"]
+    _shift(timeline, -offsets_ns["open"])
     log = np.array(trainer.records["lines"][0][0], dtype=np.int64)
     timeline.lines = Lines(log[0::2].copy(), trainer.stacks(log[1::2]))
+    return timeline
+
+
+def _shift(timeline: Timeline, by_ns: int) -> None:
+    for events in (timeline.host, timeline.device):
+        events.start_ns += by_ns
+        events.end_ns += by_ns
+
+
+def _graph_window(trainer: Journal, notes: list[str]) -> Timeline | None:
+    """The last of them, on the probe's clock."""
+    folder, opened_ns, unix_offset_ns = trainer.records["profile"][-1]
+    try:
+        timeline = tensorflow.read_window(trainer.path.with_name(folder))
+    except (OSError, InputError) as error:
+        notes.append(f"The profiler window was lost: its trace {error}")
+        return None
+    host = timeline.host
+    marks = host.take(host.kind == HostKind.ANNOTATION)
+    if len(marks):
+        _shift(
+            timeline, int(timeline.names[marks.name[0]].rpartition("_")[2]) - int(marks.start_ns[0])
+        )
+    else:
+        is_unix = len(host) and host.start_ns[0] > unix_offset_ns
+        _shift(timeline, -unix_offset_ns if is_unix else opened_ns)
     return timeline

@@ -29,7 +29,7 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
     yield from _sensors(report)
     for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
         yield Text()
-        yield from _finding(position, finding, len(devices))
+        yield from _finding(position, finding, len({device.rank for device in devices}))
     footer = [f"Note: {note}" for note in report.notes]
     if report.would_not_help:
         footer.insert(0, f"Would not help: {'; '.join(report.would_not_help)}.")
@@ -97,8 +97,13 @@ def _facts(report: Report, device: DeviceReport | None) -> list[str]:
         if value
     ]
     if device and not report.sampled:
-        rank = f", rank {device.rank}" if sum(bool(d.ledger) for d in report.devices) > 1 else ""
-        facts.append((device.name or device.id) + rank)
+        judged = [each for each in report.devices if each.ledger]
+        which = [device.name or device.id]
+        if len({each.rank for each in judged}) > 1:
+            which.append(f"rank {device.rank}")
+        elif len(judged) > 1 and device.name:
+            which.append(device.id)
+        facts.append(", ".join(which))
     if rates.steps:
         facts.append(f"{rates.steps:,} step{'s' * (rates.steps != 1)}")
     if rates.startup_s:
@@ -138,14 +143,14 @@ def _other_devices(devices: list[DeviceReport]) -> str:
     return f"Computing: {', '.join(listed)}{more}"
 
 
-def _finding(position: int, finding: Finding, devices: int) -> Iterator[Text]:
+def _finding(position: int, finding: Finding, ranks: int) -> Iterator[Text]:
     title = f"{position}. {finding.rule}"
     if finding.at_most:
         amount = f"{finding.at_most:.1f}" if finding.at_most >= 1.2 else f"{finding.at_most:.2f}"
         title += (
             f" · {'an estimated' if finding.estimated else 'at most'} {amount}× faster without it"
         )
-    if 1 < devices != len(finding.ranks) <= MOST_DEVICES:
+    if 1 < ranks != len(finding.ranks) <= MOST_DEVICES:
         title += f" · rank {', '.join(map(str, finding.ranks))}"
     yield line(title, "bold")
     timed = [place for place in finding.where if place.role == "time"][: 2 if position == 1 else 1]

@@ -10,9 +10,10 @@ THREADS_PER_CORE = 2.5
 
 def check(case: Case) -> Claim | None:
     load, loader = case.load, slowest_loader(case)
-    if load is None:
+    # A graph runtime has pools for each purpose, whose threads seldom run at the same time.
+    if load is None or case.settings.graph_runtime:
         return None
-    ranks, workers = len(case.peers), loader.workers if loader else 0
+    ranks, workers = len(case.recording.processes), loader.workers if loader else 0
     threads = case.settings.threads or 1
     limit = THREADS_PER_CORE * max(load.usable_cores, 1)
     asked = max(ranks * (threads + workers), load.active_threads)

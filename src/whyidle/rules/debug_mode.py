@@ -12,6 +12,14 @@ def check(case: Case) -> Claim | None:
     elif settings.launch_blocking:
         message = "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel."
         advice, where = "Unset it.", []
+    elif settings.debug_switch:
+        effect = (
+            "checks every result"
+            if "debug" in settings.debug_switch
+            else "keeps the step from being compiled"
+        )
+        message = f"{settings.debug_switch} is on: it {effect}."
+        advice, where = "Switch it off.", case.setting(settings.debug_switch_at)
     else:
         return None
     return Claim(
@@ -21,10 +29,11 @@ def check(case: Case) -> Claim | None:
         {
             "anomaly_detection": settings.anomaly_detection,
             "launch_blocking": settings.launch_blocking,
+            "switch": settings.debug_switch,
         },
         {cause: case.share(cause) for cause in SLOWED},
         estimate=case.share(*SLOWED) or None,
-        fixes=["debug=off"],
+        fixes=[] if (settings.debug_switch or "").startswith("jax") else ["debug=off"],
     )
 
 
@@ -32,8 +41,9 @@ RULE = Rule(
     "debug-mode",
     "running with a debug switch on",
     problem="A debugging switch slows every operator.",
-    evidence="Anomaly detection or `CUDA_LAUNCH_BLOCKING`, read inside the running job, since a "
-    "library may have set it. The loss is an estimate: all of the host's overhead.",
+    evidence="Anomaly detection, `CUDA_LAUNCH_BLOCKING`, forced eager mode or JAX's debug flags, "
+    "read inside the running job, since a library may have set it. The loss is an estimate: all "
+    "of the host's overhead.",
     remedy="Switch it off.",
     check=check,
 )

@@ -26,6 +26,8 @@ def check(case: Case) -> Claim | None:
     if len(shares) == 1:
         message += " One rank's trace cannot rule out a straggler: this may be waiting for a peer."
     advice = ["Give each rank more work between reductions: accumulate gradients under no_sync()."]
+    if not case.is_torch:
+        advice = ["Give each device more work between reductions: a larger batch, or accumulation."]
     operators = case.account.operators
     if operators and operators.steps and (operators.backward_passes or 0) > operators.steps:
         advice = ["Run all but the last backward pass of a step under no_sync()."]

@@ -19,7 +19,7 @@ def check(case: Case) -> Claim | None:
         {"blocking_calls": int(blocking.sum())},
         {Cause.SYNC: share},
     )
-    if (
+    if case.is_torch and (
         waited_ns[uploads].sum()
         > (timeline.host.end_ns - timeline.host.start_ns)[blocking].sum() / 2
     ):

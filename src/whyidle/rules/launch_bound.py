@@ -1,6 +1,7 @@
 from collections import Counter
 
 from whyidle.model.cause import WORKING, Cause
+from whyidle.rules.places import at
 from whyidle.rules.rule import Case, Claim, Rule
 
 # Every job pays some dispatch, and a profiler inflates it.
@@ -8,6 +9,7 @@ LEAST_SHARE = 0.30
 # Less is enough when the device is idle this much and nothing larger explains it.
 LEAST_SHARE_AS_MAIN_CAUSE = 0.20
 LEAST_IDLE = 0.35
+STEPS_PER_EXECUTION = 32
 
 
 def check(case: Case) -> Claim | None:
@@ -34,13 +36,15 @@ def check(case: Case) -> Claim | None:
         {Cause.DISPATCH: share},
         fixes=["compile=true", "fused_optimizer=true"],
     )
-    if case.timeline and any(n in ("aten::lstm", "aten::gru") for n in case.timeline.names):
+    if not case.is_torch:
+        _advise_on_graph(case, claim)
+    elif case.timeline and any(n in ("aten::lstm", "aten::gru") for n in case.timeline.names):
         claim.advice = ["Try a fused optimizer. torch.compile does not capture nn.LSTM or nn.GRU."]
         claim.fixes.remove("compile=true")
     # An earlier rule that took most of the dispatch found a cost per sample.
     if share > ledger.share(Cause.DISPATCH) / 2:
         claim.advice.insert(
-            0,
+            0 if case.settings.compiles_step else 1,
             "Try a larger batch, and compare samples or tokens per second. It changes learning, "
             "so check the loss.",
         )
@@ -49,13 +53,35 @@ def check(case: Case) -> Claim | None:
     return claim
 
 
+def _advise_on_graph(case: Case, claim: Claim) -> None:
+    settings = case.settings
+    claim.evidence, claim.fixes, claim.advice = {}, [], []
+    training = case.run.training_stacks[:1] if case.run else []
+    claim.where = case.where(case.lines(Cause.DISPATCH) or dict.fromkeys(training, 1))
+    if not settings.compiles_step:
+        wrapper = "jax.jit" if (settings.framework or "").startswith("jax") else "tf.function"
+        claim.message = "The step is not compiled, so Python starts each operation by itself."
+        claim.advice = [f"Put the whole step, with its update, under {wrapper}."]
+    elif settings.keras:
+        if settings.can_group_steps and settings.steps_per_execution == 1:
+            claim.fixes.append(f"steps_per_execution={STEPS_PER_EXECUTION}")
+        if settings.can_group_steps and not settings.jit_compile:
+            claim.fixes.append("jit_compile=true")
+        if claim.fixes:
+            options = " or ".join(claim.fixes).replace("true", "True")
+            claim.advice = [f"Try {options}{at(case.setting(settings.compiled_at))}."]
+    else:
+        claim.advice = ["Compile with XLA, and make several steps in one compiled call."]
+
+
 RULE = Rule(
     "launch-bound",
     "starting many small operators",
     problem="The device finishes each operator before the host can start the next.",
     evidence="Dispatch takes 30% of the step; or, where it is the main reason for idleness, 20% "
     "with the Python between the operators. Short kernels alone prove nothing.",
-    remedy="A larger batch, which changes learning; torch.compile; CUDA graphs; a fused optimizer. "
-    "A small model may never fill a large GPU: watch samples per second, not utilisation.",
+    remedy="A larger batch, which changes learning; torch.compile; CUDA graphs; a fused optimizer; "
+    "`steps_per_execution` and `jit_compile` in Keras. A small model may never fill a large GPU: "
+    "watch samples per second, not utilisation.",
     check=check,
 )

@@ -34,16 +34,28 @@ def check(case: Case) -> Claim | None:
     fp32 = int(lengths_ns[np.array(is_fp32)[kernels.name]].sum()) / max(int(lengths_ns.sum()), 1)
     if fp32 < LEAST_FP32_MATRIX_SHARE:
         return None
-    if (gpu.capability or (0, 0)) >= (8, 0):
+    has_bf16 = (gpu.capability or (0, 0)) >= (8, 0)
+    if case.settings.keras:
+        policy, value = ("mixed_bfloat16", "bf16") if has_bf16 else ("mixed_float16", "fp16")
+        advice = f"Try the {policy} policy, with the output layer in float32."
+        fixes = [f"mixed_precision={value}"]
+    elif not case.is_torch:
+        advice, fixes = (
+            f"Compute in {'bfloat16' if has_bf16 else 'float16, with loss scaling'}.",
+            [],
+        )
+    elif has_bf16:
         advice = 'Try torch.set_float32_matmul_precision("high") for TF32, or autocast to bf16.'
         fixes = ["tf32=true", "autocast=bf16"]
     else:
         advice, fixes = "Try autocast to fp16, with a GradScaler.", ["autocast=fp16"]
+    sizes = ", ".join(case.settings.unaligned_sizes)
+    aligning = [f"They work at any size, but are fastest at multiples of 8, unlike {sizes}."]
     return Claim(
         f"{fp32:.0%} of kernel time is fp32 matrix work that leaves the Tensor Cores unused.",
-        [f"{advice} Rounding changes, so check the loss."],
-        [],
-        {"fp32_matrix_share": round(fp32, 3)},
+        [f"{advice} Rounding changes, so check the loss.", *aligning * bool(sizes)],
+        case.setting(case.settings.compiled_at),
+        {"fp32_matrix_share": round(fp32, 3), "unaligned_sizes": sizes or None},
         estimate=RECOVERABLE * fp32 * case.share(Cause.COMPUTE),
         fixes=fixes,
     )

@@ -1,5 +1,5 @@
 from whyidle.model.cause import Cause
-from whyidle.rules import remedies
+from whyidle.rules import cpu_operations, remedies
 from whyidle.rules.rule import Claim, Rule, Scene
 
 # An attached process that does next to nothing is not training anywhere.
@@ -28,6 +28,9 @@ def check(scene: Scene) -> Claim | None:
         return _claim(scene, f"{seen}.", f"To learn why, run {check_it}.", "unknown")
     settings, build = run.settings, remedies.version_of(run.settings.cuda_build)
     install = remedies.torch_command("pip", machine, [])
+    if settings.graph_runtime:
+        is_jax = (settings.framework or "").startswith("jax")
+        install = "pip install -U 'jax[cuda12]'" if is_jax else f"run {check_it}, for the command."
     if not settings.gpu_build:
         reason = f"{settings.framework} is a CPU-only build"
         return _claim(scene, f"{seen}: {reason}.", f"Install a CUDA build: {install}", "cpu-build")
@@ -36,6 +39,9 @@ def check(scene: Scene) -> Claim | None:
     if too_old := remedies.driver_shortfall(build, machine):
         advice = f"Update the driver, or install a build that fits it: {install}"
         return _claim(scene, f"{seen}: {too_old}.", advice, "driver-too-old")
+    if settings.graph_runtime:
+        reason = f"{settings.framework} found no GPU, or was told to use none"
+        return _claim(scene, f"{seen}: {reason}.", f"To learn why, run {check_it}.", "unknown")
     claim = _claim(
         scene,
         f"{seen}: the model's weights are on the CPU.",
@@ -52,12 +58,15 @@ def _claim(scene: Scene, message: str, advice: str, cause: str) -> Claim:
 
 RULE = Rule(
     "not-on-gpu",
-    "The job is not using the GPU",
+    "computing on the CPU",
     problem="The machine has a GPU, and the job trains on the CPU.",
     evidence="The driver lists a GPU, the job's weights are not on it, and none of the job's "
-    "processes gives it work.",
+    "processes gives it work. Or a profile shows the GPU waiting a fifth of the time for "
+    "operations that a graph places on the CPU.",
     remedy="It depends on the cause: a CPU-only build, hidden devices, an old driver, a missing "
     "library, or a model that was never moved. `whyidle check` tells them apart.",
+    check=cpu_operations.check,
     check_machine=check,
+    machine_headline="The job is not using the GPU",
     comes_first=True,
 )

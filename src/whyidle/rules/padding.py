@@ -33,7 +33,7 @@ def check(case: Case) -> Claim | None:
         where,
         {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},
         estimate=estimate,
-        fixes=["bucket=true"],
+        fixes=["bucket=true"] * case.is_torch,
     )
 
 

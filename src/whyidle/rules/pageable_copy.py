@@ -7,6 +7,8 @@ from whyidle.rules.rule import Case, Claim, Rule
 
 
 def check(case: Case) -> Claim | None:
+    if not case.is_torch:
+        return None  # The others stage their copies in pinned memory of their own.
     work, track, timeline = case.account.work, case.account.track, case.timeline
     if work is None or track is None or timeline is None:
         return None

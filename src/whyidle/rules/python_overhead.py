@@ -10,12 +10,13 @@ def check(case: Case) -> Claim | None:
     if share < LEAST_SHARE:
         return None
     where = case.where(case.lines(Cause.PYTHON))
+    hint = "To see the line, use whyidle run" + ", or profile with_stack=True" * case.is_torch
     if not where and case.run and case.account.operators:
         return None  # Lines were traced, and none of the job's holds the time.
     advice = "Vectorise the line, keep its result, or take it out of the step."
     return Claim(
         "Python runs between operators while the device has nothing to do.",
-        [advice if where else "To see the line, use whyidle run, or profile with_stack=True."],
+        [advice if where else f"{hint}."],
         where,
         {},
         {Cause.PYTHON: share},

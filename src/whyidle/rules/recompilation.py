@@ -6,10 +6,16 @@ REMEDY = (
     "Compile once, outside the loop, and give the model fewer shapes: pad to a multiple, or pass "
     "dynamic=True. TORCH_LOGS=recompiles shows what changed."
 )
+GRAPH_REMEDY = (
+    "Build the compiled function or the graph once, outside the loop. Pass it arrays, not Python "
+    "numbers, and pad them to a few shapes."
+)
 
 
 def check(case: Case) -> Claim | None:
-    return stall(case, Cause.COMPILE, "compiles after warm-up", REMEDY)
+    return stall(
+        case, Cause.COMPILE, "compiles after warm-up", REMEDY if case.is_torch else GRAPH_REMEDY
+    )
 
 
 RULE = Rule(
@@ -17,6 +23,6 @@ RULE = Rule(
     "compiling the model again",
     problem="The model is compiled or traced again after warm-up.",
     evidence="Compiles in three or more steps after warm-up. One or two are counted as warm-up.",
-    remedy=REMEDY,
+    remedy=f"In PyTorch: {REMEDY} In TensorFlow and JAX: {GRAPH_REMEDY}",
     check=check,
 )

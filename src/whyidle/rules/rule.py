@@ -73,6 +73,14 @@ class Case:
         return self.account.process.timeline
 
     @property
+    def is_torch(self) -> bool:
+        """Whether the remedies are PyTorch's own."""
+        in_graph = self.settings.graph_runtime or bool(
+            self.timeline and self.timeline.graph_runtime
+        )
+        return not (in_graph or self.settings.keras)
+
+    @property
     def settings(self) -> Settings:
         return self.run.settings if self.run else Settings()
 
@@ -117,6 +125,7 @@ class Rule:
     check: Callable[[Case], Claim | None] | None = None
     # Asked only where `check` has found nothing.
     check_machine: Callable[[Scene], Claim | None] | None = None
+    machine_headline: str | None = None  # Stands alone, for what `check_machine` finds.
     comes_first: bool = False  # Whatever the other findings lose.
     # Rules whose findings are symptoms of this one, and so rank below it.
     outranks: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ from collections import Counter
 from whyidle.model.cause import Cause
 from whyidle.model.recording import Loader, Spied
 from whyidle.model.timeline import HostKind
+from whyidle.rules import graph_input
 from whyidle.rules.input_work import building_lines, building_samples, slowest_loader, waiting_share
 from whyidle.rules.places import at
 from whyidle.rules.rule import Case, Claim, Rule
@@ -20,6 +21,9 @@ def check(case: Case) -> Claim | None:
     share = case.share(Cause.INPUT)
     if not case.loses_real_time(share):
         return None
+    if not case.is_torch:
+        claim = Claim("", [CHEAPER], case.where(case.lines(Cause.INPUT)), {}, {Cause.INPUT: share})
+        return graph_input.advised(case, claim)
     loader = slowest_loader(case)
     if loader and _is_only_handling(case, loader):
         return _handling_claim(case, loader, share)
@@ -165,9 +169,10 @@ RULE = Rule(
     "slow-input",
     "waiting for data",
     problem="The device is idle while the next batch is fetched or built.",
-    evidence="Time in a DataLoader, or on the lines whose results are passed to the model. It is "
-    "a mean over all steps, since the waits often come in bursts.",
-    remedy="Loader workers, up to the cores that the job may use; caching; or a faster version of "
+    evidence="Time in a DataLoader, in tf.data or a queue, or on the lines whose results are "
+    "passed to the model. It is a mean over all steps, since the waits often come in bursts.",
+    remedy="Loader workers or parallel maps, up to the cores that the job may use; caching; or a "
+    "faster version of "
     "the line. Workers are not advised when the cores are used up or a library fixes the number.",
     check=check,
 )

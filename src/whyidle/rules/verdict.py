@@ -12,7 +12,7 @@ from whyidle.model.report import Report, Throughput
 from whyidle.rules import unjudged
 from whyidle.rules.devices import device_reports, host_report
 from whyidle.rules.findings import Found, find
-from whyidle.rules.rule import Scene
+from whyidle.rules.rule import LEAST_SHARE, Scene
 from whyidle.rules.sensor_notes import sensor_notes
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
@@ -29,8 +29,11 @@ def judge(recording: Recording, accounts: list[Account]) -> Report:
     sampled = any(each.process.spied for each in accounts)
     judged = [each for each in accounts if each.ledger and not each.obstacle]
     if judged:
+        several = len(recording.processes) > 1
         notes += [
-            f"Rank {each.process.rank}: {each.obstacle}" for each in accounts if each.obstacle
+            f"Rank {each.process.rank}: " * several + each.obstacle
+            for each in accounts
+            if each.obstacle
         ]
         if any(each.on_gpu and not each.profiled for each in judged) and found:
             notes.append("These are the host's times. The GPU may have worked through some of it.")
@@ -50,7 +53,7 @@ def judge(recording: Recording, accounts: list[Account]) -> Report:
         throughput=_throughput(accounts, recording.job is not None),
         devices=device_reports(scene),
         findings=[each.finding for each in found],
-        would_not_help=_would_not_help(found),
+        would_not_help=_would_not_help(found) + _input_is_fine(judged),
         notes=list(dict.fromkeys(notes)),
         next=_next(recording, found, judged),
         exit_code=recording.job.exit_code if recording.job else None,
@@ -71,6 +74,8 @@ def _state(account: Account) -> str:
 
 def _summary(first: Found) -> str:
     account, share, headline = first.account, first.finding.share, first.rule.headline
+    if account is None and first.rule.machine_headline:
+        return f"{first.rule.machine_headline}."
     if account is None:
         return f"Time may be lost {headline}." if first.rule.check else f"{headline}."
     assert account.ledger is not None
@@ -95,6 +100,11 @@ def _without_findings(recording: Recording, judged: list[Account]) -> tuple[str,
 
     worst = min(judged, key=working)
     assert worst.ledger is not None
+    if not worst.profiled and worst.process.run and worst.process.run.settings.input_in_graph:
+        return "unknown", (
+            "No time is lost to saving, evaluation or logging. The input is inside the graph, so "
+            "judging it and the rest takes a profiler window: about 30 steps, and no --light."
+        )
     if not worst.profiled:
         return "unknown", (
             "No time is lost to input, saving, evaluation or logging. Judging the rest takes a "
@@ -106,7 +116,7 @@ def _without_findings(recording: Recording, judged: list[Account]) -> tuple[str,
         remedy = (
             "The profiled steps were unlike the others; run again on a quiet machine."
             if recording.job
-            else "Profile again with both CPU and CUDA activities."
+            else "Profile again with host and GPU activity, or use whyidle run."
         )
         return "unknown", f"{_state(worst)}, and much of the rest is unexplained. {remedy}"
     waiting = max(each.ledger.share(Cause.COMMUNICATION) for each in judged if each.ledger)
@@ -130,10 +140,21 @@ def _would_not_help(found: list[Found]) -> list[str]:
     return items
 
 
+def _input_is_fine(judged: list[Account]) -> list[str]:
+    """A pipeline that cannot be watched is the first thing that people suspect."""
+    hidden = [
+        each for each in judged if each.process.run and each.process.run.settings.input_in_graph
+    ]
+    shares = [each.ledger.share(Cause.INPUT) for each in hidden if each.ledger and each.profiled]
+    if not shares or max(shares) >= LEAST_SHARE:
+        return []
+    return [f"faster input (steps wait for it {max(shares):.0%} of the time)"]
+
+
 def _next(recording: Recording, found: list[Found], judged: list[Account]) -> str | None:
     if recording.machine:
         return "whyidle attach PID for a running job, or whyidle run -- python train.py"
-    if found and found[0].rule.comes_first:
+    if found and found[0].rule.comes_first and not found[0].account:
         return "whyidle check" if found[0].rule.name == "not-on-gpu" else None
     if recording.job and any(each.process.spied for each in judged):
         return f"whyidle run -- {shlex.join(recording.job.command)}"

@@ -10,6 +10,9 @@ from whyidle.model.setup import Setup
 from whyidle.tune.measurement import Measurement
 
 MOST_PREFETCH = 8
+GROUP_SIZES = range(4, 65)
+USUAL_GROUP = 32
+LONGEST_GROUPED_STEP_S = 0.02
 
 
 @dataclass
@@ -34,6 +37,9 @@ def candidates(report: Report, plain: Measurement) -> Iterator[Candidate]:
     """Findings come ranked by their ceilings."""
     for finding in report.findings:
         yield from _for_finding(finding, plain)
+    if plain.run.settings.keras or plain.run.settings.graph_runtime:
+        yield from _graph_guesses(plain)
+        return
     loader, threads = plain.loader, plain.run.settings.threads or 1
     if threads > 1 and (plain.on_gpu or (loader and loader.workers) or report.findings):
         yield _of(f"threads={_spare_threads(plain) if loader and loader.workers else 1}", "guess")
@@ -48,21 +54,42 @@ def candidates(report: Report, plain: Measurement) -> Iterator[Candidate]:
         yield _of("compile=true", "guess")
 
 
+def _graph_guesses(plain: Measurement) -> Iterator[Candidate]:
+    settings = plain.run.settings
+    if settings.can_group_steps and plain.step_s < LONGEST_GROUPED_STEP_S:
+        yield _grouping(plain, "guess")
+    yield from _larger_batches(plain, "guess")
+    if settings.can_group_steps and not settings.jit_compile:
+        yield _of("jit_compile=true", "guess")
+    if settings.keras and plain.on_gpu:
+        yield Candidate([Setup({"mixed_precision": each}) for each in ("bf16", "fp16")], "guess")
+
+
+def _grouping(plain: Measurement, source: Literal["finding", "guess"]) -> Candidate:
+    """Keras runs past the end of a fixed epoch that the group does not divide."""
+    epoch = (plain.loader and plain.loader.fixed_epoch_batches) or 0
+    dividing = [size for size in GROUP_SIZES if epoch % size == 0]
+    size = min(dividing or GROUP_SIZES, key=lambda size: abs(size - USUAL_GROUP))
+    return _of(f"steps_per_execution={size}", source)
+
+
 def _for_finding(finding: Finding, plain: Measurement) -> Iterator[Candidate]:
     loader = plain.loader
     if finding.rule == "launch-bound":
         yield from _larger_batches(plain, "finding")
     # Compiling costs minutes where the others cost seconds.
-    for label in sorted(finding.fixes, key=lambda label: label.startswith("compile=")):
+    for label in sorted(finding.fixes, key=lambda label: "compile=" in label):
         candidate = _of(label, "finding")
-        if label.startswith("workers=") and finding.rule == "slow-input":
+        if label.startswith("steps_per_execution="):
+            candidate = _grouping(plain, "finding")
+        elif label.startswith("workers=") and finding.rule == "slow-input":
             candidate.doubles = "workers"
         elif label.startswith("threads=") and label != "threads=1":
             candidate.changes.append(Setup({"threads": "1"}))  # Small operators share out badly.
         elif label == "compile=true" and plain.on_gpu:
             candidate.changes.append(Setup({"compile": "cuda-graphs"}))
         yield candidate
-    if loader is None:
+    if loader is None or loader.identity is None:
         return
     if finding.rule == "slow-storage":
         # Reads that wait can overlap, however few the cores.

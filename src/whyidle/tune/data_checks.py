@@ -17,6 +17,8 @@ SAME_FIRST_LOSS = 0.02
 
 def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str | None:
     before, after = plain.loader, trial.loader
+    if plain.run.settings.graph_runtime:
+        return _graph_fault(plain, twin, trial) if "workers" in trial.fix_places else None
     if before is None or after is None or not after.workers:
         return None
     if after.persistent and not before.persistent and trial.facts.dataset_changes:
@@ -32,6 +34,16 @@ def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str
         return "each worker gets a copy of the dataset's random generator, and repeats its draws"
     if not after.streams and (share := _changed_share(plain, twin, trial)) > MOST_WRONG_SHARE:
         return f"{share:.0%} of the samples read by workers differ from those read without the fix"
+    return None
+
+
+def _graph_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str | None:
+    """Parallel input keeps its order, so only random draws can rightly change its batches."""
+    if plain.facts.draws or not same_batch_size(plain, trial):
+        return None
+    seen = [each.facts.batches for each in (plain, twin, trial)]
+    if all(seen) and _agree(seen[0], seen[1]) and not _agree(seen[0], seen[2]):
+        return "its batches differ from those without the fix, as when threads share an open file"
     return None
 
 

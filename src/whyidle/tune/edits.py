@@ -5,11 +5,13 @@ import linecache
 import re
 from collections import defaultdict
 
+from whyidle.model.recording import Settings
 from whyidle.model.report import Place
 from whyidle.model.setup import Setup
 from whyidle.model.tuning import Edit
 
 # Fixes that are one argument of a call: how the callee's name ends, and the argument.
+Keywords = dict[str, tuple[str, str]]
 _LOADER, _OPTIMIZER = "Loader", "Adam|AdamW|SGD|Adagrad"
 KEYWORDS = {
     "workers": (_LOADER, "num_workers"),
@@ -20,7 +22,12 @@ KEYWORDS = {
     "fused_optimizer": (_OPTIMIZER, "fused"),
     "threads": ("set_num_threads", ""),
 }
-POSITIONS = {"batch_size": 1, "num_workers": 5, "": 0}
+POSITIONS = {
+    KEYWORDS["batch_size"]: 1,
+    KEYWORDS["workers"]: 5,
+    KEYWORDS["threads"]: 0,
+    ("fit", "batch_size"): 2,
+}
 
 ADVICE = {
     "pin_memory": "Pass pin_memory=True, and non_blocking=True where a batch goes to the GPU.",
@@ -37,32 +44,57 @@ ADVICE = {
     "compile=cuda-graphs": 'Wrap the model called here in torch.compile(mode="reduce-overhead").',
     "bucket": "Give this loader a batch_sampler that groups examples of like length.",
 }
+GRAPH_ADVICE = {
+    "steps_per_execution": "Pass steps_per_execution={value}. Batch callbacks then run less.",
+    "mixed_precision": "Before building the model, call keras.mixed_precision.set_global_policy("
+    '"mixed_{value}"), and give the output layer dtype="float32".',
+    "prefetch": "End this dataset with .prefetch({value}).",
+    "debug": "Take the forced eager mode out.",
+}
+_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
-def edits_for(setup: Setup, changed_flags: list[str], places: dict[str, list[Place]]) -> list[Edit]:
+def _graph_keywords(settings: Settings) -> Keywords:
+    keywords = {name: ("compile", name) for name in ("steps_per_execution", "jit_compile")}
+    if settings.input_kind == "tf.data":
+        return keywords | {"workers": ("map", "num_parallel_calls")}
+    return keywords | {"batch_size": ("fit", "batch_size")}
+
+
+def edits_for(
+    setup: Setup, changed_flags: list[str], places: dict[str, list[Place]], settings: Settings
+) -> list[Edit]:
+    is_torch = not (settings.keras or settings.graph_runtime)
+    keywords, advice = (KEYWORDS, ADVICE) if is_torch else (_graph_keywords(settings), GRAPH_ADVICE)
+    if not is_torch and "workers" not in keywords:
+        advice = advice | {"workers": "Give this dataset workers={value}."}
+    if not is_torch and "batch_size" not in keywords:
+        advice = advice | {"batch_size": "Batch this dataset by {value}."}
     edits = [Edit([label], f"Put {label} in the command.") for label in changed_flags]
     together: dict[tuple[str, int, str], list[str]] = defaultdict(list)
     for name in setup.fixes:
         place = next(iter(places.get(name, [])), None)
         key = (place.file, place.line) if place else ("", 0)
-        together[(*key, KEYWORDS[name][0] if name in KEYWORDS else name)].append(name)
+        together[(*key, keywords[name][0] if name in keywords else name)].append(name)
     for names in together.values():
         fixes = {name: setup.fixes[name] for name in names}
-        edits.append(_edit(fixes, places.get(names[0], [])))
+        text = " ".join(_advice(*each, advice, keywords) for each in fixes.items())
+        edits.append(_edit(fixes, text, places.get(names[0], []), keywords))
     return edits
 
 
 def _python(value: str) -> str:
-    return value.capitalize() if value in ("true", "false") else value
+    return value.capitalize() if value in ("true", "false") else _PRECISIONS.get(value, value)
 
 
-def _advice(name: str, value: str) -> str:
-    text = ADVICE.get(f"{name}={value}") or ADVICE.get(name)
-    return (text or f"Pass {KEYWORDS[name][1]}={{value}}.").replace("{value}", _python(value))
+def _advice(name: str, value: str, advice: dict[str, str], keywords: Keywords) -> str:
+    text = advice.get(f"{name}={value}") or advice.get(name) or ADVICE.get(name)
+    keyword = keywords[name][1] if name in keywords else name
+    return (text or f"Pass {keyword}={{value}}.").replace("{value}", _python(value))
 
 
-def _edit(fixes: dict[str, str], places: list[Place]) -> Edit:
-    edit = Edit(Setup(fixes).labels, " ".join(_advice(*each) for each in fixes.items()))
+def _edit(fixes: dict[str, str], advice: str, places: list[Place], keywords: Keywords) -> Edit:
+    edit = Edit(Setup(fixes).labels, advice)
     if not places:
         return edit
     own = places[-1]
@@ -72,14 +104,14 @@ def _edit(fixes: dict[str, str], places: list[Place]) -> Edit:
     if "-packages" in places[0].file:
         library = places[0].file.rpartition("-packages/")[2]
         edit.advice += f" A library does this, at {library}:{places[0].line}; use its own option."
-    elif fixes.keys() <= KEYWORDS.keys():
-        _rewrite_call(edit, own, fixes)
+    elif fixes.keys() <= keywords.keys():
+        _rewrite_call(edit, own, fixes, keywords)
     return edit
 
 
-def _rewrite_call(edit: Edit, place: Place, fixes: dict[str, str]) -> None:
+def _rewrite_call(edit: Edit, place: Place, fixes: dict[str, str], keywords: Keywords) -> None:
     source = "".join(linecache.getlines(place.file))
-    call = _find_call(source, place.line, KEYWORDS[next(iter(fixes))][0])
+    call = _find_call(source, place.line, keywords[next(iter(fixes))][0])
     if call is None or not (call.args or call.keywords):
         return
     given = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -91,8 +123,8 @@ def _rewrite_call(edit: Edit, place: Place, fixes: dict[str, str]) -> None:
     splices = []
     last = max([*call.args, *given.values()], key=lambda node: (node.lineno, node.col_offset))
     for order, (name, value) in enumerate(fixes.items()):
-        keyword = KEYWORDS[name][1]
-        position = POSITIONS.get(keyword, len(call.args))
+        keyword = keywords[name][1]
+        position = POSITIONS.get(keywords[name], len(call.args))
         old = call.args[position] if position < len(call.args) else given.get(keyword)
         if old is None:
             end = (last.end_lineno or 0, last.end_col_offset or 0)

@@ -9,7 +9,7 @@ import numpy as np
 from whyidle.account.steps import FEWEST_RECOMPILES, per_step_ns
 from whyidle.model.cause import Cause
 from whyidle.model.columns import Floats
-from whyidle.model.plan import LoaderIdentity, Stretch
+from whyidle.model.plan import LoaderIdentity
 from whyidle.model.recording import Phase, Recording, Run
 from whyidle.model.report import Place
 from whyidle.model.stacks import Stacks
@@ -23,13 +23,16 @@ FEWEST_RECURRING_COLLECTIONS = 3
 
 
 class TrainingLoader(msgspec.Struct):
-    identity: LoaderIdentity | None
+    """A DataLoader, or what Keras was given to fit."""
+
     workers: int
-    persistent: bool
     streams: bool
     batch_size: int | None
     examples: int | None
-    epoch_batches: int | None
+    identity: LoaderIdentity | None = None
+    persistent: bool = False
+    epoch_batches: int | None = None
+    fixed_epoch_batches: int | None = None  # Keras's steps_per_epoch.
 
 
 class Read(msgspec.Struct):
@@ -47,14 +50,16 @@ class Read(msgspec.Struct):
 
 
 class _Facts(msgspec.Struct):
-    drained_batches: int
-    device_ns: int | None
+    warm_up_steps: int
     peak_bytes: int
     loader: TrainingLoader | None
     batches: list[int]
-    dataset_changes: bool
     losses: list[str | None]
-    weights_moved: bool | None
+    drained_batches: int = 0
+    device_ns: int | None = None
+    dataset_changes: bool = False
+    draws: bool = False  # Whether a graph's input takes random numbers.
+    weights_moved: bool | None = None
 
 
 @dataclass
@@ -91,7 +96,7 @@ class Measurement:
         return self.facts.device_ns is not None
 
 
-def measure(folder: Path, recording: Recording, stretch: Stretch) -> Measurement | None:
+def measure(folder: Path, recording: Recording) -> Measurement | None:
     """None if the run was too short to time."""
     stacks = Stacks()
     journals = [Journal(path, stacks) for path in sorted(folder.glob("*.jsonl"))]
@@ -106,7 +111,7 @@ def measure(folder: Path, recording: Recording, stretch: Stretch) -> Measurement
         return None
     lead = max(finished, key=lambda each: len(each.records["step"]))
     run, facts = ends_ns[lead.records["step"][-1][1]], _facts(lead)
-    steps, first = run.steps, stretch.warm_up_steps
+    steps, first = run.steps, facts.warm_up_steps
     lengths_ns = steps.end_ns - steps.start_ns
     timed = (np.arange(len(steps)) >= first) & (steps.phase != Phase.PARTIAL)
     stretch_ns = max(int(lengths_ns[timed].sum()), facts.device_ns or 0)

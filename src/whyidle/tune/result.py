@@ -29,7 +29,7 @@ def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
     if best and best.screening:
         flags = Setup(flags=best.setup.flags).labels
         changed = [each for each in flags if each not in first.incumbent.setup.labels]
-        edits = edits_for(best.setup, changed, best.screening.fix_places)
+        edits = edits_for(best.setup, changed, best.screening.fix_places, first.plain.run.settings)
     notes = [*first.report.notes, *notes]
     notes += [UNREAD_FLAGS] * bool(search.request.varied)
     notes += [SHORT_RUN] * any(

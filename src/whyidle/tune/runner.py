@@ -22,7 +22,11 @@ POLL_S = 0.05
 # A trial has hung when it is silent this many times longer than the plain job ever was.
 PATIENCE = 5
 LEAST_PATIENCE_S = 20.0
-SLOW_FIXES_S = {"compile": 900.0, "bucket": 90.0}  # The silence that each may add.
+SLOW_FIXES_S = {
+    "compile": 900.0,
+    "jit_compile": 300.0,
+    "bucket": 90.0,
+}  # The silence that each may add.
 LAST_LINES = 15
 LAST_BYTES = 20_000
 
@@ -80,7 +84,7 @@ class Runner:
         for journal in workspace.journals.glob("*.jsonl"):
             journal.write_bytes(workspace.without_shadow(journal.read_bytes()))
         recording = live.read(workspace.journals, sensors.job())
-        measurement = measure(workspace.journals, recording, stretch)
+        measurement = measure(workspace.journals, recording)
         if supervisor.returncode and (measurement is None or measurement.ended_itself):
             return self._crash(supervisor.returncode)
         if measurement is None:

@@ -24,7 +24,8 @@ def doubled(name: str, entries: list[Entry]) -> Setup | None:
     if name == "workers":
         pays = ratios[-1] >= DOUBLING_PAYS * ratios[-2]
         waited_s = run.run.steps.input_ns[-int(run.work["steps"]) :].sum() / 1e9
-        fits = value <= MOST_WORKERS and waited_s > STILL_WAITING_SHARE * run.timed_s
+        may_wait = waited_s > STILL_WAITING_SHARE * run.timed_s or run.run.settings.input_in_graph
+        fits = value <= MOST_WORKERS and may_wait
     else:
         # One noisy run looks like a plateau, so it takes two to end the curve.
         pays = max(ratios[-2:]) >= DOUBLING_PAYS * max(ratios[:-2], default=0)

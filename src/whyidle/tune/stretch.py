@@ -50,7 +50,9 @@ def elastic(stretch: Stretch, plain: Measurement) -> Stretch:
     return msgspec.structs.replace(
         stretch,
         least_steps=FEWEST_ELASTIC_STEPS if "samples" in plain.work else stretch.least_steps,
-        least_samples=int(np.maximum(plain.run.steps.samples[stretch.warm_up_steps :], 0).sum()),
+        least_samples=int(
+            np.maximum(plain.run.steps.samples[plain.facts.warm_up_steps :], 0).sum()
+        ),
         least_s=plain.timed_s,
     )
 

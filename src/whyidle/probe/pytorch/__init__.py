@@ -16,11 +16,9 @@ from . import compiler
 from .loop import Loop
 
 
-def install(journal: Journal, plan: Optional[Plan]) -> None:
-    torch_folder = os.path.dirname(torch.__file__)
-    # A line inside NumPy's wrappers tells the user as little as one inside torch's.
-    folders = (torch_folder + os.sep, os.path.join(os.path.dirname(torch_folder), "numpy", ""))
-    watch = Watch(journal, folders)
+def install(journal: Journal, plan: Optional[Plan]) -> Loop:
+    watch = Watch(journal)
+    watch.add_framework(os.path.dirname(torch.__file__))
     hooks = Hooks(watch, getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False))
     loop = Loop(watch, hooks)
     for part in (loop.updates, loop.loaders, loop.forwards, loop.window, loop.settings):
@@ -45,4 +43,4 @@ def install(journal: Journal, plan: Optional[Plan]) -> None:
             before=lambda: watch.sampler.stop(),
             after_in_child=lambda: hooks.attempt("fork", loop.restart_in_child),
         )
-    open(os.path.join(journal.folder, "framework-torch"), "a").close()
+    return loop

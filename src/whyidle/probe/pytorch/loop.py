@@ -29,6 +29,7 @@ class Loop:
         self.pid = os.getpid()
         self.step_limit = int(os.environ.get("WHYIDLE_STEPS") or 0)
         self.settings = Settings(watch, hooks)
+        self.facts = self.settings.given
         self.window = Window(watch, hooks, self.step_limit, self.settings.uses_gpu)
         self.evaluation = Evaluation(watch)
         self.cruise = Cruise(watch, self.after_landing)

@@ -18,6 +18,7 @@ class Settings:
     def __init__(self, watch: Watch, hooks: Hooks) -> None:
         self._watch = watch
         self._hooks = hooks
+        self.given: Dict[str, Any] = {}  # By a library on top, such as Keras.
         self.reset()
 
     def reset(self) -> None:
@@ -75,6 +76,7 @@ class Settings:
             "data_parallel_gpus": self._replicas,
             "data_parallel_at": self.set_at.get("data_parallel", NO_STACK),
             "device": "cpu" if weight is None else str(weight.device),
+            **self.given,
         }
         # Any other question would start CUDA in a job that does not use it.
         started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]

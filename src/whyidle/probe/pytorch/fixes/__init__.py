@@ -3,15 +3,15 @@
 import functools
 import inspect
 import weakref
-from typing import Any, Dict, List, Optional
+from typing import Any, List, Optional
 
 from torch.utils.data import DataLoader
 
+from ...fix import FixSet
 from ...plan import Plan
 from ..identity import Identities, Identity, options_of
 from .bucketing import Bucketing
 from .compiling import Compile
-from .fix import Fix
 from .fused import FusedOptimizer
 from .loading import BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
@@ -37,26 +37,18 @@ FIXES = {
     "compile": Compile,
     "autocast": Autocast,
 }
-READ_BACK_STEPS = (4, 64, 1024)
 
 
-class Fixes:
+class Fixes(FixSet):
     def __init__(self, loop: Any, plan: Plan) -> None:
+        super().__init__(loop, plan)
         self.roots = Roots(loop)
         self._identity_of: Any = weakref.WeakKeyDictionary()
-        self._loop = loop
         self._target: Optional[Identity] = plan.loader
         self._identities = Identities()
-        self._begun = False
-        self._fixes: Dict[str, Fix] = {
-            name: kind(plan.fixes[name], loop, plan)
-            for name, kind in FIXES.items()
-            if name in plan.fixes
-        }
 
     def install(self) -> None:
-        for name, fix in self._fixes.items():
-            self._loop.hooks.attempt(name, fix.install)
+        self.offer(FIXES)
         self._loop.loaders.read_options = lambda each: options_of(each, self._identity_of.get(each))
         DataLoader.__init__ = self._rebinding(DataLoader.__init__)  # type: ignore[method-assign]
 
@@ -82,24 +74,11 @@ class Fixes:
         return build
 
     def _fixes_for(self, identity: Identity) -> List[LoaderFix]:
-        fixes = [fix for fix in self._fixes.values() if isinstance(fix, LoaderFix)]
+        fixes = [fix for fix in self.chosen.values() if isinstance(fix, LoaderFix)]
         if self._target is not None:
             return fixes if identity == self._target else []
         return [fix for fix in fixes if identity["shuffled"] or not fix.changes_batches]
 
-    def after_step(self) -> None:
-        if not self._begun:
-            self._begun = True
-            for name, fix in self._fixes.items():
-                self._loop.hooks.attempt(name, fix.after_first_step)
-            self._loop.hooks.attempt("fix", self.roots.wrap)
-        if self._loop.trial is None and self._loop.watch.steps in READ_BACK_STEPS:
-            self.read_back()
-
-    def read_back(self) -> None:
-        hooks = self._loop.hooks
-        for name, fix in self._fixes.items():
-            obstacle = hooks.attempt(name, fix.obstacle)
-            if name in hooks.failed:
-                obstacle = "it does not fit this version of torch"
-            self._loop.watch.journal.write("fix", name, fix.value, obstacle, fix.stack)
+    def after_first_step(self) -> None:
+        super().after_first_step()
+        self._loop.hooks.attempt("fix", self.roots.wrap)

@@ -4,7 +4,7 @@ from typing import Any, Optional
 
 import torch
 
-from .fix import ALREADY, Fix
+from ...fix import ALREADY, Fix
 from .roots import Call
 
 

@@ -7,7 +7,7 @@ from typing import Any, Optional
 
 import torch
 
-from .fix import ALREADY, Fix
+from ...fix import ALREADY, Fix
 
 
 class FusedOptimizer(Fix):

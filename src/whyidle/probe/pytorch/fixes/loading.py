@@ -7,9 +7,9 @@ from typing import Any, Dict, List, Optional
 import torch
 from torch.utils.data import BatchSampler, dataloader
 
+from ...fix import ALREADY, Fix
 from ..batches import leaves_of
 from ..identity import Options
-from .fix import ALREADY, Fix
 
 Arguments = Dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any, List, Optional
 import torch
 from torch.utils._pytree import tree_map
 
-from .fix import ALREADY, Fix
+from ...fix import ALREADY, Fix
 from .roots import Call
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -5,8 +5,8 @@ from typing import Any, Optional
 
 import torch
 
+from ...fix import ALREADY, Fix
 from ...stacks import NO_STACK
-from .fix import ALREADY, Fix
 
 
 class _Switch(Fix):

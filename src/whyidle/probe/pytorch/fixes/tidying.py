@@ -5,8 +5,8 @@ from typing import Optional
 
 import torch
 
+from ...fix import Fix
 from ...thinning import Thinned
-from .fix import Fix
 
 
 class _Rare(Fix):

@@ -1,21 +1,18 @@
 """Makes the job one trial: seeded, timed over a set stretch of steps, and then stopped."""
 
 import contextlib
-import resource
 from typing import Any, Dict, List, Optional
 
 import torch
 from torch.utils.data import dataloader
 
-from ...clock import now_ns
 from ...digest import digest
 from ...hooks import RAISED, Args
 from ...plan import SEED
 from ...stop import stop_job
+from ...stretch import Stretch
 from .data import MOST_BATCHES, Reads
 from .losses import Losses
-
-FEWEST_STEPS = 2
 
 
 class Trial:
@@ -24,7 +21,8 @@ class Trial:
         self.diagnoses: bool = terms["diagnose"]
         self._loop = loop
         self._terms = terms
-        self._start_ns = self._start_samples = self._late_at_start = 0
+        self._stretch = Stretch(loop.watch, terms)
+        self._late_at_start = 0
         self._loader: Optional[Dict[str, Any]] = None
         self._batches: List[int] = []
         self._dataset_states: Dict[int, int] = {}
@@ -55,27 +53,20 @@ class Trial:
             self._dataset_changes |= self._dataset_states.setdefault(id(loader), state) != state
 
     def after_step(self) -> None:
-        watch, terms = self._loop.watch, self._terms
+        watch = self._loop.watch
         if watch.steps == 1:
             self.losses.note_weights(self._loop.updates.weight())
-        if watch.steps == terms["warm_up_steps"]:
+        if self._stretch.is_due():
             self._begin()
-        elif self._start_ns:
+        elif self._stretch.begun:
             if self._events:
                 self._events[1].record()
-            steps, took_s = watch.steps - terms["warm_up_steps"], (now_ns() - self._start_ns) / 1e9
-            enough = (
-                steps >= terms["least_steps"]
-                and watch.samples - self._start_samples >= terms["least_samples"]
-                and took_s >= terms["least_s"]
-            )
-            if enough or (took_s >= terms["most_s"] and steps >= FEWEST_STEPS):
+            if self._stretch.is_over():
                 self._loop.hooks.attempt("window", self._loop.window.close)
                 self.end(stopped=True)
                 stop_job(watch.journal)
 
     def _begin(self) -> None:
-        watch = self._loop.watch
         options = self._loop.loaders.training_options()
         self._loader = options._asdict() if options else None
         self._loop.fixes.read_back()
@@ -85,15 +76,14 @@ class Trial:
             self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
             for event in self._events:
                 event.record()
-        self._late_at_start, self._start_samples = self._late_batches(), watch.samples
-        watch.step_start_ns = self._start_ns = now_ns()
+        self._late_at_start = self._late_batches()
+        self._stretch.begin()
 
     def end(self, stopped: bool) -> None:
         watch, weight = self._loop.watch, self._loop.updates.weight()
         facts: Dict[str, Any] = {
             "drained_batches": self._late_batches() - self._late_at_start if stopped else 0,
-            "device_ns": None,
-            "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            **self._stretch.facts(),
             "loader": self._loader,
             "batches": self._batches,
             "dataset_changes": self._dataset_changes,

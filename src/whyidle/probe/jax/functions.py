@@ -1,0 +1,117 @@
+"""Stands in for the functions that jit and pmap return, and follows those that grad returns."""
+
+import functools
+import types
+import weakref
+from typing import Any, Callable, Dict
+
+from ..graphs.calls import DIFFERENTIATES, Function
+from ..graphs.loop import Loop
+from ..hooks import Args
+from .runtime import Jax
+
+
+class Watched:
+    """A compiled function, whose calls are seen. Its type is written in C++, and takes no hook."""
+
+    def __init__(self, compiled: Any, call: Callable[..., Any], lower: Any) -> None:
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            if hasattr(compiled, name):
+                setattr(self, name, getattr(compiled, name))
+        self.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
+        self._whyidle_compiled, self._whyidle_call, self.lower = compiled, call, lower
+
+    def __call__(*args: Any, **kwargs: Any) -> Any:
+        return args[0]._whyidle_call(*args[1:], **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whyidle_compiled, name)
+
+    def __get__(self, instance: Any, _owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._whyidle_compiled.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self._whyidle_compiled)
+
+
+class Functions:
+    def __init__(self, jax: Any, loop: Loop, runtime: Jax) -> None:
+        self._jax = jax
+        self._loop = loop
+        self._runtime = runtime
+        # JAX does not trace a function again when it is wrapped anew.
+        self._known: Any = weakref.WeakKeyDictionary()
+        self._ahead_of_time: Dict[int, Function] = {}
+        self._last_lowered = Function("")
+
+    def install(self) -> None:
+        jax, hooks = self._jax, self._loop.hooks
+        jax.jit = self._compiling(jax.jit, "")
+        jax.pmap = self._compiling(jax.pmap, "pmap:")
+        for name in ("grad", "value_and_grad"):
+            setattr(jax, name, self._differentiating(getattr(jax, name)))
+        hooks.patch("grad", jax, "vjp", lambda args, kwargs: self._loop.calls.mark(DIFFERENTIATES))
+        hooks.patch("jit", jax.stages.Lowered, "compile", lambda args, kwargs: True, self._compiled)
+        hooks.patch(
+            "jit", jax.stages.Compiled, "__call__", self._before_compiled, self._loop.calls.after
+        )
+
+    def _compiling(self, transform: Any, prefix: str) -> Any:
+        @functools.wraps(transform)
+        def compile_watched(*args: Any, **kwargs: Any) -> Any:
+            if not args and not kwargs.keys() & {"fun", "f"}:
+                transform(**kwargs)  # Raises, where it cannot be used as a decorator.
+                return functools.partial(compile_watched, **kwargs)
+            compiled = transform(*args, **kwargs)
+            return self._loop.hooks.attempt("jit", self._watched, compiled, prefix) or compiled
+
+        return compile_watched
+
+    def _function_of(self, original: Any, prefix: str) -> Function:
+        function = Function(prefix + getattr(original, "__name__", type(original).__name__))
+        try:
+            return self._known.setdefault(original, function)  # type: ignore[no-any-return]
+        except TypeError:
+            return function
+
+    def _watched(self, compiled: Any, prefix: str) -> Watched:
+        hooks, calls, runtime = self._loop.hooks, self._loop.calls, self._runtime
+        function = self._function_of(getattr(compiled, "__wrapped__", compiled), prefix)
+
+        def before(args: Args, kwargs: Dict[str, Any]) -> Any:
+            return calls.before(runtime, function, (*args, kwargs) if kwargs else args)
+
+        def before_lowering(_args: Args, _kwargs: Dict[str, Any]) -> Any:
+            self._last_lowered = function
+            return calls.before(runtime, function, ())
+
+        call = hooks.wrap("jit", compiled, before, calls.after)
+        lower = hooks.wrap("jit", compiled.lower, before_lowering, calls.after_tracing)
+        return Watched(compiled, call, lower)
+
+    def _compiled(self, _token: Any, compiled: Any) -> None:
+        self._ahead_of_time[id(compiled)] = self._last_lowered
+
+    def _before_compiled(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
+        function = self._ahead_of_time.get(id(args[0]))
+        return function and self._loop.calls.before(self._runtime, function, args[1:])
+
+    def _differentiating(self, transform: Any) -> Any:
+        hooks, calls, runtime = self._loop.hooks, self._loop.calls, self._runtime
+        function = Function("grad")
+        function.marks = DIFFERENTIATES
+
+        def before(args: Args, _kwargs: Dict[str, Any]) -> Any:
+            if calls.inside or runtime.is_traced(args):
+                return calls.mark(DIFFERENTIATES)
+            self._loop.facts["compiles_step"] = False
+            return calls.before(runtime, function, args)
+
+        @functools.wraps(transform)
+        def differentiate(*args: Any, **kwargs: Any) -> Any:
+            return hooks.wrap("grad", transform(*args, **kwargs), before, calls.after)
+
+        return differentiate
