@@ -7,6 +7,7 @@ import pytest
 JOBS = Path(__file__).parent / "jobs"
 FAULTS = sorted((JOBS / "faults").glob("*.py"))
 GPU_FAULTS = sorted((JOBS / "gpu_faults").glob("*.py"))
+GRAPH_FAULTS = sorted((JOBS / "graph_faults").glob("*.py"))
 HEALTHY = sorted((JOBS / "healthy").glob("*.py"))
 
 TINY = """

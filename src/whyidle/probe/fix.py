@@ -1,11 +1,12 @@
 """A change that is applied inside the job, and the set of them that a plan asks for."""
 
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 from .plan import Plan
 from .stacks import NO_STACK
 
 ALREADY = "the job has that setting already"
+NOT_FITTED = "the job does not train through Model.fit"
 READ_BACK_STEPS = (4, 64, 1024)
 
 
@@ -30,22 +31,26 @@ class Fix:
 
 
 class FixSet:
+    """Keras and the framework beneath it may each have a fix of one name. Both are applied."""
+
     def __init__(self, loop: Any, plan: Plan) -> None:
-        self.chosen: Dict[str, Fix] = {}
+        self.chosen: List[Tuple[str, Fix]] = []
         self._loop = loop
         self._plan = plan
         self._begun = False
         self._read_backs = list(READ_BACK_STEPS)
 
-    def offer(self, kinds: Dict[str, Any]) -> None:
-        """A later offer of a name replaces an earlier one: Keras knows better than its back end."""
-        for name, kind in kinds.items():
-            if name in self._plan.fixes:
-                fix = self.chosen[name] = kind(self._plan.fixes[name], self._loop, self._plan)
-                self._loop.hooks.attempt(name, fix.install)
+    def offer(self, kinds: Dict[str, Any]) -> List[Tuple[str, Any]]:
+        """Installs, and returns, those that the plan asks for."""
+        values = self._plan.fixes
+        taken = [(n, kinds[n](values[n], self._loop, self._plan)) for n in kinds if n in values]
+        for name, fix in taken:
+            self._loop.hooks.attempt(name, fix.install)
+        self.chosen += taken
+        return taken
 
     def after_first_step(self) -> None:
-        for name, fix in self.chosen.items():
+        for name, fix in self.chosen:
             self._loop.hooks.attempt(name, fix.after_first_step)
 
     def after_step(self) -> None:
@@ -58,13 +63,13 @@ class FixSet:
             self.read_back()
 
     def read_back(self) -> None:
-        hooks, journal = self._loop.hooks, self._loop.watch.journal
+        hooks = self._loop.hooks
         for name, value in self._plan.fixes.items():
-            fix = self.chosen.get(name)
-            if fix is None:
-                journal.write("fix", name, value, "it is for another framework", NO_STACK)
-                continue
-            obstacle = hooks.attempt(name, fix.obstacle)
+            results = [
+                (hooks.attempt(n, fix.obstacle), fix.stack) for n, fix in self.chosen if n == name
+            ]
+            results.sort(key=lambda result: (result[0] is not None, result[0] == NOT_FITTED))
+            obstacle, stack = results[0] if results else ("it is for another framework", NO_STACK)
             if name in hooks.failed:
                 obstacle = "it does not fit this version of the framework"
-            journal.write("fix", name, value, obstacle, fix.stack)
+            self._loop.watch.journal.write("fix", name, value, obstacle, stack)

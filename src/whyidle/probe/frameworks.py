@@ -48,5 +48,5 @@ def _install(module: Any, folder: str, plan: Optional[Plan]) -> None:
         keras.install(name, loop)
         return
     tensorflow.install(sys.modules[name], loop)
-    if tensorflow.version(sys.modules[name]) < (2, 6):  # Until then, Keras was part of it.
+    if (1, 13) <= tensorflow.version(sys.modules[name]) < (2, 6):  # Keras was part of it then.
         keras.install("tensorflow.python.keras", loop)

@@ -41,6 +41,9 @@ class Window:
             reason = "the job runs a profiler of its own; explain that one's trace"
             self._watch.journal.note("No profiler window was opened: %s." % reason)
         self._windows_left = 0
+        if self._profiling:
+            self._loop.runtime.drain()
+            self._loop.give_backlog_to_last_step(self._loop.runtime)
         self.close()
 
     def turns_now(self) -> bool:

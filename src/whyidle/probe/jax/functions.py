@@ -1,6 +1,7 @@
 """Stands in for the functions that jit and pmap return, and follows those that grad returns."""
 
 import functools
+import operator
 import types
 import weakref
 from typing import Any, Callable, Dict
@@ -30,8 +31,15 @@ class Watched:
     def __get__(self, instance: Any, _owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._whyidle_compiled.__reduce_ex__(protocol)
+    def __reduce__(self) -> Any:
+        """What is saved must not refer to this class."""
+        return operator.itemgetter(0), ((self._whyidle_compiled,),)
+
+    def __copy__(self) -> "Watched":
+        return self
+
+    def __deepcopy__(self, _memo: Any) -> "Watched":
+        return self
 
     def __repr__(self) -> str:
         return repr(self._whyidle_compiled)

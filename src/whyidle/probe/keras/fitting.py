@@ -57,8 +57,8 @@ class Fitting:
         return compile
 
     def _before_compile(self, model: Any) -> None:
-        stack = self._compiled_at[model] = self._loop.watch.here()
-        self._changes.before_compile(model, stack)
+        self._compiled_at[model] = self._loop.watch.here()
+        self._changes.before_compile(model)
 
     def _around_fit(self, original: Any) -> Any:
         loop = self._loop

@@ -3,19 +3,16 @@
 import importlib
 from typing import Any, Dict, List, Optional
 
-from ..fix import ALREADY, Fix
+from ..fix import ALREADY, NOT_FITTED, Fix
 from .feeding import DEFAULT_BATCH_SIZE, kind_of
 from .names import all_layers
 
-NOT_FITTED = "the job does not train through Model.fit"
 POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
 
 class KerasFix(Fix):
     package = ""
     hindrance: Optional[str] = NOT_FITTED
-    # What its back end offered under the same name, which holds wherever this does not.
-    beneath: Optional[Fix] = None
 
     def before_compile(self, model: Any) -> None:
         pass
@@ -25,11 +22,6 @@ class KerasFix(Fix):
         raise NotImplementedError
 
     def obstacle(self) -> Optional[str]:
-        if self.hindrance and self.beneath is not None:
-            obstacle = self.beneath.obstacle()
-            if obstacle is None or self.hindrance == NOT_FITTED:
-                self.stack = self.beneath.stack
-                return obstacle
         return self.hindrance
 
 
@@ -180,24 +172,15 @@ FIXES = {
 
 class Changes:
     def __init__(self, loop: Any, package: str) -> None:
-        self._loop = loop
-        self._fixes: Dict[str, KerasFix] = {}
-        if loop.fixes is None:
-            return
-        beneath = dict(loop.fixes.chosen)
+        self._hooks = loop.hooks
         KerasFix.package = package
-        loop.fixes.offer(FIXES)
-        for name in FIXES.keys() & loop.fixes.chosen.keys():
-            self._fixes[name] = loop.fixes.chosen[name]
-            self._fixes[name].beneath = beneath.get(name)
+        self._fixes = loop.fixes.offer(FIXES) if loop.fixes else []
 
-    def before_compile(self, model: Any, stack: int) -> None:
-        for name, fix in self._fixes.items():
-            self._loop.hooks.attempt(name, fix.before_compile, model)
+    def before_compile(self, model: Any) -> None:
+        for name, fix in self._fixes:
+            self._hooks.attempt(name, fix.before_compile, model)
 
     def before_fit(self, model: Any, arguments: Dict[str, Any], compiled_at: int) -> None:
-        for name in FIXES:
-            fix = self._fixes.get(name)
-            if fix is not None:
-                fix.stack = compiled_at
-                fix.hindrance = self._loop.hooks.attempt(name, fix.before_fit, model, arguments)
+        for name, fix in self._fixes:
+            fix.stack = compiled_at
+            fix.hindrance = self._hooks.attempt(name, fix.before_fit, model, arguments)

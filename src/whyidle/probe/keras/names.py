@@ -15,5 +15,9 @@ def by_name(function: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Dic
 
 
 def all_layers(model: Any) -> List[Any]:
-    found = model._flatten_layers() if hasattr(model, "_flatten_layers") else model.submodules
+    if hasattr(model, "_flatten_layers"):
+        found = list(model._flatten_layers())
+    else:
+        inner = getattr(model, "_layers", [])
+        found = [*inner, *(layer for each in inner for layer in all_layers(each))]
     return [layer for layer in found if layer is not model and hasattr(layer, "trainable")]

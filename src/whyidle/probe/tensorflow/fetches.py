@@ -85,7 +85,7 @@ def _kind(tensor: Any) -> str:
 
 def _operation(graph: Any, fetch: Any) -> Any:
     try:
-        element = graph.as_graph_element(getattr(fetch, "values", fetch))
+        element = graph.as_graph_element(fetch.values if hasattr(fetch, "indices") else fetch)
     except (TypeError, ValueError, KeyError):
         return None  # The run itself will say what is wrong.
     return getattr(element, "op", element)

@@ -74,7 +74,7 @@ class Fixes(FixSet):
         return build
 
     def _fixes_for(self, identity: Identity) -> List[LoaderFix]:
-        fixes = [fix for fix in self.chosen.values() if isinstance(fix, LoaderFix)]
+        fixes = [fix for _, fix in self.chosen if isinstance(fix, LoaderFix)]
         if self._target is not None:
             return fixes if identity == self._target else []
         return [fix for fix in fixes if identity["shuffled"] or not fix.changes_batches]
