@@ -12,6 +12,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 -m 'not alone and not gpu and not installs'
 	$(BIN)/pytest -q -m alone
 
+# Old frameworks and the systems built on them, each in an environment of its own.
 test-installs: $(READY)
 	$(BIN)/pytest -q -m installs
 

@@ -16,6 +16,8 @@ import numpy as np
 
 JOB = [sys.executable, str(Path(__file__).with_name("job.py"))]
 RUN = [sys.executable, "-m", "whyidle", "run"]
+TORCH_FORMS = ["control", "loader", "tokens", "no-loader", "by-hand"]
+GRAPH_FORMS = ["keras", "tf.function", "jax"]
 BLOCK_STEPS = 110
 # A step this far over the median was preempted. The probe's own slow steps are far shorter.
 PREEMPTED_S = 0.002
@@ -52,6 +54,8 @@ def hook_cost_us(form: str) -> float:
     The control compares two bare jobs, to show the noise.
     """
     job = [*JOB, "--form", "loader" if form == "control" else form, "--pad-ms", "4.5"]
+    if form in GRAPH_FORMS:
+        job = [sys.executable, str(Path(__file__).with_name("graph_job.py")), form, "4.5"]
     other = job if form == "control" else [*RUN, "--light", "--", *job]
     bare, watched = take_turns([job, other], 12, BLOCK_STEPS)
     pairs = list(zip(bare, watched, strict=True))[2:]
@@ -83,13 +87,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--width", type=int, default=900, help="choose it for a step of 5 ms")
-    parser.add_argument(
-        "--forms", nargs="*", default=["control", "loader", "tokens", "no-loader", "by-hand"]
-    )
+    parser.add_argument("--forms", nargs="*", default=TORCH_FORMS + GRAPH_FORMS)
     options = parser.parse_args()
     rounds, width = range(options.rounds), options.width
     for form in options.forms:
         show(f"always on, per 5 ms step: {form}", [hook_cost_us(form) for _ in rounds], "µs")
+    if set(options.forms).isdisjoint(TORCH_FORMS[1:]):
+        return
     costs_s, steps_ms = zip(*(window_cost_s(width) for _ in rounds), strict=True)
     show("bare step of the next two", list(steps_ms), "ms")
     show("window and all other one-off work", list(costs_s), "s")

@@ -145,6 +145,12 @@ def systems(options: argparse.Namespace) -> None:
     for name, flags, arguments in (
         ("opennmt", ["--vary", "batch=4,16,64"], "{batch} 40"),
         ("flair", [], ""),
+        ("textgenrnn", ["--vary", "batch=32,128,512"], "{batch} 700"),
+        (
+            "textgenrnn",
+            ["--try", "mixed_precision=bf16", "--try", "mixed_precision=fp16"],
+            "128 700",
+        ),
     ):
         if name not in options.systems:
             continue
@@ -167,7 +173,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["cures", "null", "gain", "files"])
     parser.add_argument("--faults", nargs="*", default=list(CURES))
     parser.add_argument("--count", type=int, help="of tunings, for null and gain")
-    parser.add_argument("--systems", nargs="*", default=["opennmt", "flair"])
+    parser.add_argument("--systems", nargs="*", default=["opennmt", "flair", "textgenrnn"])
     parser.add_argument("--folder", type=Path, help="for systems")
     options = parser.parse_args()
     for name in options.parts:

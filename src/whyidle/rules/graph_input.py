@@ -19,7 +19,7 @@ MESSAGES = {
     "generator": "The generator does not keep up, and builds one batch at a time.",
     "PyDataset": "The dataset's __getitem__ does not keep up.",
     "queue": "The step waits for its queue: the threads that fill it do not keep up.",
-    "arrays": "Keras takes longer to cut the arrays into batches than to train on them.",
+    "arrays": "Keras shuffles the arrays and cuts them into batches, afresh for each epoch.",
 }
 
 
@@ -41,7 +41,9 @@ def advised(case: Case, claim: Claim) -> Claim | None:
     claim.evidence = {"source": kind, "busy_cores": round(load.busy_cores, 2) if load else None}
     workers = int(min(max(load.usable_cores if load else 2, 2), MOST_WORKERS_SUGGESTED))
     if kind == "arrays":
-        claim.advice = ["Keep the arrays in memory as NumPy arrays of the model's own type."]
+        claim.advice = [
+            "If the arrays are on disk, load them. If epochs are short, make them longer."
+        ]
     elif load and load.cores_are_used_up:
         claim.would_not_help.append("more input threads (the job's cores are used up)")
     elif kind == "tf.data" and settings.has_serial_map:
