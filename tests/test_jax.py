@@ -69,6 +69,20 @@ LOOPS = {
         for _ in range(80):
             params, state = step(params, state, frozen, {"ids": ids.copy()})
     """,
+    "scanned": """
+        def body(carry, ids):
+            return step(*carry, frozen, {"ids": ids}), None
+        four_steps = jax.jit(lambda carry, many: jax.lax.scan(body, carry, many)[0])
+        for _ in range(20):
+            params, state = four_steps((params, state), np.stack([ids] * 4))
+    """,
+    "moments passed in": """
+        gradients = jax.jit(lambda params, state, batch: jax.grad(loss)(params, frozen, batch))
+        update = jax.jit(update)
+        for _ in range(80):
+            changes = gradients(params, state, {"ids": jnp.array(ids)})
+            params, state = update(params, state, changes)
+    """,
     "eager": """
         for _ in range(80):
             params, state = step(params, state, frozen, {"ids": ids.copy()})

@@ -107,15 +107,16 @@ def test_a_slow_dataset_is_named_and_takes_workers(shell):
                 time.sleep(0.03)
                 return ids[:16], y[:16]
         model.compile("sgd", "mse")
-        model.fit(Remote(), verbose=0)
+        model.fit(Remote(), steps_per_epoch=40, verbose=0)
     """
     plain = shell.script(MODEL, source)
     first = plain.report["findings"][0]
     assert (first["rule"], first["where"][0]["code"]) == ("slow-input", "time.sleep(0.03)")
     assert first["fixes"][0].startswith("workers=")
     assert plain.per_step("samples_per_s") == pytest.approx(16)
-    applied = shell.applying("workers=8 bucket=true", MODEL, source)
+    applied = shell.applying("workers=8 bucket=true steps_per_execution=32", MODEL, source)
     assert applied.in_force == {"workers=8"}
+    assert applied.report["throughput"]["steps"] == 40
     assert "bucket=true had no effect: it is for another framework." in applied.report["notes"]
 
 
@@ -127,3 +128,21 @@ def test_a_hook_that_does_not_fit_is_switched_off(shell):
     outcome = shell.python(shell.write("import keras; print(keras.__version__)"))
     assert (outcome.code, outcome.stdout) == (0, "9.0\n")
     assert "The keras hook was switched off" in outcome.report["notes"][0]
+
+
+def test_two_models_that_take_turns_make_one_step(shell):
+    shell.env["KERAS_BACKEND"] = "jax"
+    outcome = shell.script(
+        MODEL,
+        """
+        other = keras.models.clone_model(model)
+        model.compile("sgd", "mse"), other.compile("sgd", "mse")
+        for _ in range(30):
+            model.train_on_batch(ids[:8], other.predict(ids[:8], batch_size=1, verbose=0))
+            other.train_on_batch(ids[:8], y[:8])
+        """,
+    )
+    assert outcome.report["throughput"]["steps"] == 30
+    assert outcome.per_step("samples_per_s") == pytest.approx(8)
+    (stall,) = [each for each in outcome.report["findings"] if each["rule"] == "evaluation-stall"]
+    assert "predict_on_batch" in stall["advice"][0]

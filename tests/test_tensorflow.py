@@ -84,3 +84,40 @@ def test_a_pipeline_that_is_read_inside_the_step(shell):
     assert plain.per_step("samples_per_s") == pytest.approx(16)
     applied = shell.applying("workers=4 prefetch=4", MODEL, source)
     assert applied.in_force == {"workers=4", "prefetch=4"}
+
+
+def test_many_steps_in_one_compiled_call(shell):
+    outcome = shell.script(
+        MODEL,
+        """
+        @tf.function
+        def ten_steps(batches):
+            for _ in tf.range(10):
+                optimizer.apply(gradients(next(batches)))
+        iterator = iter(tf.data.Dataset.from_tensor_slices(rows[:100]).batch(64).repeat())
+        for _ in range(30):
+            ten_steps(iterator)
+        """,
+    )
+    assert outcome.report["throughput"]["steps"] == 300
+    assert outcome.per_step("samples_per_s") == pytest.approx(50)
+
+
+def test_a_queue_behind_a_fed_tensor_is_left_alone(shell):
+    outcome = shell.script(
+        """
+        import numpy as np, tensorflow.compat.v1 as tf
+        tf.disable_eager_execution()
+        never_filled = tf.FIFOQueue(9, [tf.int32], [[5]])
+        ids = tf.placeholder_with_default(never_filled.dequeue_many(8), [None, 5])
+        loss = tf.reduce_mean(tf.square(tf.gather(tf.get_variable("words", [9, 4]), ids)))
+        updates = [tf.train.GradientDescentOptimizer(0.1).minimize(loss) for _ in range(2)]
+        with tf.Session(config=tf.ConfigProto(operation_timeout_in_ms=20000)) as session:
+            session.run(tf.global_variables_initializer())
+            for _ in range(30):
+                session.run(updates[0], {ids: np.ones((4, 5), "int32")})
+                session.run(updates[1], {ids.name: np.ones((4, 5), "int32")})
+        """
+    )
+    assert outcome.report["throughput"]["steps"] == 30
+    assert outcome.per_step("samples_per_s") == pytest.approx(4)

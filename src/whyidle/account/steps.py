@@ -77,7 +77,7 @@ def step_times(run: Run) -> StepTimes:
 def _filled_in(counts: Ints, counted: Mask) -> Floats:
     """A step that was only timed gets the mean of the last ones that were counted."""
     known = np.maximum(counts[counted], 0)
-    sums, latest = np.append(0, np.cumsum(known)), np.cumsum(counted)
+    sums, latest = np.append(0, np.cumsum(known)), np.maximum(np.cumsum(counted), len(known) > 0)
     earliest = np.maximum(latest - STEPS_AVERAGED, 0)
     means = (sums[latest] - sums[earliest]) / np.maximum(latest - earliest, 1)
     return np.where(counted, np.maximum(counts, 0), means)
@@ -89,9 +89,9 @@ def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
     if seconds > 0:
 
         def rate(counts: Ints) -> float | None:
-            return (
-                float(_filled_in(counts, steps.counted == 1)[times.steady].sum()) / seconds or None
-            )
+            # A batch whose tokens could not be read had some all the same.
+            known = (steps.counted == 1) & ~((counts == ABSENT) & (steps.samples > 0))
+            return float(_filled_in(counts, known)[times.steady].sum()) / seconds or None
 
         result.steady_steps = int(times.steady.sum())
         result.step_ms = 1e3 * seconds / result.steady_steps

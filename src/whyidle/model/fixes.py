@@ -32,11 +32,13 @@ KINDS = {
     "cudnn_benchmark": Kind("numerics", ("true", "false")),
     "autocast": Kind("numerics", ("bf16", "fp16")),
     "compile": Kind("numerics", ("true", "cuda-graphs")),
+    "cuda_graph": Kind("numerics", ("true",)),
     "steps_per_execution": Kind("numerics"),
     "jit_compile": Kind("numerics", ("true",)),
     "mixed_precision": Kind("numerics", ("bf16", "fp16")),
     "batch_size": Kind("optimisation"),
     "bucket": Kind("optimisation", ("true",)),
+    "max_tokens": Kind("optimisation"),
 }
 
 

@@ -14,7 +14,10 @@ def check(case: Case) -> Claim | None:
     uploads = [row for row, name in enumerate(copies.name) if "HtoD" in timeline.names[name]]
     claim = Claim(
         "The host waits for the GPU, which then runs dry before new work arrives.",
-        ["Keep values on the GPU, and read them later or once every many steps."],
+        [
+            "Keep values on the GPU, and read them later or once every many steps.",
+            *["whyidle.feed.RunningMeans does so for metrics."] * case.is_torch,
+        ],
         case.where(case.lines(Cause.SYNC)),
         {"blocking_calls": int(blocking.sum())},
         {Cause.SYNC: share},

@@ -41,6 +41,9 @@ def check(case: Case) -> Claim | None:
     elif case.timeline and any(n in ("aten::lstm", "aten::gru") for n in case.timeline.names):
         claim.advice = ["Try a fused optimizer. torch.compile does not capture nn.LSTM or nn.GRU."]
         claim.fixes.remove("compile=true")
+    if case.is_torch and on_gpu:
+        claim.advice.insert(0, "Replay the step as a CUDA graph, with whyidle.feed.GraphedStep.")
+        claim.fixes.insert(0, "cuda_graph=true")
     # An earlier rule that took most of the dispatch found a cost per sample.
     if share > ledger.share(Cause.DISPATCH) / 2:
         claim.advice.insert(

@@ -29,11 +29,14 @@ def check(case: Case) -> Claim | None:
     where = where or case.where(dict.fromkeys(run.training_stacks[:1], 1))
     return Claim(
         f"{padding:.0%} of the positions in a batch are padding. Utilisation counts them as work.",
-        ["Pad each batch to its own longest sequence, and batch sequences of like length."],
+        [
+            "Pad each batch to its own longest sequence, and batch sequences of like length.",
+            "whyidle.feed.TokenBatchSampler does so, to a budget of tokens.",
+        ],
         where,
         {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},
         estimate=estimate,
-        fixes=["bucket=true"] * case.is_torch,
+        fixes=["bucket=true", f"max_tokens={int(steps.positions.mean())}"] * case.is_torch,
     )
 
 

@@ -28,7 +28,10 @@ def check(case: Case) -> Claim | None:
     lines = copy_lines(timeline, pageable.launch[launched], lengths_ns[launched])
     return Claim(
         "Copies of pageable memory hold the GPU up, with no computing beside them.",
-        ["Pin the memory (pin_memory=True on a DataLoader) and copy with non_blocking=True."],
+        [
+            "Pin the memory (pin_memory=True on a DataLoader) and copy with non_blocking=True.",
+            "whyidle.feed.Prefetch does both, and overlaps the copy with computing.",
+        ],
         case.where(lines),
         {"copies": len(pageable), "longest_copy_ms": int(lengths_ns.max()) / 1e6},
         {Cause.COPY: share},

@@ -10,7 +10,7 @@ from whyidle.model.setup import Setup
 from whyidle.tune.measurement import Measurement
 
 MOST_PREFETCH = 8
-GROUP_SIZES = range(4, 65)
+GROUP_SIZES = range(2, 129)
 USUAL_GROUP = 32
 LONGEST_GROUPED_STEP_S = 0.02
 
@@ -69,7 +69,7 @@ def _grouping(plain: Measurement, source: Literal["finding", "guess"]) -> Candid
     """Keras runs past the end of a fixed epoch that the group does not divide."""
     epoch = (plain.loader and plain.loader.fixed_epoch_batches) or 0
     dividing = [size for size in GROUP_SIZES if epoch % size == 0]
-    size = min(dividing or GROUP_SIZES, key=lambda size: abs(size - USUAL_GROUP))
+    size = min(dividing or [USUAL_GROUP], key=lambda size: abs(size - USUAL_GROUP))
     return _of(f"steps_per_execution={size}", source)
 
 

@@ -21,6 +21,7 @@ from whyidle.tune.stretch import checking, elastic
 
 # One run is enough to call a trial slower only if it is this far behind.
 CLEARLY_SLOWER = 0.75
+RESIZING = {"batch_size", "max_tokens"}
 LEAST_ONE_OFF_S = 1.0
 FEWEST_LEARNING_STEPS = 6
 
@@ -78,7 +79,7 @@ class Contest:
         incumbent, plain = self.examined.incumbent, self.examined.plain
         setup = incumbent.setup.plus(change)
         risk = riskiest(incumbent.risk, *(KINDS[name].least_risk for name in change.fixes))
-        stretch = self._stretch(same_batches=not (change.flags or "batch_size" in change.fixes))
+        stretch = self._stretch(same_batches=not (change.flags or RESIZING & change.fixes.keys()))
         self.on_run(f"trying {' '.join(change.labels)}")
         result = self.runner.run(setup, checking(stretch))
         trial = Trial(setup.labels, risk, "no-difference", against=incumbent.setup.labels)

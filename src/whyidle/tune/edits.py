@@ -43,6 +43,8 @@ ADVICE = {
     "compile=true": "Wrap the model that is called here in torch.compile(model).",
     "compile=cuda-graphs": 'Wrap the model called here in torch.compile(mode="reduce-overhead").',
     "bucket": "Give this loader a batch_sampler that groups examples of like length.",
+    "max_tokens": "Pass batch_sampler=whyidle.feed.TokenBatchSampler(lengths, {value}).",
+    "cuda_graph": "Wrap the step that calls this model in whyidle.feed.GraphedStep.",
 }
 GRAPH_ADVICE = {
     "steps_per_execution": "Pass steps_per_execution={value}. Batch callbacks then run less.",

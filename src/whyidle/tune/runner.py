@@ -26,6 +26,7 @@ SLOW_FIXES_S = {
     "compile": 900.0,
     "jit_compile": 300.0,
     "bucket": 90.0,
+    "max_tokens": 90.0,
 }  # The silence that each may add.
 LAST_LINES = 15
 LAST_BYTES = 20_000
@@ -80,7 +81,7 @@ class Runner:
         if answer.startswith(NOT_CONFINED):
             raise InputError(f"A trial could not be set up: {answer}")
         if silence_s >= patience_s:
-            return self._failure(f"it hung: no step for {silence_s:.0f} s")
+            return self._failure(f"it hung or crawled: no step for {silence_s:.0f} s")
         for journal in workspace.journals.glob("*.jsonl"):
             journal.write_bytes(workspace.without_shadow(journal.read_bytes()))
         recording = live.read(workspace.journals, sensors.job())

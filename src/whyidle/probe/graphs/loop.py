@@ -101,7 +101,7 @@ class Loop:
         watch = self.watch
         if steps == 1:
             return watch.end_step(end_ns, self._inferred)
-        whole, phase = watch.fetched, watch.phase
+        whole, phase = watch.fetched if watch.fetched.samples else watch.forwarded, watch.phase
         parts = [getattr(whole, name) for name in ("samples", "tokens", "positions")]
         # The first step also takes all that came before the call, and its wait for input.
         waited_ns = min(watch.input_ns, end_ns - began_ns)

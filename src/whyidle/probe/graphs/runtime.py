@@ -14,8 +14,8 @@ class Runtime:
     def settings(self) -> Dict[str, Any]:
         raise NotImplementedError
 
-    def count(self, function: Any, args: Args, result: Any) -> Counts:
-        """The batch among a compiled function's arguments."""
+    def count(self, function: Any, args: Args, result: Any, steps: int) -> Counts:
+        """The batches among a compiled function's arguments."""
         raise NotImplementedError
 
     def leaves(self, value: Any) -> List[Any]:

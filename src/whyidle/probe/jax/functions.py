@@ -6,7 +6,7 @@ import types
 import weakref
 from typing import Any, Callable, Dict
 
-from ..graphs.calls import DIFFERENTIATES, Function
+from ..graphs.calls import DIFFERENTIATES, UPDATES, Function, Repeats
 from ..graphs.loop import Loop
 from ..hooks import Args
 from .runtime import Jax
@@ -45,6 +45,15 @@ class Watched:
         return repr(self._whyidle_compiled)
 
 
+class Scan(Repeats):
+    def __init__(self, length: int, updates: bool) -> None:
+        self.length = length
+        self._updates = updates  # If not, it only gathers gradients.
+
+    def steps(self) -> int:
+        return self.length if self._updates else 1
+
+
 class Functions:
     def __init__(self, jax: Any, loop: Loop, runtime: Jax) -> None:
         self._jax = jax
@@ -59,6 +68,7 @@ class Functions:
         jax, hooks = self._jax, self._loop.hooks
         jax.jit = self._compiling(jax.jit, "")
         jax.pmap = self._compiling(jax.pmap, "pmap:")
+        jax.lax.scan = self._scanning(jax.lax.scan)
         for name in ("grad", "value_and_grad"):
             setattr(jax, name, self._differentiating(getattr(jax, name)))
         hooks.patch("grad", jax, "vjp", lambda args, kwargs: self._loop.calls.mark(DIFFERENTIATES))
@@ -77,6 +87,22 @@ class Functions:
             return self._loop.hooks.attempt("jit", self._watched, compiled, prefix) or compiled
 
         return compile_watched
+
+    def _scanning(self, original: Any) -> Any:
+        calls, leaves = self._loop.calls, self._runtime.leaves
+
+        @functools.wraps(original)
+        def scan(*args: Any, **kwargs: Any) -> Any:
+            if not calls.inside:
+                return original(*args, **kwargs)
+            result, marks = calls.marks_of(lambda: original(*args, **kwargs))
+            if marks & DIFFERENTIATES:
+                given = dict(zip(("f", "init", "xs", "length"), args), **kwargs)
+                length = given.get("length") or len(next(iter(leaves(given.get("xs"))), ()))
+                calls.repeats = Scan(int(length), bool(marks & UPDATES))
+            return result
+
+        return scan
 
     def _function_of(self, original: Any, prefix: str) -> Function:
         function = Function(prefix + getattr(original, "__name__", type(original).__name__))

@@ -58,7 +58,7 @@ class Jax(Runtime):
         if self._loop.training_calls < CALLS_COMPARED:
             self._devices = sorted(arrays[0].sharding.addressable_devices, key=lambda each: each.id)
 
-    def count(self, function: Any, args: Args, result: Any) -> Counts:
+    def count(self, function: Any, args: Args, result: Any, steps: int) -> Counts:
         leaves = self.leaves(args)
         if function.notes is None or function.notes.leaf_count != len(leaves):
             function.notes = _Notes()
@@ -74,7 +74,10 @@ class Jax(Runtime):
         if self._loop.trial is not None:
             self._loop.trial.keep_batch([leaf for _, leaf in readable])
         samples = batch[0].shape[0]
-        if function.name.startswith("pmap:"):  # The first axis is that of the devices.
+        scanned = function.repeats.length if function.repeats else None
+        if scanned and scanned != samples:
+            return Counts()  # It picks its batches itself.
+        if scanned or function.name.startswith("pmap:"):  # The first axis is not the batch's.
             samples *= batch[0].shape[1] if batch[0].ndim > 1 else 1
             readable = [(n, a.reshape(-1, *a.shape[2:])) for n, a in readable if a.ndim > 1]
         return self._tokens.count(samples, readable)
@@ -129,6 +132,8 @@ def _find_batch(notes: _Notes, inputs: List[Any], outputs: List[Any]) -> None:
             returned[shape, dtype] -= 1
         elif shape and not is_key:
             rest.append(position)
+    # An optimizer's moments go in, have the gradients' shapes, and do not come out.
+    rest = [each for each in rest if form(inputs[each]) not in returned] or rest
     changed = [each for each in rest if notes.previous.get(each, inputs[each]) is not inputs[each]]
     notes.calls, notes.leaf_count = notes.calls + 1, len(inputs)
     notes.previous = {each: inputs[each] for each in rest if notes.calls < CALLS_COMPARED}

@@ -32,6 +32,7 @@ class Feeding:
         self._tokens = TokenCounter()
         self._latest: Any = None
         self._rows = Counts()
+        self._mean_size = 0.0
         self._patched: Any = None
         if self.kind == "arrays":
             self._read_arrays(x, arguments)
@@ -41,7 +42,8 @@ class Feeding:
             pipelines = loop.runtimes["tensorflow"].pipelines
             pipeline = pipelines.describe(getattr(x, "_original_dataset", x))
             pipelines.announce(pipeline)
-            self.batch_size = pipeline.batch_size or None
+            self.batch_size, self.examples = pipeline.batch_size or None, pipeline.examples
+            self._mean_size = pipeline.mean_batch_size
         elif self.kind == "PyDataset":
             self._follow_items(x)
         elif inspect.isgenerator(x):
@@ -84,6 +86,8 @@ class Feeding:
         if self._latest is not None:
             one = self._tokens.count_batch(self._latest)
             return Counts(one.samples * batches, one.tokens * batches, one.positions * batches)
+        if self._mean_size:
+            return Counts(round(self._mean_size * batches))
         samples = (self.batch_size or 0) * batches
         if self.examples and self.batch_size:
             left = self.examples - first_batch * self.batch_size

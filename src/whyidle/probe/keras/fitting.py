@@ -2,10 +2,12 @@
 
 import functools
 import weakref
-from typing import Any, Dict, Optional
+from typing import Any, Dict, Optional, Tuple
 
 from ..clock import now_ns
-from ..hooks import Args, signed_as
+from ..graphs.arrays import TokenCounter
+from ..graphs.calls import UPDATES
+from ..hooks import RAISED, Args, signed_as
 from ..stacks import NO_STACK
 from ..watch import WARM_UP_STEPS, Counts
 from .feeding import Feeding
@@ -29,6 +31,7 @@ class Fitting:
         self._per_call = self._per_update = 1
         self._epoch_batches = self._unapplied = self._began_ns = self._iterations = 0
         self._validation: Any = None
+        self._tokens = TokenCounter()
 
     def install(self, model: Any, callbacks: Any) -> None:
         for name in ("fit", "fit_generator", "compile"):
@@ -41,7 +44,13 @@ class Fitting:
             return
         patch = self._loop.hooks.patch
         patch("Keras", callbacks, "on_epoch_begin", self._before_epoch)
-        if hasattr(callbacks, "_call_batch_end_hook") or not hasattr(callbacks, "_call_batch_hook"):
+        owner = defining_class(model, "train_on_batch")
+        patch("Keras", owner, "train_on_batch", self._before_one_batch, self._after_one_batch)
+        if not hasattr(callbacks, "on_train_batch_end"):  # Keras 2.2 and before.
+            patch("Keras", callbacks, "on_batch_end", self._before_batch_end)
+        elif hasattr(callbacks, "_call_batch_end_hook") or not hasattr(
+            callbacks, "_call_batch_hook"
+        ):
             patch("Keras", callbacks, "on_train_batch_end", self._before_batch_end)
         else:  # Before TensorFlow 2.3, fit calls neither that nor evaluate.
             patch("Keras", callbacks, "_call_batch_hook", self._before_early_hook)
@@ -126,18 +135,38 @@ class Fitting:
             self._feeding = self._loop.calls.announced = None
             self._after_validation((), {})
 
-    def _is_ours(self, callbacks: Any) -> bool:
+    def _before_one_batch(self, args: Args, kwargs: Dict[str, Any]) -> Any:
+        loop = self._loop
+        if loop.calls.announced is not None or loop.watch.depth:
+            return None
+        loop.facts["keras"], loop.calls.announced = True, []
+        loop.calls.counts_batches = False
+        return str(id(args[0])), args[1] if len(args) > 1 else kwargs.get("x")
+
+    def _after_one_batch(self, token: Tuple[str, Any], result: Any) -> None:
+        """Each model has a function of the same name, and a session's has no hook at all."""
+        loop, (name, x) = self._loop, token
+        loop.calls.announced, loop.calls.counts_batches = None, True
+        if result is RAISED:
+            return
+        if loop.counting:
+            loop.calls.note_batch(name, self._tokens.count_batch(x))
+        if loop.trial is not None:
+            loop.trial.keep_loss_among(result)
+        loop.calls.end_update(loop.runtimes[self._backend], name, UPDATES)
+
+    def _is_ours(self) -> bool:
         return self._feeding is not None and not self._loop.watch.depth
 
-    def _before_epoch(self, args: Args, _kwargs: Dict[str, Any]) -> None:
-        if self._is_ours(args[0]):
+    def _before_epoch(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
+        if self._is_ours():
             self._epoch_batches, self._began_ns = 0, now_ns()
             self._loop.watch.journal.write("epoch", self._began_ns)
             if self._per_call > 1 and self._backend == "tensorflow":
                 self._iterations = self._read_iterations()
 
-    def _before_validation(self, args: Args, _kwargs: Dict[str, Any]) -> None:
-        if self._is_ours(args[0]):
+    def _before_validation(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
+        if self._is_ours():
             self._validation = self._loop.watch.enter()
 
     def _after_validation(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
@@ -189,6 +218,10 @@ class Fitting:
         if self._epoch_batches + self._per_call < (params.get("steps") or 0):
             return self._per_call
         done = self._read_iterations() - self._iterations - self._epoch_batches
+        if done <= 0:  # A train_step of the job's own has other optimizers.
+            done = (
+                params.get("steps") or self._epoch_batches + self._per_call
+            ) - self._epoch_batches
         return min(max(done, 1), self._per_call)
 
     def _read_iterations(self) -> int:

@@ -60,6 +60,8 @@ class StepsPerExecution(KerasFix):
             before = 1 if model._steps_per_execution is None else int(model._steps_per_execution)
             model._configure_steps_per_execution(steps)
         elif hasattr(model, "steps_per_execution"):
+            if (arguments.get("steps_per_epoch") or 0) % steps:
+                return "it does not divide steps_per_epoch, so Keras would lengthen each epoch"
             before, model.steps_per_execution = model.steps_per_execution, steps
         else:
             return "this version of Keras has no such setting"

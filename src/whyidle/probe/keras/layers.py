@@ -34,7 +34,9 @@ class Layers:
         return args[0]
 
     def _after(self, layer: Any, result: Any) -> None:
-        settings = [] if result is RAISED else _obstacles(layer)
+        # In early versions these classes never use cuDNN, whatever their settings.
+        has_fast_path = any("cudnn" in name or "gpu_kernel" in name for name in vars(layer))
+        settings = _obstacles(layer) if has_fast_path and result is not RAISED else []
         if settings:
             facts = {"name": layer.name, "kind": type(layer).__name__, "settings": settings}
             facts["built_at"] = self._loop.watch.here()

@@ -21,7 +21,8 @@ def install(journal: Journal, plan: Optional[Plan]) -> Loop:
     watch.add_framework(os.path.dirname(torch.__file__))
     hooks = Hooks(watch, getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False))
     loop = Loop(watch, hooks)
-    for part in (loop.updates, loop.loaders, loop.forwards, loop.window, loop.settings):
+    parts = (loop.updates, loop.loaders, loop.forwards, loop.window, loop.settings)
+    for part in (*parts, loop.graph_steps):
         hooks.attempt(type(part).__name__.lower(), part.install)
 
     hooks.time("checkpoint", torch, "save")

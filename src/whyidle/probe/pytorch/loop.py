@@ -13,6 +13,7 @@ from ..watch import PARTIAL, WARM_UP_STEPS, Watch
 from .cruise import NOBODY, Cruise
 from .evaluation import Evaluation
 from .forwards import Forwards
+from .graph_steps import GraphSteps
 from .loaders import Loaders
 from .settings import Settings
 from .updates import Updates
@@ -38,6 +39,7 @@ class Loop:
         self.updates = Updates(
             watch, hooks, self.cruise, self.before_backward, self.after_backward, self.after_update
         )
+        self.graph_steps = GraphSteps(watch, hooks, self.cruise.land, self.after_replay)
         watch.check_for_stall = self.check_for_stall
         self.fixes: Any = None
         self.trial: Any = None
@@ -68,9 +70,19 @@ class Loop:
         if not self.cruise.on:
             self.forwards.arm()
 
+    def after_replay(self) -> None:
+        self.cruise.land()
+        self.updates.sole_optimizer = NOBODY  # A cruise would not see the replays.
+        self.watch.backward_passes += 1
+        self.loaders.settle()
+        self.after_update(now_ns(), False)
+
     def after_update(self, end_ns: Optional[int], inferred: bool) -> None:
         """`end_ns` is None for a second optimizer, whose update belongs to the same step."""
         watch = self.watch
+        if self.graph_steps.capturing:
+            self.graph_steps.note_update()
+            return
         if end_ns is None:
             self.forwards.skip_next_batch = True
             return

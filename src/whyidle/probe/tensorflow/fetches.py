@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections.abc import Mapping
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Set, Tuple
 
 from ..graphs.arrays import may_be_tokens
 from ..graphs.calls import DIFFERENTIATES, UPDATES
@@ -26,10 +26,11 @@ def flatten(value: Any) -> List[Any]:
 
 
 class Run:
-    def __init__(self, graph: Any, fetches: List[Any]) -> None:
+    def __init__(self, graph: Any, fetches: List[Any], fed: List[Any]) -> None:
         self.has_run = False
+        fed_names = {name for each in fed for name in _tensor_names(graph, each)}
         roots = [_operation(graph, each) for each in fetches]
-        operations, inputs = _ancestors([each for each in roots if each is not None])
+        operations, inputs = _ancestors([each for each in roots if each is not None], fed_names)
         types = {each.type for each in operations}
         # Initialisers and moving averages assign too, but depend on no gradient.
         differentiates = any("gradients" in each.name for each in operations)
@@ -42,40 +43,36 @@ class Run:
         self.gpus = sorted({int(n) for each in operations for n in _GPU.findall(each.device)})
         self.input_kind = ("queue" if "Queue" in inputs[0].type else "tf.data") if inputs else None
         self.input_written_at = inputs[0].traceback if inputs else []
-        # What is fetched beside the job's own fetches, and which of those form one batch.
-        self.batch: List[Any] = []
-        self.batches: List[Tuple[int, int]] = []
+        self.batch: List[Any] = []  # Fetched beside the job's own fetches, to be counted.
         self.fixed_samples = 0
         for each in inputs if self.trains else ():
-            self._plan_count(graph, each)
+            self._plan_count(graph, each, fed_names)
         self.loss_position = _loss_position(fetches)
 
-    def _plan_count(self, graph: Any, operation: Any) -> None:
+    def _plan_count(self, graph: Any, operation: Any, fed: Set[str]) -> None:
         shapes = [(each, each.get_shape()) for each in operation.outputs]
         known = [(each, shape.as_list()) for each, shape in shapes if shape.ndims]
         self.fixed_samples += (known[0][1][0] or 0) if known else 0
-        if not graph.is_fetchable(operation):
+        if not graph.is_fetchable(operation) or any(each.name in fed for each, _ in shapes):
             return
         wanted = [each for each, shape in known if may_be_tokens(shape, _kind(each))][:1]
         if not wanted and known and known[0][1][0] is None:  # Labels or lengths tell the size.
             wanted = [each for each, shape in known if set(shape[1:]) <= {1}][:1]
-        if wanted:
-            self.batches.append((len(self.batch), len(self.batch) + 1))
-            self.batch += wanted
+        self.batch += wanted
 
 
 class Fetches:
     def __init__(self) -> None:
         self._runs: Any = weakref.WeakKeyDictionary()
 
-    def describe(self, graph: Any, fetches: Any) -> Run:
-        flat = flatten(fetches)
-        key = tuple(getattr(each, "name", None) or str(each) for each in flat)
+    def describe(self, graph: Any, fetches: Any, feed: Any) -> Run:
+        flat, fed = flatten(fetches), flatten(list(feed or ()))
+        key = tuple(getattr(each, "name", None) or str(each) for each in (*flat, "fed", *fed))
         runs: Dict[Tuple[str, ...], Run] = self._runs.setdefault(graph, {})
         if key not in runs:
             if len(runs) >= MOST_RUNS:
                 del runs[list(runs)[-1]]
-            runs[key] = Run(graph, flat)
+            runs[key] = Run(graph, flat, fed)
         return runs[key]
 
 
@@ -91,12 +88,24 @@ def _operation(graph: Any, fetch: Any) -> Any:
     return getattr(element, "op", element)
 
 
-def _ancestors(roots: List[Any]) -> Tuple[List[Any], List[Any]]:
-    """All that the roots depend on, and those among them that deliver batches."""
+def _tensor_names(graph: Any, fed: Any) -> List[str]:
+    parts = (fed.indices, fed.values) if hasattr(fed, "indices") else (fed,)
+    try:
+        return [graph.as_graph_element(each).name for each in parts]
+    except (TypeError, ValueError, KeyError):
+        return []  # The run itself will say what is wrong.
+
+
+def _ancestors(roots: List[Any], fed: Set[str]) -> Tuple[List[Any], List[Any]]:
+    """All that the roots depend on, and those among them that deliver batches.
+
+    What lies behind a fed tensor does not run. To fetch from there could block for ever.
+    """
     seen, waiting = set(roots), list(roots)
     while waiting:
         operation = waiting.pop()
-        for earlier in [each.op for each in operation.inputs] + list(operation.control_inputs):
+        computed = [each.op for each in operation.inputs if each.name not in fed]
+        for earlier in computed + list(operation.control_inputs):
             if earlier not in seen:
                 seen.add(earlier)
                 waiting.append(earlier)

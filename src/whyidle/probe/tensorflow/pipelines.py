@@ -6,7 +6,6 @@ from typing import Any, Dict, List, Optional
 
 from ..hooks import RAISED, Args
 from ..stacks import NO_STACK
-from ..watch import Counts
 
 DATA = "tensorflow.python.data.ops."
 ITERATORS = (
@@ -27,9 +26,12 @@ class Pipeline:
         self.stage_stacks: List[int] = []  # Of those that run a function.
         self.has_serial_map = self.prefetches = self.draws = False
         self.batch_size: Optional[int] = None
+        self.examples: Optional[int] = None  # Where an epoch's last batch may be short.
 
-    def counts_per_batch(self) -> Counts:
-        return Counts(self.batch_size or 0)
+    @property
+    def mean_batch_size(self) -> float:
+        size, examples = self.batch_size or 0, self.examples
+        return examples / -(-examples // size) if examples and size else size
 
 
 class Pipelines:
@@ -79,6 +81,9 @@ class Pipelines:
                 size = getattr(dataset, "_batch_size", None)
                 known = None if size is None or "Unbatch" in kind else self._constant(size)
                 pipeline.batch_size = known or 0
+                if known and not self._constant(getattr(dataset, "_drop_remainder", False)):
+                    rows = self._tf.data.experimental.cardinality(dataset._input_dataset)
+                    pipeline.examples = max(self._constant(rows) or 0, 0) or None
             inputs = dataset._inputs() if hasattr(dataset, "_inputs") else None
             if not inputs:
                 break
@@ -104,7 +109,12 @@ class Pipelines:
     def use(self, iterator: Any) -> Pipeline:
         """Take this for the iterator that training draws on, unless one is known."""
         if self.training is None:
-            self.training = self._of_iterator.get(iterator, self.latest)
+            is_dataset = hasattr(iterator, "_inputs")
+            self.training = (
+                self.describe(iterator)
+                if is_dataset
+                else self._of_iterator.get(iterator, self.latest)
+            )
         return self.training
 
     def _before_fetch(self, args: Args, _kwargs: Dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional
 
 from ..clock import now_ns
 from ..graphs.arrays import Leaf, TokenCounter, named_leaves
-from ..graphs.calls import UPDATES
+from ..graphs.calls import UPDATES, Repeats
 from ..graphs.runtime import Args, Runtime
 from ..hooks import RAISED
 from ..watch import Counts
@@ -42,13 +42,13 @@ class TensorFlow(Runtime):
     def leaves(self, value: Any) -> List[Any]:
         return [leaf for _, leaf in named_leaves(value) if leaf.shape is not None]
 
-    def count(self, function: Any, args: Args, result: Any) -> Counts:
+    def count(self, function: Any, args: Args, result: Any, steps: int) -> Counts:
         self.pipelines.last_batch = None
         for each in args:
-            if hasattr(each, "get_next"):
+            if hasattr(each, "get_next") or hasattr(each, "element_spec"):
                 self._loop.facts["input_in_graph"] = True
-                return self.pipelines.use(each).counts_per_batch()  # type: ignore[no-any-return]
-        return self.count_batch(args)
+                return Counts(round(steps * self.pipelines.use(each).mean_batch_size))
+        return self.count_batch(args) if steps == 1 else Counts()
 
     def count_batch(self, batch: Any) -> Counts:
         total = Counts()
@@ -80,6 +80,8 @@ class TensorFlow(Runtime):
             strategy = self._tf.distribute.get_strategy() if loop.training_calls < 2 else None
             if strategy is not None and strategy.num_replicas_in_sync > 1:
                 self.replicas = list(strategy.extended.worker_devices)
+            if loop.calls.inside and loop.calls.repeats is None and not self.is_eager():
+                loop.calls.repeats = loop.hooks.attempt("repeats", _Iterations, self._tf, args[0])
             outermost = not (loop.calls.inside or self._in_optimizer or loop.watch.depth)
             if not outermost or loop.calls.announced is not None or not self.is_eager():
                 return None
@@ -162,6 +164,25 @@ class TensorFlow(Runtime):
         else:
             profiler, self._profiler = self._profiler, None
             profiler.export_to_tb()
+
+
+class _Iterations(Repeats):
+    """The optimizer's own count tells how many steps a call made."""
+
+    def __init__(self, tf: Any, optimizer: Any) -> None:
+        self._optimizer, self._calls = optimizer, 0
+        with tf.init_scope():
+            self._before = self._read()
+
+    def _read(self) -> int:
+        counter = getattr(self._optimizer, "_iterations", None)
+        return 0 if counter is None else int(counter.numpy())
+
+    def steps(self) -> int:
+        before, self._before, self._calls = self._before, self._read(), self._calls + 1
+        # Reading it waits for a GPU, so that ends as soon as it can.
+        self.is_single = self._calls == 1 and self._before - before <= 1
+        return max(self._before - before, 1)
 
 
 def _is_per_replica(value: Any) -> bool:

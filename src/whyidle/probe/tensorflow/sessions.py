@@ -11,7 +11,7 @@ from ..clock import now_ns
 from ..graphs.arrays import TokenCounter
 from ..graphs.runtime import Runtime
 from ..hooks import RAISED
-from ..watch import WARM_UP_STEPS, Counts
+from ..watch import Counts
 from .fetches import Fetches, Run, flatten
 from .runtime import basic_settings
 
@@ -46,7 +46,9 @@ class Sessions(Runtime):
             if watch.active and not (
                 is_helper or watch.depth or self._loop.calls.announced is not None
             ):
-                known = hooks.attempt("session", self._fetches.describe, self_.graph, fetches)
+                known = hooks.attempt(
+                    "session", self._fetches.describe, self_.graph, fetches, feed_dict
+                )
             if known is None or not (known.trains or watch.steps):
                 return original(self_, fetches, feed_dict, options, run_metadata)
             return self._run(original, known, self_, fetches, feed_dict, options, run_metadata)
@@ -68,15 +70,12 @@ class Sessions(Runtime):
         # The job may trace a step itself. A monitored session passes options even when it does not.
         is_free = options is None or not (options.trace_level or options.output_partition_graphs)
         if self._trace is not None and is_free and known.trains:
-            given, options, metadata = (
-                options,
-                self._protos.RunOptions(),
-                self._protos.RunMetadata(),
-            )
+            given, options = options, self._protos.RunOptions()
+            metadata = self._protos.RunMetadata()
             if given is not None:
                 options.CopyFrom(given)
             options.trace_level = self._trace_level
-        extra = [] if feed and any(each in feed for each in known.batch) else known.batch
+        extra = known.batch
         token = (now_ns(), watch.claimed_ns)
         loop.calls.inside, result = threading.get_ident(), RAISED
         try:
@@ -102,10 +101,8 @@ class Sessions(Runtime):
         metadata: Any,
     ) -> None:
         loop, watch = self._loop, self._loop.watch
-        grew, self._graph_version = (
-            session.graph.version != self._graph_version,
-            session.graph.version,
-        )
+        grew = session.graph.version != self._graph_version
+        self._graph_version = session.graph.version
         is_new, known.has_run = not known.has_run, True
         if grew or (is_new and known.trains):
             loop.claim_compile(self, *token, watch.here())
@@ -122,18 +119,15 @@ class Sessions(Runtime):
         if not watch.steps:
             self._meet(session, known)
         if loop.counting:
-            watch.backward_passes += 1
-            watch.fetched.add(self._count(known, results[1], feed))
-            if loop.training_calls < WARM_UP_STEPS:
-                watch.journal.write("forward", watch.here())
+            loop.calls.note_batch(known.name, self._count(known, results[1], feed))
         if loop.trial is not None and known.loss_position is not None:
             loop.trial.keep_loss(flatten(results[0])[known.loss_position])
         loop.calls.end_update(self, known.name, known.marks)
 
     def _count(self, known: Run, fetched: List[Any], feed: Any) -> Counts:
         total = Counts()
-        for first, last in known.batches if fetched else ():
-            total.add(self._tokens.count_batch(fetched[first:last]))
+        for each in fetched:  # One for each tower.
+            total.add(self._tokens.count_batch(each))
         if not total.samples and feed:
             numpy = sys.modules["numpy"]
             fetched = [

@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader
 from ...fix import FixSet
 from ...plan import Plan
 from ..identity import Identities, Identity, options_of
-from .bucketing import Bucketing
+from .bucketing import Bucketing, TokenBudget
 from .compiling import Compile
 from .fused import FusedOptimizer
+from .graphing import CudaGraph
 from .loading import BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
 from .roots import Roots
@@ -27,6 +28,7 @@ FIXES = {
     "pin_memory": PinMemory,
     "batch_size": BatchSize,
     "bucket": Bucketing,
+    "max_tokens": TokenBudget,
     "threads": Threads,
     "debug": DebugOff,
     "gc": Collections,
@@ -35,6 +37,7 @@ FIXES = {
     "tf32": Tf32,
     "cudnn_benchmark": CudnnBenchmark,
     "compile": Compile,
+    "cuda_graph": CudaGraph,
     "autocast": Autocast,
 }
 

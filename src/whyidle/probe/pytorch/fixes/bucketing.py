@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
+import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from ...batching import bucketed
@@ -37,14 +38,17 @@ class Bucketing(LoaderFix):
         return self._lengths[id(dataset)][1]
 
     def _measure(self, dataset: Any) -> Optional[List[int]]:
-        started_s, lengths = time.monotonic(), []
+        started_s, both = time.monotonic(), []
         for index in range(len(dataset)):
-            lengths.append(_length(dataset[index]))
+            example = dataset[index]
+            both.append((_length(example, 0), _length(example, -1)))
             if index == EXAMPLES_TIMED:
                 expected_s = (time.monotonic() - started_s) * len(dataset) / index
                 if expected_s > LONGEST_MEASURING_S:
                     self.refusal = "reading every example's length would take %d s" % expected_s
                     return None
+        # Either axis may be time, and the other is then the same in every example.
+        lengths = max(map(list, zip(*both)), key=lambda each: len(set(each)), default=[])
         if len(set(lengths)) < 2:
             self.refusal = "the dataset pads every example to one length; pad each batch instead"
             return None
@@ -53,6 +57,55 @@ class Bucketing(LoaderFix):
 
     def holds_for(self, loader: Any) -> Optional[str]:
         return self.refusal
+
+
+class TokenBudget(Bucketing):
+    def after_building(self, loader: Any) -> bool:
+        batches = loader.batch_sampler
+        if type(batches) is not BatchSampler or isinstance(loader.dataset, IterableDataset):
+            return False
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.refusal = "the ranks would take different numbers of steps"
+            return False
+        vars(loader)["batch_sampler"] = _ByTokens(batches, loader.dataset, self)
+        return True
+
+
+class _ByTokens:
+    """Regroups whatever the job's own sampler draws."""
+
+    def __init__(self, batches: Any, dataset: Any, fix: Bucketing) -> None:
+        self._batches = batches
+        self._dataset = dataset
+        self._fix = fix
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches, name)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ((self._batches,), 0)
+
+    def _plan(self, order: Any, seed: int) -> Any:
+        import numpy as np
+
+        from ... import token_batches
+
+        lengths = np.array(self._fix.lengths_in(self._dataset))[:, None]
+        budget = token_batches.Budget(int(self._fix.value))
+        return token_batches.plan(lengths, np.array(order), budget, 1, np.random.RandomState(seed))
+
+    def __len__(self) -> int:
+        if self._fix.lengths_in(self._dataset) is None:
+            return len(self._batches)
+        return len(self._plan(range(len(self._dataset)), 0).starts)
+
+    def __iter__(self) -> Iterator[List[int]]:
+        if self._fix.lengths_in(self._dataset) is None:
+            yield from self._batches
+            return
+        plan = self._plan(list(self._batches.sampler), self._fix.rng.getrandbits(32))
+        for step in range(len(plan.starts)):
+            yield plan.batch(step, 0)
 
 
 class _ByLength:
@@ -80,19 +133,14 @@ class _ByLength:
             yield from bucketed(self._sampler, lengths, self._batch_size, self._fix.rng)
 
 
-def _length(example: Any) -> int:
+def _length(example: Any, axis: int) -> int:
     """Of the example's longest sequence. Labels and ids have none."""
     if isinstance(example, Mapping):
         example = tuple(example.values())
     if hasattr(example, "shape"):
-        return int(max(example.shape, default=0)) if len(example.shape) < 2 else _area(example)
+        return int(example.shape[axis]) if len(example.shape) else 0
     if isinstance(example, (tuple, list)) and example and len(example) <= 8:
-        inner = max(map(_length, example))
+        inner = max(_length(each, axis) for each in example)
         if inner and not all(isinstance(each, str) for each in example):
             return inner
     return len(example) if hasattr(example, "__len__") else 0
-
-
-def _area(array: Any) -> int:
-    """Either axis may be time, and the other is then the same in every example."""
-    return int(array.shape[0] * array.shape[-1])

@@ -1,0 +1,24 @@
+"""The fixes as a library, for people who write their own loop. Each piece works alone.
+
+`TokenBatchSampler` needs only NumPy. The others import PyTorch when they are first asked for.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from whyidle.feed.sampler import TokenBatchSampler
+
+if TYPE_CHECKING:
+    from whyidle.feed.graphed import GraphedStep
+    from whyidle.feed.metrics import RunningMeans
+    from whyidle.feed.prefetch import Prefetch
+
+__all__ = ["GraphedStep", "Prefetch", "RunningMeans", "TokenBatchSampler"]
+
+_NEED_TORCH = {"GraphedStep": "graphed", "Prefetch": "prefetch", "RunningMeans": "metrics"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)

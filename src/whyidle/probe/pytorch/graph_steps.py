@@ -1,0 +1,50 @@
+"""Counts as a step each replay of a CUDA graph that recorded an update of the weights."""
+
+import weakref
+from typing import Any, Callable, Dict, Optional
+
+import torch
+
+from ..hooks import RAISED, Args, Hooks
+from ..watch import Counts, Watch
+
+
+class GraphSteps:
+    def __init__(
+        self,
+        watch: Watch,
+        hooks: Hooks,
+        before_capture: Callable[[], None],
+        on_step: Callable[[], None],
+    ) -> None:
+        self.capturing = False
+        self._watch = watch
+        self._hooks = hooks
+        self._before = before_capture
+        self._on_step = on_step
+        self._batch: Optional[Counts] = None
+        self._steps: Any = weakref.WeakKeyDictionary()
+
+    def install(self) -> None:
+        graph, patch = torch.cuda.CUDAGraph, self._hooks.patch
+        patch("graphs", graph, "capture_begin", self._before_capture)
+        patch("graphs", graph, "capture_end", self._before_end)
+        patch("graphs", graph, "replay", lambda args, kwargs: self._steps.get(args[0]), self._after)
+
+    def _before_capture(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
+        self._before()
+        self.capturing, self._batch = True, None
+
+    def note_update(self) -> None:
+        """Nothing has run yet, so this is no step."""
+        self._batch, self._watch.forwarded = self._batch or self._watch.forwarded, Counts()
+
+    def _before_end(self, args: Args, _kwargs: Dict[str, Any]) -> None:
+        self.capturing = False
+        if self._batch is not None:
+            self._steps[args[0]] = self._batch
+
+    def _after(self, batch: Counts, result: Any) -> None:
+        if result is not RAISED:
+            self._watch.forwarded.add(batch)
+            self._on_step()

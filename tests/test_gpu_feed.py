@@ -1,0 +1,110 @@
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from whyidle.feed import GraphedStep, Prefetch, RunningMeans
+
+pytestmark = pytest.mark.gpu
+
+RECURRENT = """
+import torch
+from torch import nn
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.cell = nn.LSTM(32, 32, batch_first=True), nn.GRUCell(32, 32)
+        self.drop = nn.Dropout(0.1)
+
+    def forward(self, x):
+        state = None
+        for each in self.drop(self.lstm(x)[0]).unbind(1):
+            state = self.cell(each, state)
+        return (state - x[:, -1].tanh()).square().mean()
+
+torch.manual_seed(0)
+model = Recurrent().cuda()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+batches = [torch.randn(16, 10 + 5 * (n % 2), 32).cuda() for n in range(60)]
+
+def step(x):
+    optimizer.zero_grad()
+    loss = model(x)
+    loss.backward()
+    optimizer.step()
+    return loss
+"""
+
+
+def train(wrap):
+    job = {}
+    exec(RECURRENT, job)
+    step = wrap(job)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(job["optimizer"], 0.95)
+    losses = []
+    for batch in job["batches"]:
+        losses.append(step(batch).item())
+        schedule.step()
+    return step, losses, copy.deepcopy(job["model"].state_dict())
+
+
+def test_replays_train_as_eager_steps_do_under_a_schedule():
+    _, expected, weights = train(lambda job: job["step"])
+    step, losses, ours = train(lambda job: GraphedStep(job["step"], job["model"], job["optimizer"]))
+    assert (step.replays, step.fallbacks) == (55, [])
+    assert losses == pytest.approx(expected, rel=0.01)
+    torch.testing.assert_close(ours, weights, atol=0.01, rtol=0)
+
+
+def test_a_step_that_waits_for_the_gpu_falls_back():
+    def wrap(job):
+        return GraphedStep(
+            lambda x: job["step"](x * x.std().item()), job["model"], job["optimizer"]
+        )
+
+    with pytest.warns(UserWarning, match=r"wait for the GPU, at .*test_gpu_feed\.py"):
+        step, losses, _ = train(wrap)
+    assert step.replays == 0 and losses[-1] < losses[0]
+
+
+def test_prefetch_and_means_never_wait():
+    batches = [{"x": torch.full((2**20,), float(n))} for n in range(50)]
+    means, slow = RunningMeans(), nn.Linear(4096, 4096).cuda()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in Prefetch(batches):
+            slow(slow.weight)
+            means.add(x=batch["x"])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert means.read() == {"x": 24.5, "weight": 50}
+
+
+def test_replays_are_counted_as_steps(shell):
+    outcome = shell.script(
+        RECURRENT,
+        """
+        from whyidle.feed import GraphedStep
+        graphed = GraphedStep(step, model, optimizer)
+        for batch in 10 * batches[::2]:
+            graphed(batch)
+        """,
+    )
+    # Its recording and its four checks take steps too, which it undoes.
+    assert 300 <= outcome.report["throughput"]["steps"] <= 313
+    assert outcome.per_step("samples_per_s") == pytest.approx(16, rel=0.05)
+    assert "launch-bound" not in outcome.rules, outcome.stderr
+
+
+def test_a_graph_from_outside_keeps_the_losses(shell):
+    loop = "for batch in batches:\n    loss = step(batch)\nprint(loss.item())"
+    plain = shell.script(RECURRENT, loop)
+    assert plain.report["findings"][0]["fixes"][0] == "cuda_graph=true", plain.stderr
+    applied = shell.applying("cuda_graph=true", RECURRENT, loop)
+    assert applied.in_force == {"cuda_graph=true"}, applied.report["notes"]
+    assert float(applied.stdout) == pytest.approx(float(plain.stdout), rel=0.02)
