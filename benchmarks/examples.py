@@ -36,7 +36,7 @@ def train(name: str, tuned: bool, seconds: float) -> tuple[list[dict], float | N
     if name == "transformer" and tuned and ranks > 1:
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     with tempfile.NamedTemporaryFile() as log:
-        flags = ["--seconds", str(seconds), "--log", log.name, *["--tuned"] * tuned]
+        flags = ["--seconds", str(seconds), "--curve", log.name, *["--tuned"] * tuned]
         command = [sys.executable, *launcher, EXAMPLES / f"{name}.py", *flags]
         job, readings = subprocess.Popen(command, stdout=subprocess.DEVNULL), []
         while job.poll() is None:

@@ -77,9 +77,11 @@ class Clock(keras.callbacks.Callback):
     def __init__(self, targets_per_step: int) -> None:
         super().__init__()
         self.targets_per_step, self.targets = targets_per_step, 0
-        self.course = course.Course(options)
 
     def on_train_batch_end(self, batch, logs=None):
+        if batch == 0:  # Compiling is start-up.
+            self.course = course.Course(options)
+            return
         self.targets += self.targets_per_step
         if self.course.is_validation_due():
             self.model.get_weights()  # JAX trains on a copy, which this brings back.
@@ -114,7 +116,6 @@ ends = rng.integers(WINDOW, len(kept), 1024)
 checked = np.array([alphabet.encode(kept[end - WINDOW : end + 1]) for end in ends], "int32")
 next_character, every_character = build(options.width or 128)
 model, batches, targets_per_step = tuned() if options.tuned else as_reported()
-model.train_on_batch(*next(batches))  # Compiling is start-up.
 model.fit(batches, verbose=0, shuffle=False, callbacks=[Clock(targets_per_step)])
 gc.collect()  # TensorFlow complains if it still holds the generator when Python ends.
 print(generate(options.generate))

@@ -33,8 +33,10 @@ def files(shell):
 def test_it_learns_from_the_users_files(shell, name, flags, tuned):
     files(shell)
     launcher = TORCHRUN if tuned and name == "transformer" else []
-    flags = [*flags.split(), *["--tuned"] * tuned, "--seconds", 1.5, "--width", 32, "--log", "log"]
-    outcome = shell.execute(sys.executable, *launcher, EXAMPLES / f"{name}.py", *flags)
+    flags = [*flags.split(), *["--tuned"] * tuned, "--seconds", 1, "--width", 32]
+    outcome = shell.execute(
+        sys.executable, *launcher, EXAMPLES / f"{name}.py", *flags, "--curve", "log"
+    )
     assert outcome.code == 0, outcome.stderr
     losses = [each["loss"] for each in json.loads((shell.folder / "log").read_text())]
     assert min(losses[1:]) < losses[0]

@@ -13,7 +13,7 @@ def options(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--tuned", action="store_true", help="train as whyidle advised")
     parser.add_argument("--seconds", type=float, default=30, help="how long to train")
     parser.add_argument("--width", type=int, help="of the model; the default is larger on a GPU")
-    parser.add_argument("--log", type=Path, help="write each validation to this JSON file")
+    parser.add_argument("--curve", type=Path, help="write each validation to this JSON file")
     return parser
 
 
@@ -27,7 +27,7 @@ class Course:
 
     @property
     def is_over(self) -> bool:
-        return len(self.points) >= VALIDATIONS or self._trained_s >= self._options.seconds
+        return len(self.points) >= VALIDATIONS
 
     def is_validation_due(self) -> bool:
         return time.time() - self._resumed_s >= self._options.seconds / VALIDATIONS
@@ -41,6 +41,6 @@ class Course:
         if self._speaks:
             rate, loss = tokens / (paused_s - self._resumed_s), self.points[-1]["loss"]
             print(f"{self._trained_s:6.1f} s {rate:12,.0f} tokens/s   validation loss {loss:.4f}")
-            if self._options.log:
-                self._options.log.write_text(json.dumps(self.points))
+            if self._options.curve:
+                self._options.curve.write_text(json.dumps(self.points))
         self._resumed_s = time.time()
