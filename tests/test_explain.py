@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from rich.console import Console
 from traces import Trace
 
-from whyidle import api, readers
+from whyidle import api
 from whyidle.model import storage
 from whyidle.model.errors import InputError
 from whyidle.model.stacks import Stacks
-from whyidle.readers import kineto
+from whyidle.readers import kineto, source
 from whyidle.reports import terminal
 from whyidle.reports.text import write
 
@@ -36,7 +36,7 @@ BAD = {
     "ends in the middle": GOOD[:-200],
     "cut or damaged gzip": gzip.compress(GOOD)[:-40],
     "not valid JSON": GOOD.replace(b"}]}", b"},]}"),
-    "JSON, but not a PyTorch": b'{"learning_rate": 0.1}',
+    "JSON, but not a profiler": b'{"learning_rate": 0.1}',
     "holds no PyTorch operators": b'{"traceEvents": []}',
     "is not a PyTorch profiler trace": b"\x89PNG\r\n",
     "not a whyidle recording": zipped("model/data.pkl", "x"),
@@ -60,7 +60,7 @@ def test_a_missing_file_and_an_empty_folder(tmp_path):
 
 
 def test_input_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "LARGEST_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(source, "LARGEST_UNPACKED_BYTES", 1000)
     (tmp_path / "trace").write_bytes(gzip.compress(GOOD))
     with pytest.raises(InputError, match="unpacked"):
         api.explain([tmp_path / "trace"])
@@ -103,7 +103,10 @@ def test_a_saved_trace_gives_the_same_report(tmp_path):
 def test_fractional_epoch_times_keep_their_nanoseconds():
     event = b'{"ph": "X", "cat": "kernel", "name": "k", "ts": 1712195495505583.%s, "dur": 0.001}'
     content = b"[%s, %s]" % (event % b"001", event % b"104")
-    assert api.diagnose(kineto.read(content, Stacks())).devices[0].activity_span_ms == 104e-6
+    assert (
+        api.diagnose(kineto.read(source.of_bytes(content), Stacks())).devices[0].activity_span_ms
+        == 104e-6
+    )
 
 
 ODD_VALUES = [None, "", "x", -1, 0, 1e30, 2**70, [], {}, True, 0.5]
@@ -118,7 +121,9 @@ def test_a_mutated_trace_gives_a_report_or_a_clear_error(data):
     )
     holder[data.draw(st.sampled_from(sorted(holder)))] = data.draw(st.sampled_from(ODD_VALUES))
     with contextlib.suppress(InputError):
-        assert api.diagnose(kineto.read(json.dumps(trace).encode(), Stacks())).summary
+        assert api.diagnose(
+            kineto.read(source.of_bytes(json.dumps(trace).encode()), Stacks())
+        ).summary
 
 
 def test_text_from_a_trace_stays_text_and_the_report_fits_a_screen():

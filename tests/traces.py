@@ -4,7 +4,7 @@ import json
 
 from whyidle import api
 from whyidle.model.stacks import Stacks
-from whyidle.readers import kineto
+from whyidle.readers import kineto, source
 
 A100 = {"id": 0, "name": "NVIDIA A100", "computeMajor": 8, "computeMinor": 0}
 ORIGIN_US = 1000
@@ -58,7 +58,7 @@ class Trace:
         return json.dumps(head | {"traceEvents": self.events}).encode()
 
     def recording(self):
-        return kineto.read(self.json(), Stacks())
+        return kineto.read(source.of_bytes(self.json()), Stacks())
 
     def report(self):
         return api.diagnose(self.recording())

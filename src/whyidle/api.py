@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from whyidle import readers
 from whyidle.account import accounts_of
 from whyidle.collect import attach as attaching
 from whyidle.collect.environment import inspect_environment
 from whyidle.collect.launcher import run_job
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
+from whyidle.jobs import read_jobs
 from whyidle.model.checkup import Checkup
 from whyidle.model.plan import Plan
 from whyidle.model.recording import Job, Process, Recording, Spied
@@ -23,7 +23,7 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.tuning import Comparison
 from whyidle.readers import live, pyspy
 from whyidle.rules.checkup import judge_environment
-from whyidle.rules.verdict import judge
+from whyidle.rules.verdict import conclude, judge
 from whyidle.tune import compare as comparing
 
 # A job that has trained this long, and past its window, is told its verdict so far.
@@ -36,12 +36,26 @@ def diagnose(recording: Recording) -> Report:
     return judge(recording, accounts_of(recording))
 
 
-def explain(paths: Sequence[Path]) -> Report:
-    return diagnose(readers.read(paths))
+def explain(paths: Sequence[Path], say: Callable[[str], None] = lambda _: None) -> Report:
+    jobs = read_jobs(paths, say)
+    reports = [conclude([file.examined for file in job]) for job in jobs]
+    for job, report in zip(jobs, reports, strict=True) if len(jobs) > 1 else ():
+        report.files = [str(file.path) for file in job]
+    reports[0].other_jobs = reports[1:]
+    return reports[0]
 
 
-def compare(before: Path, after: Path) -> Comparison:
-    return comparing.compare(readers.read([before]), readers.read([after]))
+def compare(before: Path, after: Path, say: Callable[[str], None] = lambda _: None) -> Comparison:
+    sides, notes = [], []
+    for path in (before, after):
+        first, *others = read_jobs([path], say)
+        sides.append([file.examined for file in first])
+        notes += [
+            f"{path} holds {len(others) + 1} jobs. This is the one of {first[0].path.name}."
+        ] * bool(others)
+    result = comparing.compare(*sides)
+    result.notes += notes
+    return result
 
 
 def check(python: str | None, say: Callable[[str], None]) -> Checkup:

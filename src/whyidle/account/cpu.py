@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from whyidle.account.host import RUNTIME_KINDS, between_calls, thread_track
+from whyidle.account.host import RUNTIME_KINDS, between_calls, is_blocking, thread_track
 from whyidle.account.track import Track, nesting_depth
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT
@@ -22,7 +22,7 @@ OPERATION_COST_NS = 8_000  # Of a graph runtime, which has no Python between ope
 def cpu_track(timeline: Timeline, known: Track) -> Track:
     host = timeline.host
     operators = host.take((host.thread == MAIN_THREAD) & (host.kind == HostKind.OPERATOR))
-    track = between_calls(timeline, thread_track(timeline, MAIN_THREAD))
+    track = between_calls(timeline, thread_track(timeline, MAIN_THREAD, is_blocking(timeline)))
     edges_ns = np.unique(np.concatenate((operators.start_ns, operators.end_ns)))
     inside = Track.covering(operators.start_ns, operators.end_ns).at(edges_ns[:-1]) == 1
     starts_ns, ends_ns = edges_ns[:-1][inside], edges_ns[1:][inside]

@@ -8,10 +8,11 @@ device  ##|                             :      |####
 import numpy as np
 
 from whyidle.account.host import host_tracks, is_blocking
+from whyidle.account.result import Account
 from whyidle.account.track import Track
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT, Ints, Mask
-from whyidle.model.timeline import DeviceEvents, DeviceKind, HostKind, Timeline
+from whyidle.model.timeline import MAIN_THREAD, DeviceEvents, DeviceKind, HostKind, Timeline
 
 # A launched graph's kernels follow each other within microseconds. A longer hole was not recorded.
 LONGEST_GRAPH_GAP_NS = 200_000
@@ -28,8 +29,8 @@ MISSING_KERNELS = (
 )
 
 
-def gpu_track(timeline: Timeline, work: DeviceEvents, known: Track) -> tuple[Track, list[str]]:
-    """The causes over time, and any doubts about whether the gaps are real."""
+def gpu_track(account: Account, timeline: Timeline, work: DeviceEvents, known: Track) -> Track:
+    """The causes over time. Gives the account the host's track, and any doubts about the gaps."""
     host = timeline.host
     reach_ns = np.maximum.accumulate(work.end_ns)
     enders = np.flatnonzero(work.start_ns[1:] > reach_ns[:-1]) + 1
@@ -39,13 +40,16 @@ def gpu_track(timeline: Timeline, work: DeviceEvents, known: Track) -> tuple[Tra
 
     track = Track.constant(Cause.UNEXPLAINED)
     launchers = np.unique(host.thread[launch]).tolist()
-    for thread, doing in host_tracks(timeline, launchers, known).items():
+    tracks = host_tracks(
+        timeline, np.unique(host.thread[work.launch[work.launch != ABSENT]]).tolist(), known
+    )
+    account.host_track = tracks[MAIN_THREAD]
+    for thread, doing in tracks.items():
         own = host.thread[launch] == thread
         edges, inside, causes = Track.covering(opens_ns[own], launched_ns[own]).align(doing)
         track = Track(edges, np.where(inside == 1, causes, ABSENT)).filled_from(track)
     track = track.paint(launched_ns, closes_ns, Cause.QUEUED)
 
-    doubts = []
     span_ns = int(reach_ns[-1] - work.start_ns[0])
     for doubt, (starts_ns, ends_ns) in (
         (MISSING_GRAPH_KERNELS, _graph_holes(timeline, opens_ns, closes_ns)),
@@ -53,7 +57,7 @@ def gpu_track(timeline: Timeline, work: DeviceEvents, known: Track) -> tuple[Tra
     ):
         track = track.paint(starts_ns, ends_ns, Cause.UNEXPLAINED)
         if (ends_ns - starts_ns).sum() > 0.05 * span_ns:
-            doubts.append(doubt)
+            account.doubts.append(doubt)
 
     for kinds, cause in (
         ((DeviceKind.COPY,), Cause.COPY),
@@ -62,7 +66,7 @@ def gpu_track(timeline: Timeline, work: DeviceEvents, known: Track) -> tuple[Tra
     ):
         rows = np.isin(work.kind, kinds)
         track = track.paint(work.start_ns[rows], work.end_ns[rows], cause)
-    return _charge_syncs(timeline, track, launchers), doubts
+    return _charge_syncs(timeline, track, launchers)
 
 
 def _gaps_holding(times_ns: Ints, opens_ns: Ints, closes_ns: Ints) -> Mask:

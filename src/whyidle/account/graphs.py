@@ -68,7 +68,7 @@ def divide(account: Account, run: Run, times: StepTimes, stacks: Stacks) -> fit.
         timed[Cause.INPUT] = max(timed[Cause.INPUT] - max(fetched_ns - waited_ns, 0), 0)
     if not account.profiled:
         return fit.fit_host_only(span_ns, timed)
-    account.track = track
+    account.track, account.window_steps = track, len(steps)
     return fit.fit_graph(span_ns, timed, seen, account.on_gpu)
 
 
@@ -88,7 +88,7 @@ def _device_track(account: Account, timeline: Timeline, known: Track) -> Track:
         )
         return runtime_track(timeline, known, ABSENT)
     account.work, account.profiled = describe_gpu(account, timeline, index), True
-    track, account.doubts = gpu_track(timeline, account.work, known)
+    track = gpu_track(account, timeline, account.work, known)
     # The window begins and ends on an empty queue, where no launch explains the gap.
     host = runtime_track(timeline, known, None)
     edges = Track.of(

@@ -27,13 +27,13 @@ def is_blocking(timeline: Timeline) -> Mask:
     return blocking
 
 
-def thread_track(timeline: Timeline, thread: int) -> Track:
+def thread_track(timeline: Timeline, thread: int, blocking: Mask) -> Track:
     """ABSENT where the thread was in no recorded call."""
     own = timeline.host.thread == thread
     host, track = timeline.host.take(own), Track.constant(ABSENT)
     layers = [
         (np.isin(host.kind, (HostKind.OPERATOR, *RUNTIME_KINDS)), Cause.DISPATCH),
-        (is_blocking(timeline)[own], Cause.SYNC),
+        (blocking[own], Cause.SYNC),
         (host.kind == HostKind.ALLOCATION, Cause.ALLOCATOR),
         (host.kind == HostKind.INPUT, Cause.INPUT),
         (host.kind == HostKind.COMPILE, Cause.COMPILE),
@@ -60,16 +60,16 @@ def between_calls(timeline: Timeline, calls: Track) -> Track:
 
 
 def host_tracks(timeline: Timeline, launchers: list[int], known: Track) -> dict[int, Track]:
-    """For each launching thread: what held it up. `known` overrides, where it is not ABSENT.
+    """For the main thread and each launching one: what held it up. `known` overrides.
 
     Autograd's thread has nothing to do until the main thread gives it work, and the main thread
     waits while autograd's runs, so each one's blanks are filled from the others.
     """
-    threads = {thread: thread_track(timeline, thread) for thread in {MAIN_THREAD, *launchers}}
+    blocking = is_blocking(timeline)
+    threads = {each: thread_track(timeline, each, blocking) for each in {MAIN_THREAD, *launchers}}
     tracks = {}
-    for launcher in launchers:
-        calls = threads[launcher]
-        for other in sorted(threads.keys() - {launcher}):
+    for thread, calls in threads.items():
+        for other in sorted(threads.keys() - {thread}):
             calls = calls.filled_from(threads[other])
-        tracks[launcher] = known.filled_from(between_calls(timeline, calls))
+        tracks[thread] = known.filled_from(between_calls(timeline, calls))
     return tracks

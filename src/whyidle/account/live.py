@@ -1,12 +1,13 @@
 """The account of a watched process: hooks give the span, samples and the window divide it."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
 from whyidle.account import fit, graphs
 from whyidle.account.purposes import builds_batches, purposes
-from whyidle.account.result import Account, LineWeights
+from whyidle.account.result import Account, LineWeights, Pace
 from whyidle.account.sampled import FEWEST_HITS, Sampled
 from whyidle.account.steps import (
     StepTimes,
@@ -81,7 +82,20 @@ def _judged(account: Account, run: Run, times: StepTimes, stacks: Stacks) -> Acc
     last = Cause.UNEXPLAINED if rest_ns > len(Cause) else max(causes_ns, key=causes_ns.__getitem__)
     causes_ns[last] = causes_ns.get(last, 0) + rest_ns
     account.ledger = Ledger(int(span_ns), causes_ns, "step")
+    if process.world_size and not is_graph:
+        account.pace = _pace(account.ledger, run, times)
     return account
+
+
+def _pace(ledger: Ledger, run: Run, times: StepTimes) -> Pace:
+    held_ns: dict[Cause, Any] = {
+        cause: ns * min(ledger.causes_ns.get(cause, 0) / max(ns[times.steady].mean(), 1), 1)
+        for cause, ns in times.hooked_ns.items()
+    }
+    steps = run.steps
+    return Pace(
+        times.steady, held_ns, np.where(steps.positions > 0, steps.positions, steps.samples)
+    )
 
 
 def _divide(

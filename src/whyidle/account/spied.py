@@ -26,7 +26,7 @@ _FEEDING_FILES = re.compile(r"tensorflow\w*/python/data/ops/iterator_ops\.py$")
 
 
 def spied_account(process: Process, spied: Spied, stacks: Stacks) -> Account:
-    account = Account(process, "cpu", Throughput())
+    account = Account(process, "cpu", Throughput(), is_sampled=True)
     span_ns = spied.end_ns - spied.start_ns
     if not len(spied.samples):
         account.ledger = Ledger(span_ns, {Cause.UNEXPLAINED: span_ns}, "trace")

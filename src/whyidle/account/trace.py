@@ -11,8 +11,9 @@ from whyidle.account.lines import (
     sync_lines,
     time_by_line,
 )
+from whyidle.account.lockstep import meetings
 from whyidle.account.purposes import purposes
-from whyidle.account.result import Account, Operators
+from whyidle.account.result import Account, Meeting, Operators
 from whyidle.account.track import Track, covered_ns, nesting_depth
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT, Ints
@@ -24,6 +25,7 @@ from whyidle.model.timeline import (
     MAIN_THREAD,
     DeviceEvents,
     DeviceKind,
+    HostEvents,
     HostKind,
     Timeline,
 )
@@ -76,6 +78,9 @@ def trace_accounts(process: Process, timeline: Timeline, stacks: Stacks) -> list
         span = (int(marks_ns[0]), int(marks_ns[-1]))
     account.activity_ns = track.totals_ns(*span).get(Cause.COMPUTE)
     account.activity_span_ns = span[1] - span[0]
+    account.meetings = _meetings(
+        timeline, timeline.host, track, marks_ns if len(marks_ns) else np.array(span)
+    )
     _judge(account, timeline, track, span, marks_ns)
     return [account]
 
@@ -94,6 +99,18 @@ def _step_marks(timeline: Timeline) -> Ints:
     if not len(updates):
         return np.array([], dtype=np.int64)
     return np.append(host.start_ns[0], updates.end_ns[updates.name == updates.name[0]])
+
+
+def _meetings(
+    timeline: Timeline, events: DeviceEvents | HostEvents, track: Track, edges_ns: Ints
+) -> dict[int, Meeting]:
+    """Steps go by the profiler's numbers, which all ranks share. With none, the trace is one."""
+    markers = timeline.host.name[timeline.host.kind == HostKind.STEP]
+    digits = timeline.names[markers[0]].rpartition("#")[2] if len(markers) else ""
+    first = int(digits[:9]) if digits.isdecimal() else 0
+    return meetings(
+        events, track, first + np.arange(len(edges_ns) - 1), edges_ns[:-1], edges_ns[1:]
+    )
 
 
 def _known_from_stacks(timeline: Timeline, stacks: Stacks) -> Track:
@@ -118,9 +135,12 @@ def _gpu_account(
     steps = Throughput(steps=len(marks_ns) - 1 if len(marks_ns) else None)
     account = Account(process, f"cuda:{index}", steps)
     work = describe_gpu(account, timeline, index)
-    track, account.doubts = gpu_track(timeline, work, known)
+    track = gpu_track(account, timeline, work, known)
     span = (int(work.start_ns[0]), int(work.end_ns.max()))
     ends_ns = device_marks(timeline, work, marks_ns)
+    account.meetings = _meetings(
+        timeline, work, track, ends_ns if len(marks_ns) else np.array(span)
+    )
     if len(marks_ns) == 2:
         # One step has no neighbour to be timed against, so take the longer of its two sides.
         ends_ns = np.array([0, max(marks_ns[1] - marks_ns[0], ends_ns[1] - ends_ns[0])])

@@ -7,8 +7,8 @@ import numpy as np
 
 from whyidle.account.cpu import cpu_track
 from whyidle.account.gpu import device_marks, gpu_track
-from whyidle.account.host import between_calls, thread_track
 from whyidle.account.lines import autograd_nodes, outermost_operators, sync_lines, time_by_line
+from whyidle.account.lockstep import meetings
 from whyidle.account.result import Account, LineWeights, Operators
 from whyidle.account.steps import StepTimes
 from whyidle.account.trace import describe_gpu
@@ -16,7 +16,7 @@ from whyidle.account.track import Track
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Ints
 from whyidle.model.recording import Phase, Run
-from whyidle.model.timeline import MAIN_THREAD, Timeline
+from whyidle.model.timeline import Timeline
 
 # Enclosing spans first, so that the innermost has the last word.
 _SPAN_ORDER = (
@@ -61,7 +61,8 @@ def read_window(account: Account, run: Run, times: StepTimes, timeline: Timeline
         profiled = run.steps.phase == Phase.TRACED
     if not profiled.any():
         return None
-    steps = run.steps.take(profiled & (times.own_ns <= 2 * np.median(times.own_ns[profiled])))
+    numbers = np.flatnonzero(profiled & (times.own_ns <= 2 * np.median(times.own_ns[profiled])))
+    steps = run.steps.take(numbers)
     starts_ns, ends_ns, known = steps.start_ns, steps.end_ns, hook_track(run)
     if account.on_gpu:
         index = int(account.device.partition(":")[2])
@@ -72,11 +73,8 @@ def read_window(account: Account, run: Run, times: StepTimes, timeline: Timeline
             )
             return None
         work = describe_gpu(account, timeline, index)
-        track, account.doubts = gpu_track(timeline, work, known)
-        launching = thread_track(timeline, MAIN_THREAD)
-        for thread in np.unique(timeline.host.thread[work.launch[work.launch != ABSENT]]).tolist():
-            launching = launching.filled_from(thread_track(timeline, thread))
-        host = known.filled_from(between_calls(timeline, launching))
+        track = gpu_track(account, timeline, work, known)
+        host = account.host_track or known
         starts_ns, ends_ns = (device_marks(timeline, work, ns) for ns in (starts_ns, ends_ns))
         account.work = work.take((work.start_ns >= starts_ns[0]) & (work.end_ns <= ends_ns[-1]))
     else:
@@ -86,6 +84,9 @@ def read_window(account: Account, run: Run, times: StepTimes, timeline: Timeline
             Cause.COMPUTE
         )
     account.track, account.judged_ns = track, (int(starts_ns[0]), int(ends_ns[-1]))
+    account.window_steps = int(numbers[-1] - numbers[0]) + 1
+    events = timeline.host if account.work is None else account.work
+    account.meetings = meetings(events, track, numbers, starts_ns, ends_ns)
     window = Window(
         _mean_totals(track, starts_ns, ends_ns), _mean_totals(host, steps.start_ns, steps.end_ns)
     )

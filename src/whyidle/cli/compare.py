@@ -21,8 +21,8 @@ def compare(
     from whyidle import api, readers
 
     limit = None if fail_slower is None else _share(fail_slower)
-    output.check_outputs(outputs or [], readers.files_in([before, after], notes=[]))
-    result = api.compare(before, after)
+    output.check_outputs(outputs or [], readers.files_in([before, after]))
+    result = api.compare(before, after, output.say)
     output.write(result, outputs or [])
     output.show(result, on_stderr=False)
     if limit is None:

@@ -12,10 +12,10 @@ def explain(
     ],
     outputs: output.Outputs = None,
 ) -> None:
-    """Diagnose a saved run, a PyTorch profiler trace, or what nvidia-smi printed."""
+    """Diagnose a saved run, a profiler's trace, a folder of ranks, or what nvidia-smi printed."""
     from whyidle import api, readers
 
-    output.check_outputs(outputs or [], readers.files_in(paths, notes=[]))
-    report = api.explain(paths)
+    output.check_outputs(outputs or [], readers.files_in(paths))
+    report = api.explain(paths, output.say)
     output.write(report, outputs or [])
     output.show(report, on_stderr=False)

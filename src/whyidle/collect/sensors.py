@@ -34,4 +34,5 @@ class Sensors:
             host.threads(),
             host.opened_gpu,
             self.gpus.machine(),
+            time.time_ns() - (time.monotonic_ns() - self._started_ns),
         )

@@ -173,6 +173,8 @@ class Process(msgspec.Struct):
     timeline: Timeline | None = None
     run: Run | None = None
     spied: Spied | None = None
+    world_size: int | None = None
+    job_key: str | None = None  # A checksum that the machines of one job share.
 
 
 class Job(msgspec.Struct):
@@ -184,6 +186,7 @@ class Job(msgspec.Struct):
     threads: list[ThreadLoad] = []  # The busiest few.
     opened_gpu: bool | None = None
     machine: Machine | None = None
+    started_unix_ns: int = 0
 
 
 class Recording(msgspec.Struct):

@@ -29,6 +29,7 @@ class Finding(msgspec.Struct):
     evidence: Evidence
     advice: list[str]
     fixes: list[str]  # The advice that is a setting, each as name=value.
+    predicted: tuple[float, float] | None = None  # The speed-up with half of it gone, and with all.
 
 
 class Throughput(msgspec.Struct):
@@ -75,6 +76,19 @@ class HostReport(msgspec.Struct):
     busiest_threads: list[ThreadLoad]
 
 
+class Collectives(msgspec.Struct):
+    """In a step, of the time with no computing beside them."""
+
+    waiting_ms: float
+    transfer_ms: float | None
+
+
+class Ceiling(msgspec.Struct):
+    at_most: float | None  # The speed-up without all the findings.
+    busy_then: float | None
+    busy_at_most: float | None  # With this model and batch, if the host took no time at all.
+
+
 class DeviceReport(msgspec.Struct):
     id: str
     rank: int
@@ -84,6 +98,7 @@ class DeviceReport(msgspec.Struct):
     activity_span_ms: float | None
     ledger: LedgerReport | None
     sensors: SensorReport | None = None
+    collectives: Collectives | None = None
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -99,3 +114,6 @@ class Report(msgspec.Struct, kw_only=True):
     exit_code: int | None = None
     host: HostReport | None = None
     sampled: bool = False
+    ceiling: Ceiling | None = None
+    files: list[str] = []  # Given only where files of several jobs were explained together.
+    other_jobs: "list[Report]" = []

@@ -26,6 +26,7 @@ class Trial(msgspec.Struct):
     learns_as_well: bool | None = None
     one_off_s: float | None = None
     payback_steps: int | None = None
+    predicted: tuple[float, float] | None = None  # By the finding that called for it.
 
 
 class CurvePoint(msgspec.Struct):
@@ -86,6 +87,9 @@ class Comparison(msgspec.Struct, kw_only=True):
     verdicts: tuple[str, str]
     causes: list[CauseChange]
     notes: list[str]
+    devices: tuple[int, int] | None = None
+    # The speed-up over the growth in devices, where they differ.
+    scaling_efficiency: float | None = None
 
 
 Result = Report | Comparison

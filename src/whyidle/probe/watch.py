@@ -9,6 +9,7 @@ from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 from .clock import now_ns
 from .journal import Journal
 from .lines import STANDARD_LIBRARY, LineTracer
+from .ranks import place_in_job
 from .sampler import CLOSE_SAMPLES, DEVICE_AT_WORK, Sampler
 from .stacks import Stacks
 
@@ -112,12 +113,11 @@ class Watch:
         self._introduced = True
         main = sys.modules.get("__main__")
         script = None if getattr(main, "__spec__", None) else getattr(main, "__file__", None)
-        rank = os.environ.get("RANK", "")
         facts = {
             "role": role,
             "pid": os.getpid(),
             "parent_pid": os.getppid(),
-            "rank": int(rank) if rank.isdigit() else None,
+            **place_in_job(),
             "script": script,
             "folder": os.getcwd(),
             "standard_library": STANDARD_LIBRARY,

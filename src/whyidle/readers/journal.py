@@ -24,6 +24,8 @@ class Introduction(msgspec.Struct):
     folder: str
     standard_library: str
     framework_folders: tuple[str, ...]
+    world_size: int | None = None
+    job_key: str | None = None
 
 
 class Journal:

@@ -11,7 +11,7 @@ NO_DIMS = msgspec.Raw()
 
 
 class Args(msgspec.Struct, gc=False):
-    correlation: int | None = None
+    correlation: Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)] | None = None
     device: int | str | None = None
     stream: int | str | None = None
     rank: int | str | None = None  # Added by tools that merge ranks into one file.
@@ -46,7 +46,8 @@ class GpuProperties(msgspec.Struct):
 
 
 class Distributed(msgspec.Struct):
-    rank: int = 0
+    rank: Annotated[int, msgspec.Meta(ge=-1, le=2**20)] = 0
+    world_size: Annotated[int, msgspec.Meta(ge=-1, le=2**20)] | None = None
 
 
 class Trace(msgspec.Struct):

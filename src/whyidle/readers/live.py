@@ -26,7 +26,7 @@ from whyidle.model.recording import (
 )
 from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import HostKind, Lines, Timeline
-from whyidle.readers import kineto, tensorflow
+from whyidle.readers import kineto, source, tensorflow
 from whyidle.readers.feeding import feeding_stacks
 from whyidle.readers.journal import Journal
 
@@ -49,7 +49,9 @@ def read(folder: Path, job: Job) -> Recording:
             if each.who.parent_pid == trainer.who.pid or len(trainers) == 1
         ]
         run = _run(trainer, workers, stacks)
-        processes.append(Process(rank, _window(trainer, stacks, notes), run))
+        assert trainer.who is not None
+        group = trainer.who.world_size, trainer.who.job_key
+        processes.append(Process(rank, _window(trainer, stacks, notes), run, None, *group))
     return Recording(stacks, processes, job, notes, None if processes else _why_no_steps(folder))
 
 
@@ -174,8 +176,8 @@ def _window(trainer: Journal, stacks: Stacks, notes: list[str]) -> Timeline | No
     if "closed" not in offsets_ns:
         return None
     try:
-        content = trainer.path.with_suffix(".trace.json").read_bytes()
-        timeline = kineto.read(content, stacks).processes[0].timeline
+        with source.opened(trainer.path.with_suffix(".trace.json")) as file:
+            timeline = kineto.read(file, stacks).processes[0].timeline
     except (OSError, InputError) as error:
         notes.append(f"The profiler window was lost: its trace {error}")
         return None

@@ -4,18 +4,32 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from whyidle.model.report import DeviceReport, Finding, LedgerReport, Place, Report, SensorReport
+from whyidle.model.report import (
+    Collectives,
+    DeviceReport,
+    Finding,
+    LedgerReport,
+    Place,
+    Report,
+    SensorReport,
+)
 from whyidle.reports.text import line, number, printable, short_path
 
 MOST_CAUSES = 4
 MOST_FINDINGS = 3
 MOST_DEVICES = 8
+MOST_OTHER_JOBS = 3
+NEARLY_FULL = 0.9
 SMALLEST_CAUSE = 0.03
 BAR_WIDTH = 30
 
 
 def report_parts(report: Report, bar: str) -> Iterator[Text]:
     yield line(report.summary, "bold")
+    if report.files:
+        yield line(
+            f"Of {len(report.other_jobs) + 1} jobs here, this is the one in {_files(report)}."
+        )
     devices = [device for device in report.devices if device.ledger]
     blamed = report.findings[0] if report.findings else None
     shown = min(devices, key=lambda device: _blame_order(device, blamed), default=None)
@@ -26,11 +40,23 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
         yield from _ledger(shown.ledger, report.throughput.step_ms, bar)
     if len(devices) > 1:
         yield line(_other_devices(devices), "dim", 2)
+    if split := [each.collectives for each in devices if each.collectives]:
+        yield line(_collectives(split), "dim", 2)
     yield from _sensors(report)
     for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
         yield Text()
         yield from _finding(position, finding, len({device.rank for device in devices}))
     footer = [f"Note: {note}" for note in report.notes]
+    footer += [
+        f"Another job, in {_files(each)}: {each.summary}"
+        for each in report.other_jobs[:MOST_OTHER_JOBS]
+    ]
+    if len(report.other_jobs) > MOST_OTHER_JOBS:
+        footer.append(
+            f"And {len(report.other_jobs) - MOST_OTHER_JOBS} more jobs (see -o report.json)."
+        )
+    if ceiling := ceiling_text(report):
+        footer.insert(0, ceiling)
     if report.would_not_help:
         footer.insert(0, f"Would not help: {'; '.join(report.would_not_help)}.")
     if folded := report.findings[MOST_FINDINGS:]:
@@ -42,9 +68,34 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
         yield from map(line, footer)
 
 
+def _files(report: Report) -> str:
+    more = len(report.files) - 1
+    return short_path(report.files[0]) + f" and {more:,} more" * bool(more)
+
+
+def ceiling_text(report: Report) -> str | None:
+    ceiling, parts = report.ceiling, []
+    if ceiling is None or not report.findings:
+        return None
+    busy = f"the GPU {ceiling.busy_then:.0%} busy" if ceiling.busy_then else None
+    if ceiling.at_most and len(report.findings) > 1:
+        parts.append(
+            f"Without all of these: at most {ceiling.at_most:.1f}× "
+            f"faster{f', with {busy}' if busy else ''}."
+        )
+    elif busy:
+        parts.append(f"Without it: at most {ceiling.busy_then:.0%} busy.")
+    if ceiling.busy_at_most and ceiling.busy_at_most < NEARLY_FULL:
+        parts.append(
+            f"No host could keep it over {ceiling.busy_at_most:.0%} busy with this model and batch."
+        )
+    return " ".join(parts)
+
+
 def _sensors(report: Report) -> Iterator[Text]:
     rows = [_sensor_line(each, each.sensors) for each in report.devices if each.sensors]
-    rows[MOST_DEVICES:] = [f"and {len(rows) - MOST_DEVICES} more"] * (len(rows) > MOST_DEVICES)
+    if len(rows) > MOST_DEVICES:
+        rows[1:] = [f"and {len(rows) - 1:,} more GPUs"]
     if report.host and (rows or report.sampled):
         host = report.host
         facts = [f"Host: {host.busy_cores:.1f} of {host.usable_cores:g} cores busy"]
@@ -134,13 +185,26 @@ def _ledger(ledger: LedgerReport, step_ms: float | None, bar: str) -> Iterator[T
 def _other_devices(devices: list[DeviceReport]) -> str:
     if not all(device.ledger and "compute" in device.ledger.causes_ms for device in devices):
         return f"{len(devices)} devices in all."
+    if len(devices) > MOST_DEVICES:
+        shares = sorted(map(_computing, devices))
+        return f"Computing, on {len(devices):,} devices: {shares[0]:.0%} to {shares[-1]:.0%}"
     one_process = len({device.rank for device in devices}) == 1
     listed = [
         f"{device.id if one_process else f'rank {device.rank}'} {_computing(device):.0%}"
-        for device in devices[:MOST_DEVICES]
+        for device in devices
     ]
-    more = f", and {len(devices) - MOST_DEVICES} more" if len(devices) > MOST_DEVICES else ""
-    return f"Computing: {', '.join(listed)}{more}"
+    return f"Computing: {', '.join(listed)}"
+
+
+def _collectives(split: list[Collectives]) -> str:
+    waits_ms = [each.waiting_ms for each in split]
+    text = f"Collectives: ranks wait {number(min(waits_ms))} to {number(max(waits_ms))} ms a step"
+    transfers_ms = [each.transfer_ms for each in split if each.transfer_ms is not None]
+    return text + (
+        f", and transfer for {number(sum(transfers_ms) / len(transfers_ms))}"
+        if transfers_ms
+        else ""
+    )
 
 
 def _finding(position: int, finding: Finding, ranks: int) -> Iterator[Text]:

@@ -25,6 +25,8 @@ def _outcome(trial: Trial) -> str:
         text += f" {trial.speedup:.2f}×"
     if trial.interval:
         text += " ({:.2f} to {:.2f})".format(*trial.interval)
+    if trial.predicted and trial.speedup:
+        text += ", predicted {:.1f} to {:.1f}".format(*trial.predicted)
     if trial.one_off_s:
         repaid = f", repaid in {trial.payback_steps:,} steps" if trial.payback_steps else ""
         text += f", after {trial.one_off_s:.0f} s once{repaid}"

@@ -1,43 +1,34 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.rule import Claim, Group, Peer, Rule
 
 # The last reduction of a step has nothing left to overlap with.
 LEAST_SHARE = 0.10
 
 
-def check(case: Case) -> Claim | None:
-    shares = {
-        peer.process.rank: peer.ledger.share(Cause.COMMUNICATION)
-        for peer in case.peers
-        if peer.ledger and peer.profiled
-    }
-    if not shares:
-        return None
-    # What one rank spends beyond the least of them is waiting for a peer, not transfer.
-    latest, share = min(shares.items(), key=lambda item: item[1])
-    if max(shares.values()) - share >= LEAST_SHARE:
-        case.notes.append(
-            f"Rank {latest} spends {share:.0%} of its time in collectives, and others up to "
-            f"{max(shares.values()):.0%}. They may be waiting for it."
-        )
+def check(group: Group) -> list[tuple[Peer, Claim]]:
+    peers = [each for each in group.peers if each.account.profiled]
+    if not peers:
+        return []
+    shares = [each.share(Cause.COMMUNICATION) for each in peers]
+    # What a rank spends beyond the least of them is waiting for a peer, not transfer.
+    share = min(shares)
+    if group.lateness is not None and len(peers) == len(group.peers):
+        waits = group.lateness.waiting_ns / [each.step_ns for each in peers]
+        share = min(share, float((shares - waits).mean()))
     if share < LEAST_SHARE:
-        return None
+        return []
+    ranks, first = len({each.account.process.rank for each in peers}), peers[0]
     message = "Collectives run with no computing beside them."
-    if len(shares) == 1:
+    if len(peers) == 1:
         message += " One rank's trace cannot rule out a straggler: this may be waiting for a peer."
-    advice = ["Give each rank more work between reductions: accumulate gradients under no_sync()."]
-    if not case.is_torch:
-        advice = ["Give each device more work between reductions: a larger batch, or accumulation."]
-    operators = case.account.operators
-    if operators and operators.steps and (operators.backward_passes or 0) > operators.steps:
-        advice = ["Run all but the last backward pass of a step under no_sync()."]
-    return Claim(
-        message,
-        advice,
-        case.where(case.lines(Cause.COMMUNICATION)),
-        {"ranks_seen": len(shares)},
-        {Cause.COMMUNICATION: share},
-    )
+    advice = "Give each rank more work between reductions: accumulate gradients under no_sync()."
+    if not first.is_torch:
+        advice = "Give each device more work between reductions: a larger batch, or accumulation."
+    elif first.accumulates:
+        advice = "Run all but the last backward pass of a step under no_sync()."
+    where = first.places.get(Cause.COMMUNICATION, [])
+    claim = Claim(message, [advice], where, {"ranks_seen": ranks}, {Cause.COMMUNICATION: share})
+    return [(each, claim) for each in peers]
 
 
 RULE = Rule(
@@ -47,5 +38,5 @@ RULE = Rule(
     evidence="At least 10% of the step in collectives alone, on every rank seen. One rank's trace "
     "cannot tell transfer from waiting for a straggler.",
     remedy="Accumulate gradients without syncing, or give each rank more work.",
-    check=check,
+    check_ranks=check,
 )

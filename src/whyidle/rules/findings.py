@@ -1,14 +1,14 @@
-"""Runs every rule on every device, and ranks what they find by the time it loses."""
+"""Joins what was found on each device and among the ranks, and ranks it by the time it loses."""
 
 from dataclasses import dataclass
 
+from whyidle.account.ceilings import LARGEST_SHARE
 from whyidle.account.result import Account
 from whyidle.model.cause import WORKING
 from whyidle.model.report import Finding
 from whyidle.rules import RULES
-from whyidle.rules.rule import Case, Claim, Rule, Scene
-
-LARGEST_SHARE = 0.999
+from whyidle.rules.examine import PARTLY, Examined
+from whyidle.rules.rule import Claim, Group, Peer, Rule
 
 
 @dataclass
@@ -20,55 +20,59 @@ class Found:
     would_not_help: list[str]
 
 
-def find(scene: Scene) -> list[Found]:
-    recording, accounts, notes = scene.recording, scene.accounts, scene.notes
-    claims: dict[Rule, list[tuple[Account | None, Claim]]] = {}
-    for account in accounts:
-        if account.ledger is None or account.obstacle:
-            continue
-        ledger, most = account.ledger, account.most_idle_share
-        left = {cause: min(ledger.share(cause), most) for cause in ledger.causes_ns}
-        case = Case(recording, account, accounts, left, notes)
-        for rule in RULES:
-            if rule.check and (claim := rule.check(case)):
-                claims.setdefault(rule, []).append((account, claim))
-                for cause, share in claim.takes.items():
-                    left[cause] = max(case.share(cause) - share, 0)
+def find(parts: list[Examined], group: Group) -> list[Found]:
+    made: dict[str, list[tuple[Peer | None, Claim]]] = {rule.name: [] for rule in RULES}
+    for name, peer, claim in (each for part in parts for each in part.claims):
+        made[name].append((peer, claim))
     for rule in RULES:
-        if rule not in claims and rule.check_machine and (claim := rule.check_machine(scene)):
-            claims[rule] = [(None, claim)]
+        made[rule.name] += rule.check_ranks(group) if rule.check_ranks else []
     ranked = sorted(
-        (_merged(rule, made) for rule, made in claims.items()),
+        (_merged(rule, made[rule.name]) for rule in RULES if made[rule.name]),
         key=lambda found: (not found.rule.comes_first, -(found.finding.share or 0)),
     )
     for found in list(ranked):
-        symptoms = [n for n, other in enumerate(ranked) if other.rule.name in found.rule.outranks]
+        symptoms = [
+            n for n, other in enumerate(ranked) if _is_symptom(other, found, len(group.peers))
+        ]
         if symptoms and symptoms[0] < ranked.index(found):
             ranked.remove(found)
             ranked.insert(symptoms[0], found)
     return ranked
 
 
+def _is_symptom(other: Found, found: Found, devices: int) -> bool:
+    if other.rule.name not in found.rule.outranks:
+        return False
+    # What every rank loses, and by far more than they differ, is no symptom of their differing.
+    is_general = len(other.finding.ranks) == devices and (other.finding.share or 0) > 2 * (
+        found.finding.share or 0
+    )
+    return not (found.rule.check_ranks and is_general)
+
+
 def _share(claim: Claim) -> float | None:
     return claim.estimate or sum(claim.takes.values()) or None
 
 
-def _merged(rule: Rule, made: list[tuple[Account | None, Claim]]) -> Found:
-    account, claim = max(made, key=lambda pair: _share(pair[1]) or 0)
-    share = _share(claim)
+def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
+    peer, claim = max(made, key=lambda pair: _share(pair[1]) or 0)
+    share, gain = _share(claim), claim.gain
+    if share and gain is None:
+        gain = 1 / (1 - PARTLY * share), 1 / (1 - min(share, LARGEST_SHARE))
+    accounts = [each.account for each, _ in made if each]
     finding = Finding(
         rule=rule.name,
         share=share and round(share, 4),
-        at_most=share and round(1 / (1 - min(share, LARGEST_SHARE)), 2),
+        at_most=round(gain[1], 2) if gain else None,
         estimated=claim.estimate is not None,
-        ranks=sorted({each.process.rank if each else 0 for each, _ in made}),
-        devices=claim.devices or list(dict.fromkeys(each.device for each, _ in made if each)),
+        ranks=sorted({each.process.rank for each in accounts}) or [0],
+        devices=claim.devices or list(dict.fromkeys(each.device for each in accounts)),
         where=claim.where,
         message=claim.message,
         evidence=claim.evidence,
         advice=claim.advice,
         fixes=claim.fixes,
+        predicted=(round(gain[0], 2), round(gain[1], 2)) if gain else None,
     )
-    return Found(
-        rule, finding, account, claim.takes.keys().isdisjoint(WORKING), claim.would_not_help
-    )
+    is_idleness = claim.takes.keys().isdisjoint(WORKING)
+    return Found(rule, finding, peer.account if peer else None, is_idleness, claim.would_not_help)

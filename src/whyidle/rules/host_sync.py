@@ -37,7 +37,8 @@ RULE = Rule(
     problem="The host blocks on the GPU, in `.item()`, `.cpu()`, a copy or a print, and so loses "
     "its lead. The GPU then idles until new work is launched.",
     evidence="Idle time after a blocking call, up to the time that the call waited. The wait "
-    "itself is no loss: the GPU was busy.",
+    "itself is no loss: the GPU was busy. A replay without the wait must be faster.",
     remedy="Read the value later, or once every many steps.",
     check=check,
+    needs_replay=True,
 )

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from whyidle.account.lockstep import Lateness
 from whyidle.account.machine import GpuView
 from whyidle.account.result import Account, LineWeights
 from whyidle.model.cause import Cause
 from whyidle.model.recording import Recording, Run, Settings
-from whyidle.model.report import Evidence, Place
+from whyidle.model.report import Ceiling, Evidence, Place
 from whyidle.model.timeline import Timeline
 from whyidle.rules import places
 from whyidle.rules.host_load import HostLoad, load_of
@@ -32,13 +33,13 @@ class Claim:
     fixes: list[str] = field(default_factory=list)
     would_not_help: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)  # For a claim about the machine.
+    gain: tuple[float, float] | None = None  # With part of it gone, and with all.
 
 
 @dataclass
 class Case:
     recording: Recording
     account: Account
-    peers: list[Account]  # Every device of the job, this one included.
     left: dict[Cause, float]
     notes: list[str] = field(default_factory=list)
 
@@ -107,6 +108,36 @@ class Scene:
         return places.heaviest(self.recording.stacks, lines)
 
 
+@dataclass
+class Peer:
+    """One device, once its own rules have run."""
+
+    account: Account
+    places: dict[Cause, list[Place]]
+    ceiling: Ceiling | None
+    is_torch: bool
+    input_in_graph: bool
+    accumulates: bool
+
+    def share(self, cause: Cause) -> float:
+        return self.account.ledger.share(cause) if self.account.ledger else 0
+
+    @property
+    def step_ns(self) -> float:
+        """Of a trace with no steps, its whole span."""
+        step_ms, ledger = self.account.throughput.step_ms, self.account.ledger
+        return 1e6 * step_ms if step_ms else ledger.span_ns if ledger else 1
+
+
+@dataclass
+class Group:
+    """All the devices of a job, for the rules that compare them."""
+
+    peers: list[Peer]
+    lateness: Lateness | None
+    notes: list[str]
+
+
 def numbered(views: list[GpuView]) -> str:
     """Such as 'GPUs 1–7', by nvidia-smi's numbers."""
     numbers = [view.gpu.index for view in views]
@@ -125,6 +156,8 @@ class Rule:
     check: Callable[[Case], Claim | None] | None = None
     # Asked only where `check` has found nothing.
     check_machine: Callable[[Scene], Claim | None] | None = None
+    check_ranks: Callable[[Group], list[tuple[Peer, Claim]]] | None = None
+    needs_replay: bool = False  # Whether it stands only if a replay without it is faster.
     machine_headline: str | None = None  # Stands alone, for what `check_machine` finds.
     comes_first: bool = False  # Whatever the other findings lose.
     # Rules whose findings are symptoms of this one, and so rank below it.

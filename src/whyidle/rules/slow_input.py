@@ -129,7 +129,7 @@ def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
             named.add((place.file, place.line))
 
     load, waiting = case.load, waiting_share(building_samples(case))
-    cores = case.recording.job.usable_cores / len(case.peers)
+    cores = case.recording.job.usable_cores / len(case.recording.processes)
     claim.evidence = {
         "workers": loader.workers,
         "usable_cores": case.recording.job.usable_cores,

@@ -2,18 +2,14 @@
 
 import shlex
 
-import msgspec
-
-from whyidle.account.machine import gpu_views
 from whyidle.account.result import Account
 from whyidle.model.cause import WORKING, Cause
-from whyidle.model.recording import Recording
-from whyidle.model.report import Report, Throughput
-from whyidle.rules import unjudged
-from whyidle.rules.devices import device_reports, host_report
+from whyidle.model.recording import Job, Recording
+from whyidle.model.report import Ceiling, Report
+from whyidle.rules import ranks
+from whyidle.rules.examine import Examined, examine
 from whyidle.rules.findings import Found, find
-from whyidle.rules.rule import LEAST_SHARE, Scene
-from whyidle.rules.sensor_notes import sensor_notes
+from whyidle.rules.rule import LEAST_SHARE, Peer
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
 MOST_UNEXPLAINED = 0.25
@@ -22,44 +18,65 @@ MOST_WAITING = 0.2
 
 
 def judge(recording: Recording, accounts: list[Account]) -> Report:
-    notes = [*recording.notes, *(note for each in accounts for note in each.doubts + each.notes)]
-    scene = Scene(recording, accounts, gpu_views(recording, accounts), notes)
-    found = find(scene)
-    notes += sensor_notes(scene)
-    sampled = any(each.process.spied for each in accounts)
-    judged = [each for each in accounts if each.ledger and not each.obstacle]
+    return conclude([examine(recording, accounts)])
+
+
+def conclude(parts: list[Examined]) -> Report:
+    """The parts are one job's files: its ranks' traces, or its machines' recordings."""
+    first, accounts = parts[0], [each for part in parts for each in part.accounts]
+    notes = [note for part in parts for note in part.notes]
+    group = ranks.group_of([each for part in parts for each in part.peers], notes)
+    found, peers = find(parts, group), group.peers
+    judged, sampled = [each.account for each in peers], any(each.is_sampled for each in accounts)
     if judged:
-        several = len(recording.processes) > 1
-        notes += [
-            f"Rank {each.process.rank}: " * several + each.obstacle
-            for each in accounts
-            if each.obstacle
-        ]
+        notes += ranks.notes_on(accounts)
         if any(each.on_gpu and not each.profiled for each in judged) and found:
             notes.append("These are the host's times. The GPU may have worked through some of it.")
     if found:
         verdict, summary = found[0].rule.name, _summary(found[0])
-    elif sampled or recording.machine:
-        verdict, summary = "unknown", unjudged.summary(scene)
-        notes += unjudged.heaviest_lines(scene)
+    elif first.unjudged:
+        verdict, summary = "unknown", first.unjudged[0]
+        notes += first.unjudged[1]
     elif judged:
-        verdict, summary = _without_findings(recording, judged)
+        verdict, summary = _without_findings(first.job, peers)
     else:
-        obstacles = [recording.obstacle, *(each.obstacle for each in accounts)]
+        obstacles = [*(part.obstacle for part in parts), *(each.obstacle for each in accounts)]
         verdict, summary = "unknown", next(filter(None, obstacles), "Nothing was recorded.")
+    devices = [each for part in parts for each in part.devices]
+    ranks.split_collectives(devices, group)
+    codes = [part.job.exit_code for part in parts if part.job]
     return Report(
         verdict=verdict,
         summary=f"Sampled: {summary}" if sampled else summary,
-        throughput=_throughput(accounts, recording.job is not None),
-        devices=device_reports(scene),
+        throughput=ranks.throughput(accounts, first.job is not None),
+        devices=devices,
         findings=[each.finding for each in found],
-        would_not_help=_would_not_help(found) + _input_is_fine(judged),
-        notes=list(dict.fromkeys(notes)),
-        next=_next(recording, found, judged),
-        exit_code=recording.job.exit_code if recording.job else None,
-        host=host_report(scene),
+        would_not_help=_would_not_help(found) + _input_is_fine(peers),
+        notes=ranks.distinct(notes, len({each.process.rank for each in accounts})),
+        next=_next(first, found, judged),
+        exit_code=max(codes, key=bool, default=None),
+        host=first.host,
         sampled=sampled,
+        ceiling=_ceiling(found, peers),
     )
+
+
+def _ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
+    """A rank's own replay keeps its collectives as they were, so their loss comes on top."""
+    own = [each.ceiling for each in peers if each.ceiling]
+    if not own:
+        return None
+    largest = max(own, key=lambda each: each.at_most or 1)
+    sized = [each for each in found if each.finding.at_most and not each.finding.estimated]
+    shared = sum(each.finding.share or 0 for each in sized if each.rule.check_ranks)
+    if not shared:
+        return largest
+    transfer = sum(
+        each.finding.share or 0 for each in sized if each.rule.name == "exposed-communication"
+    )
+    left = min(1 / (largest.at_most or 1) - transfer, 1 - shared)
+    computing = max(each.share(Cause.COMPUTE) for each in peers)
+    return Ceiling(round(1 / max(left, computing, 0.001), 3), None, largest.busy_at_most)
 
 
 def _state(account: Account) -> str:
@@ -82,6 +99,10 @@ def _summary(first: Found) -> str:
     loses = f"time is lost {headline}"
     if share and not first.finding.estimated:
         loses = f"{share:.0%} of the time is spent {headline}"
+    if share and first.rule.name == "straggler":
+        late = first.finding.evidence["late_rank"]
+        whom = "whichever is late" if late is None else f"rank {late}"
+        return f"The ranks spend {share:.0%} of the time waiting for {whom}."
     if account.doubts:
         return f"The trace cannot show how idle the GPU is, but {loses}."
     if not account.profiled:
@@ -94,13 +115,14 @@ def _summary(first: Found) -> str:
     return f"{_state(account)}; {loses}."
 
 
-def _without_findings(recording: Recording, judged: list[Account]) -> tuple[str, str]:
+def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
     def working(account: Account) -> float:
         return account.ledger.share(*WORKING) if account.ledger else 0
 
+    judged = [each.account for each in peers]
     worst = min(judged, key=working)
     assert worst.ledger is not None
-    if not worst.profiled and worst.process.run and worst.process.run.settings.input_in_graph:
+    if not worst.profiled and any(each.input_in_graph for each in peers):
         return "unknown", (
             "No time is lost to saving, evaluation or logging. The input is inside the graph, so "
             "judging it and the rest takes a profiler window: about 30 steps, and no --light."
@@ -115,7 +137,7 @@ def _without_findings(recording: Recording, judged: list[Account]) -> tuple[str,
     if worst.ledger.share(Cause.UNEXPLAINED) > MOST_UNEXPLAINED:
         remedy = (
             "The profiled steps were unlike the others; run again on a quiet machine."
-            if recording.job
+            if job
             else "Profile again with host and GPU activity, or use whyidle run."
         )
         return "unknown", f"{_state(worst)}, and much of the rest is unexplained. {remedy}"
@@ -123,7 +145,13 @@ def _without_findings(recording: Recording, judged: list[Account]) -> tuple[str,
     if waiting > MOST_WAITING:
         return (
             "unknown",
-            f"Some ranks spend {waiting:.0%} of the time waiting for another. See the notes.",
+            f"Some ranks spend {waiting:.0%} of the time in collectives, for no one cause.",
+        )
+    copying = max(each.share(Cause.COPY) for each in peers)
+    if copying > MOST_WAITING:
+        return (
+            "unknown",
+            f"The GPU spends {copying:.0%} of the time copying, with no computing beside it.",
         )
     if working(worst) < LEAST_WORKING:
         return "unknown", f"{_state(worst)}, and no one cause stands out. See the ledger."
@@ -140,44 +168,27 @@ def _would_not_help(found: list[Found]) -> list[str]:
     return items
 
 
-def _input_is_fine(judged: list[Account]) -> list[str]:
+def _input_is_fine(peers: list[Peer]) -> list[str]:
     """A pipeline that cannot be watched is the first thing that people suspect."""
-    hidden = [
-        each for each in judged if each.process.run and each.process.run.settings.input_in_graph
+    shares = [
+        each.share(Cause.INPUT) for each in peers if each.input_in_graph and each.account.profiled
     ]
-    shares = [each.ledger.share(Cause.INPUT) for each in hidden if each.ledger and each.profiled]
     if not shares or max(shares) >= LEAST_SHARE:
         return []
     return [f"faster input (steps wait for it {max(shares):.0%} of the time)"]
 
 
-def _next(recording: Recording, found: list[Found], judged: list[Account]) -> str | None:
-    if recording.machine:
+def _next(first: Examined, found: list[Found], judged: list[Account]) -> str | None:
+    if first.is_text:
         return "whyidle attach PID for a running job, or whyidle run -- python train.py"
     if found and found[0].rule.comes_first and not found[0].account:
         return "whyidle check" if found[0].rule.name == "not-on-gpu" else None
-    if recording.job and any(each.process.spied for each in judged):
-        return f"whyidle run -- {shlex.join(recording.job.command)}"
-    if recording.job and any(each.finding.fixes for each in found):
-        return f"whyidle tune -- {shlex.join(recording.job.command)}"
+    if first.job and any(each.is_sampled for each in judged):
+        return f"whyidle run -- {shlex.join(first.job.command)}"
+    if first.job and any(each.finding.fixes for each in found):
+        return f"whyidle tune -- {shlex.join(first.job.command)}"
     if found:
         return f"whyidle rules {found[0].rule.name}"
-    if recording.job and judged and not any(each.profiled for each in judged):
-        return f"whyidle run -- {shlex.join(recording.job.command)}"
+    if first.job and judged and not any(each.profiled for each in judged):
+        return f"whyidle run -- {shlex.join(first.job.command)}"
     return None
-
-
-def _throughput(accounts: list[Account], was_watched: bool) -> Throughput:
-    """Ranks step together, and their samples add up."""
-    ranks = list({each.process.rank: each.throughput for each in accounts}.values())
-    if not ranks:
-        return Throughput(steps=0 if was_watched else None)
-
-    def total(rates: list[float | None]) -> float | None:
-        return None if None in rates else sum(filter(None, rates))
-
-    return msgspec.structs.replace(
-        max(ranks, key=lambda each: (each.steps or 0, each.step_ms or 0)),
-        samples_per_s=total([each.samples_per_s for each in ranks]),
-        tokens_per_s=total([each.tokens_per_s for each in ranks]),
-    )

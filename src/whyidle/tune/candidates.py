@@ -22,6 +22,7 @@ class Candidate:
     changes: list[Setup]
     source: Literal["finding", "guess", "user"]
     doubles: str | None = None
+    predicted: tuple[float, float] | None = None
 
     @property
     def name(self) -> str:
@@ -36,7 +37,9 @@ def _of(label: str, source: Literal["finding", "guess"]) -> Candidate:
 def candidates(report: Report, plain: Measurement) -> Iterator[Candidate]:
     """Findings come ranked by their ceilings."""
     for finding in report.findings:
-        yield from _for_finding(finding, plain)
+        for candidate in _for_finding(finding, plain):
+            candidate.predicted = finding.predicted
+            yield candidate
     if plain.run.settings.keras or plain.run.settings.graph_runtime:
         yield from _graph_guesses(plain)
         return

@@ -1,18 +1,16 @@
 """Compares two recordings: throughput with an interval, and the causes that moved."""
 
 import math
-from collections import Counter
 
 import numpy as np
 
-from whyidle.account import accounts_of
 from whyidle.account.result import Account
 from whyidle.model.cause import Cause
 from whyidle.model.errors import InputError
-from whyidle.model.recording import Recording
 from whyidle.model.report import Throughput
 from whyidle.model.tuning import CauseChange, Comparison, Outcome, Unit
-from whyidle.rules.verdict import judge
+from whyidle.rules.examine import Examined
+from whyidle.rules.verdict import conclude
 from whyidle.tune.proof import Gain, student_quantile
 
 # Neighbouring steps are alike, so the spread is taken between stretches of them.
@@ -28,9 +26,9 @@ ONE_RUN_EACH = (
 )
 
 
-def compare(before: Recording, after: Recording) -> Comparison:
-    accounts = [accounts_of(each) for each in (before, after)]
-    reports = [judge(*pair) for pair in zip((before, after), accounts, strict=True)]
+def compare(before: list[Examined], after: list[Examined]) -> Comparison:
+    accounts = [[each for part in side for each in part.accounts] for side in (before, after)]
+    reports = [conclude(side) for side in (before, after)]
     timed = [_slowest(each, side) for each, side in zip(accounts, ("first", "second"), strict=True)]
     rates = [report.throughput for report in reports]
     units: tuple[Unit, ...] = ("tokens", "samples", "steps")
@@ -52,7 +50,17 @@ def compare(before: Recording, after: Recording) -> Comparison:
         causes=_causes(timed, rates[0].step_ms or 0, speedup),
         notes=[ONE_RUN_EACH],
     )
-    if (before.job is None) != (after.job is None):
+    counts = result.devices = _devices(accounts[0]), _devices(accounts[1])
+    is_whole = counts == (len(accounts[0]), len(accounts[1]))
+    if counts[0] != counts[1] and unit != "steps" and is_whole:
+        result.scaling_efficiency = round(speedup * counts[0] / counts[1], 3)
+        result.summary += (
+            f" From {counts[0]} to {counts[1]} devices, that is a scaling efficiency "
+            f"of {result.scaling_efficiency:.0%}."
+        )
+    elif not is_whole and unit != "steps":
+        result.notes.append("Some ranks are missing, so the rates are not the whole job's.")
+    if (before[0].job is None) != (after[0].job is None):
         result.notes.append("One is a trace, and its profiler slowed it down.")
     if unit == "steps":
         result.notes.append("Samples were not counted, so this assumes equal work in each step.")
@@ -64,6 +72,10 @@ def compare(before: Recording, after: Recording) -> Comparison:
                 ["Record both with whyidle run, which counts samples."],
             )
     return result
+
+
+def _devices(accounts: list[Account]) -> int:
+    return max(len(accounts), *(each.process.world_size or 0 for each in accounts))
 
 
 def _slowest(accounts: list[Account], side: str) -> Account:
@@ -114,21 +126,10 @@ def _causes(timed: list[Account], step_ms: float, speedup: float) -> list[CauseC
 
 
 def _other_work(accounts: list[list[Account]], timed: list[Account]) -> str | None:
-    if len(accounts[0]) != len(accounts[1]):
-        return f"one ran on {len(accounts[0])} devices and the other on {len(accounts[1])}"
-    sizes = [_usual_leading_size(each) for each in timed]
+    first, second = map(_devices, accounts)
+    if first != second:
+        return f"one ran on {first} devices and the other on {second}"
+    sizes = [each.usual_leading_size() for each in timed]
     if all(sizes) and sizes[0] != sizes[1]:
         return f"the batches seem to differ in size ({sizes[0]} and {sizes[1]})"
     return None
-
-
-def _usual_leading_size(account: Account) -> int | None:
-    """Activations, unlike weights, mostly have the batch as their first of three or more axes."""
-    timeline = account.process.timeline
-    if timeline is None or account.operators is None:
-        return None
-    numbers = account.operators.events.shape
-    shapes = [timeline.shapes[number] for number in numbers[numbers >= 0].tolist()]
-    # The optimizer's operators work on weights, and each distinct activation counts once.
-    sizes = Counter(shape[0] for shape in set(map(tuple, shapes)) if len(shape) >= 2)
-    return sizes.most_common(1)[0][0] if sizes else None

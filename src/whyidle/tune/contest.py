@@ -74,6 +74,7 @@ class Contest:
     on_run: Callable[[str], None]
     on_result: Callable[[Trial], None]
     most_rounds: int = proof.LOOKS[-1]
+    predicted: tuple[float, float] | None = None
 
     def screen(self, change: Setup) -> Entry:
         incumbent, plain = self.examined.incumbent, self.examined.plain
@@ -83,7 +84,7 @@ class Contest:
         self.on_run(f"trying {' '.join(change.labels)}")
         result = self.runner.run(setup, checking(stretch))
         trial = Trial(setup.labels, risk, "no-difference", against=incumbent.setup.labels)
-        entry = Entry(change, setup, trial)
+        trial.predicted, entry = self.predicted, Entry(change, setup, trial)
         self.trials.append(trial)
         if isinstance(result, Failure):
             trial.outcome, trial.reason = "failed", result.reason
@@ -227,6 +228,9 @@ class Contest:
             total = incumbent.gain.times(gain)
             trial.speedup, trial.interval = round(total.speedup, 3), total.interval
             trial.against = []
+            if trial.predicted:
+                low, high = (round(each * incumbent.gain.speedup, 2) for each in trial.predicted)
+                trial.predicted = low, high
             if one_off_s := sum(each.one_off_s or 0 for each in (trial, incumbent.trial) if each):
                 trial.one_off_s = one_off_s
                 saved_s = entry.screening.step_s * (total.speedup - 1)

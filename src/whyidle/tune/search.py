@@ -134,6 +134,7 @@ class Search:
             self.on_run,
             self.on_result,
         )
+        contest.predicted = candidate.predicted
         if candidate.source == "guess":
             contest.most_rounds = proof.ROUNDS_BEYOND_LUCK  # The budget has better uses.
         entries: list[Entry] = []

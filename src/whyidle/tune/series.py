@@ -53,7 +53,7 @@ def shortlist(plain: Measurement, hopeful: list[Entry], unit: Unit) -> list[Entr
     lead = max(chosen, key=lambda each: each.ratio, default=None)
     for each in hopeful:
         if lead is not None and not any(each is one for one in chosen):
-            each.trial.against = lead.trial.fixes
+            each.trial.against, each.trial.predicted = lead.trial.fixes, None
             each.trial.speedup = round(each.ratio / lead.ratio, 3)
             each.trial.reason = f"run once, and stated against {lead.change.labels[0]}"
     return chosen

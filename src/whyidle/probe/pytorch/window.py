@@ -11,6 +11,7 @@ from ..clock import now_ns, unix_offset_ns
 from ..doorbell import Doorbell
 from ..heap import give_back_free_memory, resident_bytes
 from ..hooks import Args, Hooks
+from ..ranks import is_one_of_several
 from ..watch import PLAIN, PROFILED, RECOVERING, TRACED, WARM_UP_STEPS, Watch
 
 EARLIEST_STEP = 10
@@ -124,6 +125,8 @@ class Window:
             return False
         if self._uses_gpu() and torch.cuda.is_current_stream_capturing():
             return False
+        if is_one_of_several():
+            return True  # Ranks are compared step by step, so they must profile the same ones.
         # New workers close the window, so let it begin where their epoch does.
         if loader is not None and loader.workers and not loader.persistent and loader.epoch_batches:
             left = loader.epoch_batches - loader.position

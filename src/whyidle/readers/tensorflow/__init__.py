@@ -6,6 +6,7 @@ from whyidle.model.errors import InputError
 from whyidle.model.recording import Process, Recording
 from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import Timeline
+from whyidle.readers.source import Source
 from whyidle.readers.tensorflow import chrome, protos, sessions
 from whyidle.readers.tensorflow.events import Profile
 from whyidle.readers.tensorflow.timelines import timeline_of
@@ -21,7 +22,8 @@ def looks_like(content: bytes) -> bool:
     return protos.looks_like_xplane(content) or chrome.looks_like(content)
 
 
-def read(content: bytes, stacks: Stacks) -> Recording:
+def read(source: Source, stacks: Stacks) -> Recording:
+    content = source.whole()
     is_xplane = protos.looks_like_xplane(content)
     profile = protos.read_xplane(content) if is_xplane else chrome.read(content)
     traced = any(each.name.startswith("$") for line in profile.lines for each in line.events)

@@ -8,7 +8,7 @@ import msgspec
 
 from whyidle.model.errors import InputError
 from whyidle.model.timeline import Gpu
-from whyidle.readers import kineto
+from whyidle.readers import json_pieces
 from whyidle.readers.tensorflow import sessions
 from whyidle.readers.tensorflow.events import Event, Line, Profile
 from whyidle.readers.tensorflow.protos import GPU_PLANE
@@ -45,11 +45,11 @@ class _Trace(msgspec.Struct):
 
 
 def looks_like(content: bytes) -> bool:
-    return kineto.looks_like(content) and _PROCESS.search(content[:BYTES_SEARCHED]) is not None
+    return json_pieces.looks_like(content) and _PROCESS.search(content[:BYTES_SEARCHED]) is not None
 
 
 def read(content: bytes) -> Profile:
-    decoded = kineto.decode_json(content.removeprefix(codecs.BOM_UTF8), _Trace | list[_Event])
+    decoded = json_pieces.decode(content.removeprefix(codecs.BOM_UTF8), _Trace | list[_Event])
     events = decoded.traceEvents if isinstance(decoded, _Trace) else decoded
     processes = {each.pid: each.args.name for each in events if each.name == "process_name"}
     threads = {

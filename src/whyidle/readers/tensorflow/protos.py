@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
-
 from whyidle.model.errors import InputError
 from whyidle.model.timeline import Gpu
 from whyidle.readers.tensorflow.events import Event, Line, Profile
@@ -70,7 +68,9 @@ _OPERATION = re.compile(r" = (\w+)\(")
 
 
 @functools.cache
-def _pool() -> descriptor_pool.DescriptorPool:
+def _pool() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool
+
     file = descriptor_pb2.FileDescriptorProto(name="profiles.proto", syntax="proto3")
     field = descriptor_pb2.FieldDescriptorProto
     for name, fields in MESSAGES.items():
@@ -89,6 +89,8 @@ def _pool() -> descriptor_pool.DescriptorPool:
 
 
 def _decode(name: str, content: bytes) -> Any:
+    from google.protobuf import message, message_factory
+
     try:
         return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name)).FromString(
             content

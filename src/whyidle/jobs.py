@@ -1,0 +1,188 @@
+"""Reads and judges many files side by side, and sorts them into jobs."""
+
+import concurrent.futures
+import contextlib
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from whyidle import readers
+from whyidle.account import accounts_of
+from whyidle.model.errors import InputError
+from whyidle.model.recording import Recording
+from whyidle.rules.examine import Examined, examine
+
+QUIET_S = 2.0
+LEAST_PARALLEL_BYTES = 2**21
+MOST_WORKERS = 8
+# Ranks of a pipeline run different layers, and still share many operators.
+LEAST_LIKENESS = 0.4
+MOST_ERRORS_NOTED = 3
+
+Say = Callable[[str], None]
+
+
+@dataclass
+class File:
+    path: Path
+    examined: Examined
+    key: tuple[object, ...]  # The same for all the files of one job.
+    traits: frozenset[int]  # Checksums of its operators' names.
+    time_ns: int
+
+    @property
+    def ranks(self) -> set[int]:
+        return {each.process.rank for each in self.examined.accounts}
+
+
+def read_jobs(paths: Sequence[Path], say: Say) -> list[list[File]]:
+    """The job with the most files first; of saved runs, the newest."""
+    files = readers.files_in(paths)
+    outcomes = (
+        [_read(files[0], _Progress(files, say).of_bytes)]
+        if len(files) == 1
+        else _read_all(files, say)
+    )
+    read = [each for each in outcomes if isinstance(each, File)]
+    errors = [each for each in outcomes if isinstance(each, InputError)]
+    texts = {
+        path: each for path, each in zip(files, outcomes, strict=True) if isinstance(each, str)
+    }
+    if not read:
+        if errors:
+            raise errors[0]
+        return [[_file(files[0], readers.read_texts(files[0], list(texts.values())))]]
+    for path, text in texts.items():
+        try:
+            readers.read_texts(path, [text])
+        except InputError as error:
+            errors.append(error)
+        else:
+            raise InputError(
+                f"{path} is nvidia-smi's text, and cannot be joined to a trace. Give it alone."
+            )
+    jobs = _sorted_into_jobs(read)
+    notes = [f"Left out: {error}" for error in errors[:MOST_ERRORS_NOTED]]
+    if len(errors) > MOST_ERRORS_NOTED:
+        notes.append(f"{len(errors) - MOST_ERRORS_NOTED} more files could not be read.")
+    jobs[0][0].examined.notes[:0] = notes
+    return jobs
+
+
+def _read(path: Path, on_read: Callable[[int], None] = lambda _: None) -> File | str | InputError:
+    try:
+        recording = readers.read_file(path, on_read)
+    except InputError as error:
+        return error
+    return recording if isinstance(recording, str) else _file(path, recording)
+
+
+def _file(path: Path, recording: Recording) -> File:
+    examined, job = examine(recording, accounts_of(recording)), recording.job
+    world = max((each.world_size or 0 for each in recording.processes), default=0)
+    timelines = [each.timeline for each in recording.processes[:1] if each.timeline and not job]
+    names = [name for each in timelines for name in each.names]
+    steps = sorted(name for name in names if name.startswith("ProfilerStep#"))
+    traits = frozenset(
+        zlib.crc32(name.encode(errors="replace")) for name in names if "::" in name[:20]
+    )
+    starts_ns = [int(each.host.start_ns[0]) for each in timelines if len(each.host)]
+    key: tuple[object, ...] = (world, steps[:1] and steps[0])
+    if job:
+        is_part = len(recording.processes) < world
+        key = (world, recording.processes[0].job_key) if is_part else (path,)
+        starts_ns = [job.started_unix_ns]
+    return File(path, examined, tuple(map(str, key)), traits, starts_ns[0] if starts_ns else 0)
+
+
+def _read_small(path: Path) -> File | str | InputError:
+    file = _read(path)
+    for account in file.examined.accounts if isinstance(file, File) else ():
+        account.drop_events()
+    return file
+
+
+def _read_all(files: list[Path], say: Say) -> list[File | str | InputError]:
+    progress = _Progress(files, say)
+    workers = min(len(files), MOST_WORKERS, _cores())
+    # Standard input cannot be handed on.
+    is_worth_it = (
+        workers > 1 and progress.total_bytes >= LEAST_PARALLEL_BYTES and Path("-") not in files
+    )
+    with (
+        concurrent.futures.ProcessPoolExecutor(workers)
+        if is_worth_it
+        else contextlib.nullcontext() as pool
+    ):
+        try:
+            return list(
+                progress.of_files(pool.map(_read_small, files) if pool else map(_read_small, files))
+            )
+        except concurrent.futures.BrokenExecutor as error:
+            raise InputError(
+                "A reader was killed, as when memory runs out. Give fewer files."
+            ) from error
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _sorted_into_jobs(files: list[File]) -> list[list[File]]:
+    """Clocks only choose between jobs that are otherwise alike."""
+    jobs: list[tuple[list[File], set[int]]] = []
+    for file in sorted(files, key=lambda each: (min(each.ranks, default=0), -each.time_ns)):
+
+        def likeness(other: File, file: File = file) -> float:
+            either = len(file.traits | other.traits)
+            return round(len(file.traits & other.traits) / either, 1) if either else 1
+
+        open_to_it = [
+            job
+            for job in jobs
+            if job[0][0].key == file.key and not job[1] & file.ranks and file.ranks
+            if likeness(job[0][0]) >= LEAST_LIKENESS
+        ]
+        if not open_to_it:
+            jobs.append(([], set()))
+        members, ranks = min(
+            open_to_it,
+            key=lambda job: (-likeness(job[0][0]), abs(job[0][0].time_ns - file.time_ns)),
+            default=jobs[-1],
+        )
+        members.append(file)
+        ranks |= file.ranks
+
+    def order(job: list[File]) -> tuple[int, int]:
+        return 0 if job[0].examined.job else -len(job), -job[0].time_ns
+
+    return sorted((members for members, _ in jobs), key=order)
+
+
+class _Progress:
+    """A line now and then, once a read has proved long."""
+
+    def __init__(self, files: list[Path], say: Say) -> None:
+        self.total_bytes = sum(each.stat().st_size for each in files if each.is_file())
+        self._files = len(files)
+        self._say = say
+        self._due_s = time.monotonic() + QUIET_S
+
+    def _tell(self, text: str) -> None:
+        if time.monotonic() >= self._due_s:
+            self._due_s = time.monotonic() + QUIET_S
+            self._say(text)
+
+    def of_bytes(self, read_bytes: int) -> None:
+        total = f" of {self.total_bytes / 1e6:,.0f}" * bool(self.total_bytes)
+        self._tell(f"read {read_bytes / 1e6:,.0f}{total} MB")
+
+    def of_files(
+        self, outcomes: Iterator[File | str | InputError]
+    ) -> Iterator[File | str | InputError]:
+        for number, outcome in enumerate(outcomes, 1):
+            self._tell(f"read {number:,} of {self._files:,} files")
+            yield outcome

@@ -1,0 +1,94 @@
+"""A file or standard input, unpacked as it is read, within limits."""
+
+import contextlib
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from whyidle.model.errors import InputError
+
+CHUNK_BYTES = 2**22
+LARGEST_UNPACKED_BYTES = 16 * 2**30
+# For the formats that must be held whole.
+LARGEST_HELD_BYTES = 2**30
+# Real traces shrink 10 to 30 times.
+MOST_SHRINKAGE = 250
+LEAST_JUDGED_BYTES = 2**26
+
+
+class Source:
+    def __init__(self, file: IO[bytes], path: Path | None, on_read: Callable[[int], None]) -> None:
+        self._file = _Counted(file)
+        self._on_read = on_read
+        self._unpacked_bytes = 0
+        packed = io.BufferedReader(self._file)
+        is_gzip = packed.peek(2).startswith(b"\x1f\x8b")
+        self.plain_path = None if is_gzip else path
+        self._stream: io.BufferedIOBase = gzip.GzipFile(fileobj=packed) if is_gzip else packed
+        self.head = self._next_chunk()
+
+    def _next_chunk(self) -> bytes:
+        try:
+            chunk = self._stream.read(CHUNK_BYTES)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"is a cut or damaged gzip file ({error}). Copy it again.") from error
+        self._unpacked_bytes += len(chunk)
+        if self._unpacked_bytes > max(LEAST_JUDGED_BYTES, MOST_SHRINKAGE * self._file.read_bytes):
+            raise InputError(f"is over {MOST_SHRINKAGE} times as large unpacked, as no trace is.")
+        _refuse_over(LARGEST_UNPACKED_BYTES, self._unpacked_bytes)
+        self._on_read(self._file.read_bytes)
+        return chunk
+
+    def chunks(self) -> Iterator[bytes]:
+        yield self.head
+        while chunk := self._next_chunk():
+            yield chunk
+
+    def whole(self) -> bytes:
+        if self.plain_path:
+            _refuse_over(LARGEST_HELD_BYTES, self.plain_path.stat().st_size)
+        held = io.BytesIO()
+        for chunk in self.chunks():
+            _refuse_over(LARGEST_HELD_BYTES, held.tell() + held.write(chunk) - len(chunk))
+        return held.getvalue()
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.read_bytes = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
+        self.read_bytes += count
+        return count
+
+
+def _refuse_over(limit_bytes: int, size_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise InputError(f"is over {limit_bytes / 2**30:g} GiB unpacked. Profile fewer steps.")
+
+
+def of_bytes(content: bytes) -> Source:
+    return Source(io.BytesIO(content), None, lambda _: None)
+
+
+@contextlib.contextmanager
+def opened(path: Path, on_read: Callable[[int], None] = lambda _: None) -> Iterator[Source]:
+    """`on_read` gets how many of the file's own bytes have been read."""
+    try:
+        if str(path) == "-":
+            yield Source(sys.stdin.buffer, None, on_read)
+            return
+        _refuse_over(LARGEST_UNPACKED_BYTES, path.stat().st_size)
+        with path.open("rb") as file:
+            yield Source(file, path if path.is_file() else None, on_read)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}.") from error

@@ -1,0 +1,109 @@
+"""Judges one recording by itself. What that leaves is small, however large the recording was."""
+
+from dataclasses import dataclass, field
+
+from whyidle.account.ceilings import Ceilings
+from whyidle.account.machine import gpu_views
+from whyidle.account.result import Account
+from whyidle.model.cause import WORKING, Cause
+from whyidle.model.recording import Job, Recording
+from whyidle.model.report import Ceiling, DeviceReport, HostReport
+from whyidle.rules import RULES, unjudged
+from whyidle.rules.devices import device_reports, host_report
+from whyidle.rules.rule import Case, Claim, Peer, Rule, Scene
+from whyidle.rules.sensor_notes import sensor_notes
+
+# A fix seldom removes all of its cause. The low end of a prediction is for this much of it.
+PARTLY = 0.5
+LEAST_REPLAYED_GAIN = 1.03
+
+
+@dataclass
+class Examined:
+    accounts: list[Account]
+    job: Job | None
+    obstacle: str | None
+    is_text: bool
+    notes: list[str]
+    peers: list[Peer] = field(default_factory=list)  # The accounts that could be judged.
+    # Each with its rule's name; a claim about the machine has no peer.
+    claims: list[tuple[str, Peer | None, Claim]] = field(default_factory=list)
+    devices: list[DeviceReport] = field(default_factory=list)
+    host: HostReport | None = None
+    # For sensors or stack samples that support no finding: a summary, and notes.
+    unjudged: tuple[str, list[str]] | None = None
+
+
+def examine(recording: Recording, accounts: list[Account]) -> Examined:
+    notes = [*recording.notes, *(note for each in accounts for note in each.doubts + each.notes)]
+    scene = Scene(recording, accounts, gpu_views(recording, accounts), notes)
+    result = Examined(
+        accounts, recording.job, recording.obstacle, recording.machine is not None, notes
+    )
+    for account in accounts:
+        if account.ledger is not None and not account.obstacle:
+            peer, claims = _check(Case(recording, account, {}, notes))
+            result.peers.append(peer)
+            result.claims += [(rule.name, peer, claim) for rule, claim in claims]
+    claimed = {name for name, _, _ in result.claims}
+    for rule in RULES:
+        if rule.name not in claimed and rule.check_machine and (claim := rule.check_machine(scene)):
+            result.claims.append((rule.name, None, claim))
+    notes += sensor_notes(scene)
+    result.devices, result.host = device_reports(scene), host_report(scene)
+    if result.is_text or any(each.process.spied for each in accounts):
+        result.unjudged = unjudged.summary(scene), unjudged.heaviest_lines(scene)
+    return result
+
+
+def _check(case: Case) -> tuple[Peer, list[tuple[Rule, Claim]]]:
+    account, ledger = case.account, case.account.ledger
+    assert ledger is not None
+    case.left = {
+        cause: min(ledger.share(cause), account.most_idle_share) for cause in ledger.causes_ns
+    }
+    ceilings, claims = Ceilings(account), []
+    taken: dict[Cause, float] = {}
+    for rule in RULES:
+        if not (rule.check and (claim := rule.check(case))):
+            continue
+        if claim.takes and claim.estimate is None:
+            partly = {cause: PARTLY * share for cause, share in claim.takes.items()}
+            claim.gain = ceilings.speedup(partly), ceilings.speedup(claim.takes)
+            if rule.needs_replay and claim.gain[1] < LEAST_REPLAYED_GAIN:
+                continue
+        claims.append((rule, claim))
+        for cause, share in claim.takes.items():
+            taken[cause] = taken.get(cause, 0) + share
+            case.left[cause] = max(case.share(cause) - share, 0)
+    gains = [claim.gain[1] for _, claim in claims if claim.gain]
+    together = (
+        gains[0]
+        if len(gains) == len(claims) == 1
+        else max([ceilings.speedup(taken), *gains])
+        if taken
+        else None
+    )
+    ceiling = None
+    if account.profiled and not account.doubts:
+        most_busy = ceilings.busiest()
+        busy = ledger.share(*WORKING) - sum(taken.get(cause, 0) for cause in WORKING)
+        busy_then = together and min(together * busy, most_busy or 1)
+        ceiling = Ceiling(*(each and round(each, 3) for each in (together, busy_then, most_busy)))
+    return _peer(case, ceiling, claims), claims
+
+
+def _peer(case: Case, ceiling: Ceiling | None, claims: list[tuple[Rule, Claim]]) -> Peer:
+    places = {cause: case.where(lines) for cause, lines in case.account.lines.items() if lines}
+    if case.run is not None:
+        built = [place for each in case.run.loaders[:1] for place in case.setting(each.built_at)]
+        places[Cause.COMPUTE] = built or case.where(dict.fromkeys(case.run.training_stacks[:1], 1))
+    for _, claim in claims[::-1]:  # A rule knows its cause's lines better, as those in a worker.
+        places |= dict.fromkeys(claim.takes if claim.where else (), claim.where)
+    operators = case.account.operators
+    accumulates = bool(
+        operators and operators.steps and (operators.backward_passes or 0) > operators.steps
+    )
+    return Peer(
+        case.account, places, ceiling, case.is_torch, case.settings.input_in_graph, accumulates
+    )
