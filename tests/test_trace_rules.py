@@ -84,7 +84,7 @@ def test_ranks_that_wait_for_a_peer_are_not_told_that_communication_is_slow(tmp_
     for number, collective_us in enumerate([600, 10]):
         (tmp_path / f"rank{number}.json").write_bytes(rank(number, collective_us).json())
     report = api.explain([tmp_path])
-    assert report.findings == [] and "Rank 1" in report.notes[0]
+    assert [(each.rule, each.ranks) for each in report.findings] == [("straggler", [1])]
     assert report.verdict == "unknown"
 
 

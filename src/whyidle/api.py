@@ -13,7 +13,7 @@ from whyidle.collect.environment import inspect_environment
 from whyidle.collect.launcher import run_job
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
-from whyidle.jobs import read_jobs
+from whyidle.jobs import explain, read_jobs
 from whyidle.model.checkup import Checkup
 from whyidle.model.plan import Plan
 from whyidle.model.recording import Job, Process, Recording, Spied
@@ -23,8 +23,10 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.tuning import Comparison
 from whyidle.readers import live, pyspy
 from whyidle.rules.checkup import judge_environment
-from whyidle.rules.verdict import conclude, judge
+from whyidle.rules.verdict import judge
 from whyidle.tune import compare as comparing
+
+__all__ = ["attach", "check", "compare", "diagnose", "explain", "record"]
 
 # A job that has trained this long, and past its window, is told its verdict so far.
 EARLY_VERDICT_S = 10.0
@@ -34,15 +36,6 @@ FIRST_PROGRESS_S = 5.0
 
 def diagnose(recording: Recording) -> Report:
     return judge(recording, accounts_of(recording))
-
-
-def explain(paths: Sequence[Path], say: Callable[[str], None] = lambda _: None) -> Report:
-    jobs = read_jobs(paths, say)
-    reports = [conclude([file.examined for file in job]) for job in jobs]
-    for job, report in zip(jobs, reports, strict=True) if len(jobs) > 1 else ():
-        report.files = [str(file.path) for file in job]
-    reports[0].other_jobs = reports[1:]
-    return reports[0]
 
 
 def compare(before: Path, after: Path, say: Callable[[str], None] = lambda _: None) -> Comparison:

@@ -13,7 +13,9 @@ from whyidle import readers
 from whyidle.account import accounts_of
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
+from whyidle.model.report import Report
 from whyidle.rules.examine import Examined, examine
+from whyidle.rules.verdict import conclude
 
 QUIET_S = 2.0
 LEAST_PARALLEL_BYTES = 2**21
@@ -36,6 +38,15 @@ class File:
     @property
     def ranks(self) -> set[int]:
         return {each.process.rank for each in self.examined.accounts}
+
+
+def explain(paths: Sequence[Path], say: Callable[[str], None] = lambda _: None) -> Report:
+    jobs = read_jobs(paths, say)
+    reports = [conclude([file.examined for file in job]) for job in jobs]
+    for job, report in zip(jobs, reports, strict=True) if len(jobs) > 1 else ():
+        report.files = [str(file.path) for file in job]
+    reports[0].other_jobs = reports[1:]
+    return reports[0]
 
 
 def read_jobs(paths: Sequence[Path], say: Say) -> list[list[File]]:

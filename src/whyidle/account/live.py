@@ -11,6 +11,7 @@ from whyidle.account.result import Account, LineWeights, Pace
 from whyidle.account.sampled import FEWEST_HITS, Sampled
 from whyidle.account.steps import (
     StepTimes,
+    in_steps,
     slowdown_after_window,
     step_times,
     throughput,
@@ -93,9 +94,12 @@ def _pace(ledger: Ledger, run: Run, times: StepTimes) -> Pace:
         for cause, ns in times.hooked_ns.items()
     }
     steps = run.steps
-    return Pace(
-        times.steady, held_ns, np.where(steps.positions > 0, steps.positions, steps.samples)
+    known = run.samples.take(
+        (run.samples.cpu_ns >= 0) & in_steps(steps, times.steady, run.samples.at_ns)
     )
+    running = int(known.cpu_ns.sum()) / max(int(known.weight_ns.sum()), 1) if len(known) else None
+    work = np.where(steps.positions > 0, steps.positions, steps.samples)
+    return Pace(times.steady, held_ns, work, running)
 
 
 def _divide(

@@ -46,6 +46,7 @@ class Pace:
     steady: Mask
     held_ns: dict[Cause, Floats]  # What hooks timed, as far as the device waited for it.
     work: Ints  # Token positions or samples, or ABSENT.
+    running_share: float | None  # How much of the whole run the training thread was on a core.
 
 
 @dataclass

@@ -1,11 +1,15 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
+import gc
 import sys
 
 import typer
 
 from whyidle.cli import attach, check, compare, demo, explain, rules, run, tune
 from whyidle.model.errors import InputError
+
+# Reading makes many small objects and few cycles, so the usual 700 only costs time.
+COLLECTION_THRESHOLD = 200_000
 
 app = typer.Typer(
     help="Find out why your GPU is idle while you train, with no change to the training code.",
@@ -25,6 +29,7 @@ app.command()(demo.demo)
 
 
 def main() -> None:
+    gc.set_threshold(COLLECTION_THRESHOLD)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

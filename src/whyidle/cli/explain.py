@@ -13,9 +13,9 @@ def explain(
     outputs: output.Outputs = None,
 ) -> None:
     """Diagnose a saved run, a profiler's trace, a folder of ranks, or what nvidia-smi printed."""
-    from whyidle import api, readers
+    from whyidle import jobs, readers
 
     output.check_outputs(outputs or [], readers.files_in(paths))
-    report = api.explain(paths, output.say)
+    report = jobs.explain(paths, output.say)
     output.write(report, outputs or [])
     output.show(report, on_stderr=False)

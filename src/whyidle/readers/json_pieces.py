@@ -10,7 +10,7 @@ import msgspec
 from whyidle.model.errors import InputError
 
 LONGEST_EVENT_BYTES = 2**26
-TAIL_BYTES = 2**16
+TAIL_BYTES = 2**14
 MOST_CUTS_TRIED = 4
 
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')

@@ -11,7 +11,7 @@ from typing import IO
 
 from whyidle.model.errors import InputError
 
-CHUNK_BYTES = 2**22
+CHUNK_BYTES = 2**20
 LARGEST_UNPACKED_BYTES = 16 * 2**30
 # For the formats that must be held whole.
 LARGEST_HELD_BYTES = 2**30

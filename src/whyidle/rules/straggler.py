@@ -54,8 +54,9 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
     least = (
         LEAST_COMPUTING_SHARE[on_gpu] if is_plain else LEAST_SHARE if on_gpu else LEAST_CPU_SHARE
     )
-    # With no sign of a cause, a late rank that keeps changing is the machine's noise.
-    if share < least or (is_plain and not is_fixed and not on_gpu):
+    if share < least or (
+        is_plain and not on_gpu and not (is_fixed and _works_more(peers, worst, share))
+    ):
         return []
     doing, advice = UNEVEN if is_uneven else DOING[cause]
     often = [n for n in blame_ns.argsort()[::-1].tolist() if blame_ns[n] >= blame_ns.max() / 2]
@@ -83,6 +84,13 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
         fixes=["gc=freeze"] * (cause == Cause.GC),
     )
     return [(each, claim) for each in blamed]
+
+
+def _works_more(peers: list[Peer], late: int, share: float) -> bool:
+    """Over the whole run. In the window's few steps it may only have lost its core to another."""
+    running = [each.account.pace.running_share if each.account.pace else None for each in peers]
+    known = [each for each in running if each is not None]
+    return len(known) < len(peers) or known[late] - min(known) >= 0.7 * share
 
 
 def _own_cause(peers: list[Peer], late: int) -> Cause:

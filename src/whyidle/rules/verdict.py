@@ -75,7 +75,7 @@ def _ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
         each.finding.share or 0 for each in sized if each.rule.name == "exposed-communication"
     )
     left = min(1 / (largest.at_most or 1) - transfer, 1 - shared)
-    computing = max(each.share(Cause.COMPUTE) for each in peers)
+    computing = min(each.share(Cause.COMPUTE) for each in peers)
     return Ceiling(round(1 / max(left, computing, 0.001), 3), None, largest.busy_at_most)
 
 
