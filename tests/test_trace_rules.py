@@ -85,7 +85,7 @@ def test_ranks_that_wait_for_a_peer_are_not_told_that_communication_is_slow(tmp_
         (tmp_path / f"rank{number}.json").write_bytes(rank(number, collective_us).json())
     report = api.explain([tmp_path])
     assert [(each.rule, each.ranks) for each in report.findings] == [("straggler", [1])]
-    assert report.verdict == "unknown"
+    assert report.verdict == "straggler"
 
 
 def test_data_parallel():

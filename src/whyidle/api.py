@@ -1,5 +1,6 @@
 """Composes the stages: collect or read, account, judge."""
 
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -10,11 +11,12 @@ import numpy as np
 from whyidle.account import accounts_of
 from whyidle.collect import attach as attaching
 from whyidle.collect.environment import inspect_environment
-from whyidle.collect.launcher import run_job
+from whyidle.collect.launcher import run_job, run_unwatched
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
 from whyidle.jobs import explain, read_jobs
 from whyidle.model.checkup import Checkup
+from whyidle.model.detail import Detail
 from whyidle.model.plan import Plan
 from whyidle.model.recording import Job, Process, Recording, Spied
 from whyidle.model.report import Report
@@ -23,10 +25,12 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.tuning import Comparison
 from whyidle.readers import live, pyspy
 from whyidle.rules.checkup import judge_environment
-from whyidle.rules.verdict import judge
+from whyidle.rules.detail import detail_of
+from whyidle.rules.examine import examine
+from whyidle.rules.verdict import conclude, judge
 from whyidle.tune import compare as comparing
 
-__all__ = ["attach", "check", "compare", "diagnose", "explain", "record"]
+__all__ = ["attach", "check", "compare", "diagnose", "diagnose_in_detail", "explain", "record"]
 
 # A job that has trained this long, and past its window, is told its verdict so far.
 EARLY_VERDICT_S = 10.0
@@ -36,6 +40,12 @@ FIRST_PROGRESS_S = 5.0
 
 def diagnose(recording: Recording) -> Report:
     return judge(recording, accounts_of(recording))
+
+
+def diagnose_in_detail(recording: Recording) -> tuple[Report, Callable[[], Detail | None]]:
+    examined = examine(recording, accounts_of(recording))
+    report = conclude([examined])
+    return report, functools.cache(lambda: detail_of(recording, examined, report))
 
 
 def compare(before: Path, after: Path, say: Callable[[str], None] = lambda _: None) -> Comparison:
@@ -83,10 +93,15 @@ def record(
     show_early: Callable[[Report], None],
     on_exit: Callable[[int], None],
 ) -> Recording:
-    with tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True) as name:
+    command = setup.fill(command) if setup else command
+    try:
+        temporary = tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True)
+    except OSError:
+        say("no temporary folder can be written, so the job runs unwatched; set TMPDIR")
+        run_unwatched(command)
+    with temporary as name:
         folder = Path(name)
         plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
-        command = setup.fill(command) if setup else command
         commentary = _Commentary(folder, say, show_early)
         job = run_job(command, folder, step_limit, light, plan, commentary)
         on_exit(job.exit_code or 0)

@@ -11,9 +11,11 @@ from pathlib import Path
 
 from whyidle import readers
 from whyidle.account import accounts_of
+from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.report import Report
+from whyidle.rules.detail import detail_of
 from whyidle.rules.examine import Examined, examine
 from whyidle.rules.verdict import conclude
 
@@ -34,19 +36,35 @@ class File:
     key: tuple[object, ...]  # The same for all the files of one job.
     traits: frozenset[int]  # Checksums of its operators' names.
     time_ns: int
+    recording: Recording | None  # Let go of, where there are many files.
 
     @property
     def ranks(self) -> set[int]:
         return {each.process.rank for each in self.examined.accounts}
 
 
-def explain(paths: Sequence[Path], say: Callable[[str], None] = lambda _: None) -> Report:
+def explain(paths: Sequence[Path], say: Say = lambda _: None) -> Report:
+    return explain_in_detail(paths, say)[0]
+
+
+def explain_in_detail(
+    paths: Sequence[Path], say: Say
+) -> tuple[Report, Callable[[], Detail | None]]:
     jobs = read_jobs(paths, say)
-    reports = [conclude([file.examined for file in job]) for job in jobs]
-    for job, report in zip(jobs, reports, strict=True) if len(jobs) > 1 else ():
-        report.files = [str(file.path) for file in job]
-    reports[0].other_jobs = reports[1:]
-    return reports[0]
+    report, *others = reports = [conclude([file.examined for file in job]) for job in jobs]
+    for job, each in zip(jobs, reports, strict=True) if others else ():
+        each.files = [str(file.path) for file in job]
+    report.other_jobs = others
+
+    def get_detail() -> Detail | None:
+        blamed = set(report.findings[0].ranks if report.findings else ())
+        chosen = min(jobs[0], key=lambda file: not file.ranks & blamed)
+        file = chosen if chosen.recording else _read(chosen.path)
+        if not isinstance(file, File) or file.recording is None:
+            return None
+        return detail_of(file.recording, file.examined, report)
+
+    return report, get_detail
 
 
 def read_jobs(paths: Sequence[Path], say: Say) -> list[list[File]]:
@@ -106,13 +124,17 @@ def _file(path: Path, recording: Recording) -> File:
         is_part = len(recording.processes) < world
         key = (world, recording.processes[0].job_key) if is_part else (path,)
         starts_ns = [job.started_unix_ns]
-    return File(path, examined, tuple(map(str, key)), traits, starts_ns[0] if starts_ns else 0)
+    return File(
+        path, examined, tuple(map(str, key)), traits, starts_ns[0] if starts_ns else 0, recording
+    )
 
 
 def _read_small(path: Path) -> File | str | InputError:
     file = _read(path)
-    for account in file.examined.accounts if isinstance(file, File) else ():
-        account.drop_events()
+    if isinstance(file, File):
+        file.recording = None
+        for account in file.examined.accounts:
+            account.drop_events()
     return file
 
 

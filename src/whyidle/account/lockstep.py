@@ -66,6 +66,10 @@ def lateness(accounts: list[Account]) -> Lateness:
             # The hooks have counted this part already, and over far more steps.
             own_ns = np.maximum(waits_ns - (held_ns[:, number].max() - held_ns[:, number]), 0)
             late_ns, waits_ns = late_ns * own_ns.sum() / max(waits_ns.sum(), 1), own_ns
+        if held_ns is not None and (step_ms := accounts[0].throughput.step_ms):
+            # Profiling stretches a step, and the waits in it.
+            scale = min(step_ms * 1e6 / max(sum(met[0].causes_ns.values()), 1), 1)
+            waits_ns, late_ns = waits_ns * scale, late_ns * scale
         result.waiting_ns += waits_ns / len(common)
         result.steps_late[int(late_ns.argmax())] += 1
         usual_ns = {

@@ -2,10 +2,12 @@
 
 import gc
 import sys
+from typing import Annotated
 
 import typer
 
 from whyidle.cli import attach, check, compare, demo, explain, rules, run, tune
+from whyidle.model import VERSION
 from whyidle.model.errors import InputError
 
 # Reading makes many small objects and few cycles, so the usual 700 only costs time.
@@ -14,10 +16,26 @@ COLLECTION_THRESHOLD = 200_000
 app = typer.Typer(
     help="Find out why your GPU is idle while you train, with no change to the training code.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"whyidle {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command(context_settings={"allow_interspersed_args": False})(tune.tune)
 app.command()(attach.attach)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from whyidle.cli import output
+from whyidle.collect.system import require_linux
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def attach(
     outputs: output.Outputs = None,
 ) -> None:
     """Diagnose a job that is running already, without restarting or pausing it."""
-    output.require_linux("attach")
+    require_linux("attach")
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -52,8 +53,8 @@ def attach(
         recording = api.attach(int(pid), seconds, on_tick)
     if save is not None:
         output.save_recording(recording, save)
-    report = api.diagnose(recording)
-    output.write(report, outputs or [])
+    report, get_detail = api.diagnose_in_detail(recording)
+    output.write(report, outputs or [], get_detail)
     output.show(report, on_stderr=False)
 
 

@@ -16,6 +16,6 @@ def explain(
     from whyidle import jobs, readers
 
     output.check_outputs(outputs or [], readers.files_in(paths))
-    report = jobs.explain(paths, output.say)
-    output.write(report, outputs or [])
+    report, get_detail = jobs.explain_in_detail(paths, output.say)
+    output.write(report, outputs or [], get_detail)
     output.show(report, on_stderr=False)

@@ -15,10 +15,13 @@ from whyidle.model.errors import InputError
 if TYPE_CHECKING:
     from whyidle.model.recording import Recording
     from whyidle.model.tuning import Result
+    from whyidle.reports import GetDetail
 
 Outputs = Annotated[
     list[Path] | None,
-    typer.Option("-o", "--output", metavar="FILE", help="Also write the report here, as .json."),
+    typer.Option(
+        "-o", "--output", metavar="FILE", help="Also write the report here: .html, .md or .json."
+    ),
 ]
 
 
@@ -42,40 +45,31 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
 
 
 def show(report: "Result", on_stderr: bool) -> None:
-    from rich.console import Console
+    from whyidle.reports import screen
 
-    from whyidle.model.checkup import Checkup
-    from whyidle.model.tuning import Comparison, Tuning
-    from whyidle.reports import checkup, terminal, text, trials
-
-    console = Console(stderr=on_stderr, highlight=False)
-    if isinstance(report, Comparison):
-        parts = trials.comparison_parts(report)
-    elif isinstance(report, Checkup):
-        parts = checkup.checkup_parts(report)
-    elif isinstance(report, Tuning):
-        parts = trials.tuning_parts(report)
-    else:
-        parts = terminal.report_parts(report, "█░" if console.encoding.startswith("utf") else "#.")
-    text.write(parts, console)
+    screen.show(report, on_stderr)
 
 
-def write(report: "Result", outputs: Sequence[Path]) -> None:
+def write(
+    report: "Result", outputs: Sequence[Path], get_detail: "GetDetail" = lambda: None
+) -> None:
     from whyidle.reports import format_for
 
     for path in outputs:
-        write_whole(path, format_for(path)(report))
+        write_whole(path, format_for(path)(report, get_detail))
 
 
 def write_whole(path: Path, content: bytes) -> None:
     """Ctrl-C waits until the file is complete."""
-    held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    mask = getattr(signal, "pthread_sigmask", None)  # Windows has none.
+    held = mask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM}) if mask else set()
     try:
         path.write_bytes(content)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        if mask:
+            mask(signal.SIG_SETMASK, held)
 
 
 def prepare_folder(folder: Path) -> None:
@@ -93,8 +87,3 @@ def save_recording(recording: "Recording", folder: Path) -> None:
         say(f"saved {storage.save(recording, folder)}")
     except OSError as error:
         say(f"Cannot save in {folder}: {error.strerror}.")
-
-
-def require_linux(command: str) -> None:
-    if sys.platform != "linux":
-        raise InputError(f"whyidle {command} needs Linux. On Windows, use it inside WSL.")

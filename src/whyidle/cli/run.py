@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from whyidle.cli import output
+from whyidle.collect.system import require_linux
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def watch(
     setup: "Setup | None" = None,
 ) -> int:
     """Run, report, and give the job's exit code, whatever goes wrong after it has ended."""
+    require_linux("run")
     from whyidle import api
 
     if save is not None:
@@ -64,13 +66,13 @@ def watch(
         )
         if save is not None:
             output.save_recording(recording, save)
-        report = api.diagnose(recording)
+        report, get_detail = api.diagnose_in_detail(recording)
         with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.
             print(file=sys.stderr)
             if report.exit_code:
                 output.say(f"the job ended with exit code {report.exit_code}; until then:")
             output.show(report, on_stderr)
-        output.write(report, outputs)
+        output.write(report, outputs, get_detail)
     except Exception as error:
         if not exit_codes:
             raise

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from whyidle.cli import output
+from whyidle.collect.system import require_linux
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
     from whyidle.model.setup import Setup
-    from whyidle.model.tuning import Trial, Tuning
+    from whyidle.model.tuning import Trial
 
 REPORT_NAME = "tuning.json"
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -48,9 +49,9 @@ def tune(
     outputs: output.Outputs = None,
 ) -> None:
     """Try the fixes on an unmodified command, and prove which ones make it faster."""
-    output.require_linux("tune")
-    from whyidle.collect.secrets import without_secrets
+    require_linux("tune")
     from whyidle.model import setup as setups
+    from whyidle.model.secrets import without_secrets
     from whyidle.reports.trials import trial_line
     from whyidle.tune import session
     from whyidle.tune.search import Request
@@ -64,8 +65,9 @@ def tune(
         _check_is_ours(save / setups.FILE_NAME)
     output.check_outputs(outputs or [])
 
-    def keep(tuning: "Tuning", setup: "Setup", trial: "Trial | None" = None) -> None:
+    def keep(outcome: session.Outcome, trial: "Trial | None" = None) -> None:
         nonlocal save
+        tuning, setup, get_detail = outcome
         if trial is not None:
             output.say("     " + trial_line(trial))
         save = save or Path(tempfile.mkdtemp(prefix="whyidle-tuned-"))
@@ -75,12 +77,12 @@ def tune(
             applied = ["whyidle", "run", "--apply", str(file), "--"] if setup.fixes else []
             tuning.next = shlex.join([*applied, *filled])
         output.write_whole(file, setups.encode(setup))
-        output.write(tuning, [save / REPORT_NAME, *(outputs or [])])
+        output.write(tuning, [save / REPORT_NAME, *(outputs or [])], get_detail)
 
-    tuning, setup = session.tune(command, request, budget_s, unprotected, output.say, keep)
-    keep(tuning, setup)
+    outcome = session.tune(command, request, budget_s, unprotected, output.say, keep)
+    keep(outcome)
     output.say(f"saved in {save}")
-    output.show(tuning, on_stderr=False)
+    output.show(outcome.tuning, on_stderr=False)
 
 
 def _seconds(text: str) -> float:

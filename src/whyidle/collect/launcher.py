@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 import psutil
@@ -44,6 +45,13 @@ def run_job(
         with Sensors(child.pid, command, started_ns) as sensors:
             exit_code = _follow(child, Progress(folder), bool(step_limit), sensors, on_progress)
     return sensors.job(exit_code)
+
+
+def run_unwatched(command: Sequence[str]) -> NoReturn:
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as error:
+        raise cannot_run(command[0], error.strerror, "run") from error
 
 
 def _follow(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from whyidle.collect.gpus import GpuSampler
 from whyidle.collect.host import HostSampler
-from whyidle.collect.secrets import without_secrets
 from whyidle.model.recording import Job
+from whyidle.model.secrets import without_secrets
 
 
 class Sensors:

@@ -175,6 +175,7 @@ class Process(msgspec.Struct):
     spied: Spied | None = None
     world_size: int | None = None
     job_key: str | None = None  # A checksum that the machines of one job share.
+    python: str | None = None
 
 
 class Job(msgspec.Struct):

@@ -115,5 +115,6 @@ class Report(msgspec.Struct, kw_only=True):
     host: HostReport | None = None
     sampled: bool = False
     ceiling: Ceiling | None = None
+    environment: dict[str, str] = {}  # Versions and hardware, as far as they are known.
     files: list[str] = []  # Given only where files of several jobs were explained together.
     other_jobs: "list[Report]" = []

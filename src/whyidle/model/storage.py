@@ -6,7 +6,7 @@ import time
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -27,7 +27,18 @@ class _Manifest(msgspec.Struct):
 def save(recording: Recording, folder: Path) -> Path:
     """Write a new file in the folder. Nothing that is there already is touched."""
     path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}{SUFFIX}"
-    with zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    file = path.open("xb")
+    try:
+        with file:
+            _write(recording, file)
+    except OSError:
+        path.unlink()  # Half a recording would spoil a later reading of the folder.
+        raise
+    return path
+
+
+def _write(recording: Recording, file: BinaryIO) -> None:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
 
         def store_column(column: Any) -> str:
             name = f"{len(archive.filelist)}.npy"
@@ -37,7 +48,6 @@ def save(recording: Recording, folder: Path) -> Path:
 
         body = msgspec.Raw(msgspec.json.encode(recording, enc_hook=store_column))
         archive.writestr(MANIFEST, msgspec.json.encode(_Manifest(FORMAT_VERSION, body)))
-    return path
 
 
 def load(content: bytes) -> Recording:

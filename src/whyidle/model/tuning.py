@@ -46,6 +46,12 @@ class BatchCurve(msgspec.Struct):
     memory_of: Literal["gpu", "process"]
 
 
+class LossCurve(msgspec.Struct):
+    label: str
+    at_s: list[float]  # At the run's steady pace.
+    losses: list[float | None]
+
+
 class Edit(msgspec.Struct):
     fixes: list[str]
     advice: str
@@ -67,6 +73,7 @@ class Tuning(Report, kw_only=True):
     rewrites: list[Finding]  # What is left, that no trial cured.
     protection: str
     elapsed_s: float
+    loss_curves: list[LossCurve] = msgspec.field(default_factory=list)
 
 
 class CauseChange(msgspec.Struct):

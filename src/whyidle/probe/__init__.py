@@ -4,12 +4,17 @@ import os
 
 from .imports import after_import
 
-FRAMEWORKS = ("torch", "tensorflow", "jax", "keras", "tf_keras")
+TYPE_CHECKING = False  # Importing typing would slow the start of every Python in the job.
+if TYPE_CHECKING:
+    from .frameworks import Frameworks
+
+NAMES = ("torch", "tensorflow", "jax", "keras", "tf_keras")
 
 
 def install(folder: str) -> None:
     """Wait for a framework. A process that imports none pays for nothing else."""
     plan, plan_path = None, os.path.join(folder, "plan.json")
+    started: "list[Frameworks]" = []
     if os.path.exists(plan_path):
         from .plan import Plan
 
@@ -17,9 +22,11 @@ def install(folder: str) -> None:
         plan.begin()
 
     def watch(module: object) -> None:
-        from . import frameworks
+        from .frameworks import Frameworks
 
-        frameworks.watch(module, folder, plan)
+        if not started:
+            started.append(Frameworks(folder, plan, bool(os.environ.get("WHYIDLE_LIGHT"))))
+        started[0].watch(module)
 
-    for name in FRAMEWORKS:
+    for name in NAMES:
         after_import(name, watch)

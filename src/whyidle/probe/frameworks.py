@@ -1,52 +1,71 @@
 """Puts the hooks on each framework as it is imported. One process may import several."""
 
+import atexit
 import os
 import sys
 from typing import Any, Dict, Optional
 
+from . import NAMES, patches
+from .imports import after_import, forget_imports
 from .journal import Journal
 from .plan import Plan
 
-_loops: Dict[str, Any] = {}
 
+class Frameworks:
+    def __init__(self, folder: str, plan: Optional[Plan], light: bool) -> None:
+        self._folder = folder
+        self._plan = plan
+        self._light = light
+        self._loops: Dict[str, Any] = {}
+        atexit.register(self._finish)
 
-def watch(module: Any, folder: str, plan: Optional[Plan]) -> None:
-    name = module.__name__
-    try:
-        _install(module, folder, plan)
-        open(os.path.join(folder, "framework-" + name), "a").close()
-    except Exception as error:
-        Journal(folder).note_failure(name, error)
+    def install(self) -> None:
+        for name in NAMES:
+            after_import(name, self.watch)
 
+    def remove(self) -> None:
+        self._finish()
+        atexit.unregister(self._finish)
+        forget_imports()
+        patches.undo_all()
 
-def _install(module: Any, folder: str, plan: Optional[Plan]) -> None:
-    name = module.__name__
-    if name == "torch":
-        from . import pytorch
+    def _finish(self) -> None:
+        for loop in self._loops.values():
+            loop.hooks.attempt("exit", loop.finish)
 
-        _loops["torch"] = pytorch.install(Journal(folder), plan)
-        return
-    if name == "keras" and module.backend.backend() == "torch":
-        from . import keras
+    def watch(self, module: Any) -> None:
+        try:
+            self._hook(module)
+            open(os.path.join(self._folder, "framework-" + module.__name__), "a").close()
+        except Exception as error:
+            journal = Journal(self._folder)
+            journal.note_failure(module.__name__, error)
+            journal.close()
+        # Handlers run last to first, and ours must come before those of the framework.
+        atexit.unregister(self._finish)
+        atexit.register(self._finish)
 
-        keras.install(name, _loops["torch"], on_torch=True)
-        return
-    from . import graphs
+    def _hook(self, module: Any) -> None:
+        name = module.__name__
+        if name == "torch":
+            from . import pytorch
 
-    if "graphs" not in _loops:
-        _loops["graphs"] = graphs.start(Journal(folder), plan)
-    loop = _loops["graphs"]
-    loop.watch.add_framework(os.path.dirname(module.__file__))
-    if name == "jax":
-        from . import jax
+            self._loops["torch"] = pytorch.install(Journal(self._folder), self._plan, self._light)
+            return
+        from . import graphs, jax, keras, tensorflow
 
-        jax.install(module, loop)
-        return
-    from . import keras, tensorflow
-
-    if name != "tensorflow":
-        keras.install(name, loop)
-        return
-    tensorflow.install(sys.modules[name], loop)
-    if (1, 13) <= tensorflow.version(sys.modules[name]) < (2, 6):  # Keras was part of it then.
-        keras.install("tensorflow.python.keras", loop)
+        if name == "keras" and module.backend.backend() == "torch":
+            keras.install(name, self._loops["torch"], on_torch=True)
+            return
+        if "graphs" not in self._loops:
+            self._loops["graphs"] = graphs.start(Journal(self._folder), self._plan, self._light)
+        loop = self._loops["graphs"]
+        loop.watch.add_framework(os.path.dirname(module.__file__))
+        if name == "jax":
+            jax.install(module, loop)
+        elif name != "tensorflow":
+            keras.install(name, loop)
+        else:
+            tensorflow.install(sys.modules[name], loop)
+            if (1, 13) <= tensorflow.version(sys.modules[name]) < (2, 6):  # Keras was part of it.
+                keras.install("tensorflow.python.keras", loop)

@@ -6,6 +6,7 @@ import signal
 import traceback
 from typing import Any, Callable, Dict, Optional, Set, Tuple
 
+from . import patches
 from .watch import Watch
 
 Args = Tuple[Any, ...]
@@ -71,7 +72,9 @@ class Hooks:
     ) -> None:
         try:
             original = getattr(owner, name)
-            setattr(owner, name, signed_as(original, self.wrap(label, original, before, after)))
+            patches.replace(
+                owner, name, signed_as(original, self.wrap(label, original, before, after))
+            )
         except AttributeError as error:
             self.fail(label, error)
 

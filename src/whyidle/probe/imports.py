@@ -14,6 +14,12 @@ def after_import(name: str, callback: "Callable[[Any], None]") -> None:
         sys.meta_path.insert(0, _Finder(name, callback))
 
 
+def forget_imports() -> None:
+    for finder in [each for each in sys.meta_path if isinstance(each, _Finder)]:
+        finder.armed = False
+        sys.meta_path.remove(finder)
+
+
 class _Finder:
     def __init__(self, name: str, callback: "Callable[[Any], None]") -> None:
         self.name = name

@@ -119,6 +119,7 @@ class Watch:
             "parent_pid": os.getppid(),
             **place_in_job(),
             "script": script,
+            "python": "%d.%d.%d" % sys.version_info[:3],
             "folder": os.getcwd(),
             "standard_library": STANDARD_LIBRARY,
             "framework_folders": self.framework_folders,

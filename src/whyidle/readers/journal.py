@@ -26,6 +26,7 @@ class Introduction(msgspec.Struct):
     framework_folders: tuple[str, ...]
     world_size: int | None = None
     job_key: str | None = None
+    python: str | None = None
 
 
 class Journal:
@@ -63,17 +64,25 @@ class Journal:
 def _frame(who: Introduction, file: str, line: int, function: str) -> Frame:
     if file.startswith("<"):
         # multiprocessing starts a spawned worker with a `-c` program of its own.
+        if file.startswith("<ipython-input-"):
+            return Frame(
+                file, line, function, "user", linecache.getline(file, line).strip()[:LONGEST_CODE]
+            )
         typed = file in ("<string>", "<stdin>") and who.role != "worker"
         return Frame(file, line, function, "user" if typed else "standard")
     path = os.path.normpath(os.path.join(who.folder, file))
     origin = _origin(who, file)
     code = linecache.getline(path, line).strip()[:LONGEST_CODE] if origin != "standard" else ""
+    if "run_cell_magic(" in code:
+        origin = "standard"  # IPython's own wrapping of a cell.
     return Frame(path, line, function, origin, code or None)
 
 
 def _origin(who: Introduction, file: str) -> Origin:
     if file.startswith(who.framework_folders):
         return "framework"
+    if file.endswith("/whyidle/notebook.py"):
+        return "standard"
     if file == who.script:
         is_entry_point = Path(file).parent.name == "bin" and not file.endswith(".py")
         return "standard" if is_entry_point else "user"

@@ -50,7 +50,7 @@ def read(folder: Path, job: Job) -> Recording:
         ]
         run = _run(trainer, workers, stacks)
         assert trainer.who is not None
-        group = trainer.who.world_size, trainer.who.job_key
+        group = trainer.who.world_size, trainer.who.job_key, trainer.who.python
         processes.append(Process(rank, _window(trainer, stacks, notes), run, None, *group))
     return Recording(stacks, processes, job, notes, None if processes else _why_no_steps(folder))
 

@@ -31,9 +31,8 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
             f"Of {len(report.other_jobs) + 1} jobs here, this is the one in {_files(report)}."
         )
     devices = [device for device in report.devices if device.ledger]
-    blamed = report.findings[0] if report.findings else None
-    shown = min(devices, key=lambda device: _blame_order(device, blamed), default=None)
-    if facts := _facts(report, shown):
+    shown = shown_device(report)
+    if facts := facts_of(report, shown):
         yield line(" · ".join(facts), "dim")
     if shown and shown.ledger and (not report.sampled or len(shown.ledger.causes_ms) > 1):
         yield Text()
@@ -42,7 +41,9 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
         yield line(_other_devices(devices), "dim", 2)
     if split := [each.collectives for each in devices if each.collectives]:
         yield line(_collectives(split), "dim", 2)
-    yield from _sensors(report)
+    if rows := sensor_lines(report):
+        yield Text()
+        yield from (line(row, indent=2) for row in rows)
     for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
         yield Text()
         yield from _finding(position, finding, len({device.rank for device in devices}))
@@ -92,7 +93,13 @@ def ceiling_text(report: Report) -> str | None:
     return " ".join(parts)
 
 
-def _sensors(report: Report) -> Iterator[Text]:
+def shown_device(report: Report) -> DeviceReport | None:
+    blamed = report.findings[0] if report.findings else None
+    devices = [device for device in report.devices if device.ledger]
+    return min(devices, key=lambda device: _blame_order(device, blamed), default=None)
+
+
+def sensor_lines(report: Report) -> list[str]:
     rows = [_sensor_line(each, each.sensors) for each in report.devices if each.sensors]
     if len(rows) > MOST_DEVICES:
         rows[1:] = [f"and {len(rows) - 1:,} more GPUs"]
@@ -103,9 +110,7 @@ def _sensors(report: Report) -> Iterator[Text]:
         if host.disk_read_bytes_per_s:
             facts.append(f"reads {number(host.disk_read_bytes_per_s / 1e6)} MB/s")
         rows.append(" · ".join(facts))
-    if rows:
-        yield Text()
-        yield from (line(row, indent=2) for row in rows)
+    return rows
 
 
 def _sensor_line(device: DeviceReport, sensors: SensorReport) -> str:
@@ -136,7 +141,7 @@ def _computing(device: DeviceReport) -> float:
     return device.ledger.causes_ms.get("compute", 0) / device.ledger.span_ms if device.ledger else 0
 
 
-def _facts(report: Report, device: DeviceReport | None) -> list[str]:
+def facts_of(report: Report, device: DeviceReport | None) -> list[str]:
     rates = report.throughput
     facts = [
         f"{number(value)} {unit}"

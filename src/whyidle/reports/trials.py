@@ -18,7 +18,7 @@ def _label(trial: Trial) -> str:
     return f"+ {added}" if added != " ".join(trial.fixes) else added
 
 
-def _outcome(trial: Trial) -> str:
+def outcome_of(trial: Trial) -> str:
     undecided = trial.outcome == "no-difference" and trial.reason
     text = "unproven" if undecided else trial.outcome.replace("-", " ")
     if trial.speedup:
@@ -34,7 +34,7 @@ def _outcome(trial: Trial) -> str:
 
 
 def trial_line(trial: Trial) -> str:
-    return f"{_label(trial)}: {_outcome(trial)}"
+    return f"{_label(trial)}: {outcome_of(trial)}"
 
 
 def _rates(rates: Throughput) -> str:
@@ -54,7 +54,7 @@ def tuning_parts(tuning: Tuning) -> Iterator[Text]:
         labels = columns([[_label(trial), trial.risk.ljust(12)] for trial in tuning.trials])
         for label, trial in zip(labels, tuning.trials, strict=True):
             style = "green" if trial.outcome == "faster" else ""
-            yield line(f"{label.ljust(max(map(len, labels)))}  {_outcome(trial)}", style, 2)
+            yield line(f"{label.ljust(max(map(len, labels)))}  {outcome_of(trial)}", style, 2)
     shown = None
     for risk, best in tuning.best_by_risk.items():
         if best and best is not shown:

@@ -2,6 +2,7 @@
 
 from whyidle.account.machine import GpuView, mean
 from whyidle.account.result import Account
+from whyidle.model import VERSION
 from whyidle.model.ledger import Ledger
 from whyidle.model.report import DeviceReport, HostReport, LedgerReport, SensorReport
 from whyidle.rules.rule import Scene
@@ -91,3 +92,23 @@ def _sensors(view: GpuView) -> SensorReport:
         compute_processes=None if gpu.processes is None else len(view.computing),
         dips=view.swing.coincides if view.swing else None,
     )
+
+
+def environment(scene: Scene) -> dict[str, str]:
+    recording = scene.recording
+    machine, job = recording.sensors, recording.job
+    first = recording.processes[0] if recording.processes else None
+    names = [view.gpu.name for view in scene.views] or [each.name for each in scene.accounts]
+    cuda = machine.cuda_version if machine else None
+    facts = {
+        "whyidle": VERSION,
+        "Python": first and first.python,
+        "framework": first and first.run and first.run.settings.framework,
+        "GPU": ", ".join(
+            f"{names.count(n)} × {n}".removeprefix("1 × ") for n in dict.fromkeys(names) if n
+        ),
+        "driver": machine and machine.driver_version,
+        "CUDA": cuda and f"up to {cuda[0]}.{cuda[1]}",
+        "cores": job and f"{job.usable_cores:g}",
+    }
+    return {name: value for name, value in facts.items() if isinstance(value, str) and value}

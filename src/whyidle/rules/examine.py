@@ -9,7 +9,7 @@ from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
 from whyidle.model.report import Ceiling, DeviceReport, HostReport
 from whyidle.rules import RULES, unjudged
-from whyidle.rules.devices import device_reports, host_report
+from whyidle.rules.devices import device_reports, environment, host_report
 from whyidle.rules.rule import Case, Claim, Peer, Rule, Scene
 from whyidle.rules.sensor_notes import sensor_notes
 
@@ -30,6 +30,7 @@ class Examined:
     claims: list[tuple[str, Peer | None, Claim]] = field(default_factory=list)
     devices: list[DeviceReport] = field(default_factory=list)
     host: HostReport | None = None
+    environment: dict[str, str] = field(default_factory=dict)
     # For sensors or stack samples that support no finding: a summary, and notes.
     unjudged: tuple[str, list[str]] | None = None
 
@@ -51,6 +52,7 @@ def examine(recording: Recording, accounts: list[Account]) -> Examined:
             result.claims.append((rule.name, None, claim))
     notes += sensor_notes(scene)
     result.devices, result.host = device_reports(scene), host_report(scene)
+    result.environment = environment(scene)
     if result.is_text or any(each.process.spied for each in accounts):
         result.unjudged = unjudged.summary(scene), unjudged.heaviest_lines(scene)
     return result

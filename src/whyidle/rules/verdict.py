@@ -57,6 +57,7 @@ def conclude(parts: list[Examined]) -> Report:
         exit_code=max(codes, key=bool, default=None),
         host=first.host,
         sampled=sampled,
+        environment=first.environment,
         ceiling=_ceiling(found, peers),
     )
 
@@ -185,10 +186,10 @@ def _next(first: Examined, found: list[Found], judged: list[Account]) -> str | N
         return "whyidle check" if found[0].rule.name == "not-on-gpu" else None
     if first.job and any(each.is_sampled for each in judged):
         return f"whyidle run -- {shlex.join(first.job.command)}"
-    if first.job and any(each.finding.fixes for each in found):
+    if first.job and first.job.command and any(each.finding.fixes for each in found):
         return f"whyidle tune -- {shlex.join(first.job.command)}"
     if found:
         return f"whyidle rules {found[0].rule.name}"
-    if first.job and judged and not any(each.profiled for each in judged):
+    if first.job and first.job.command and judged and not any(each.profiled for each in judged):
         return f"whyidle run -- {shlex.join(first.job.command)}"
     return None

@@ -1,11 +1,16 @@
 """Throughput, memory and loss by batch size, and the size at which returns diminish."""
 
-from whyidle.model.tuning import BatchCurve, CurvePoint, Unit
+import math
+
+import numpy as np
+
+from whyidle.model.tuning import BatchCurve, CurvePoint, LossCurve, Unit
 from whyidle.tune import learning
 from whyidle.tune.contest import Entry
 from whyidle.tune.measurement import Measurement
 
 NEAR_THE_BEST = 0.9
+MOST_LOSS_POINTS = 60
 
 
 def smallest_near_best(runs: list[Measurement], unit: Unit) -> Measurement:
@@ -39,3 +44,15 @@ def draw(plain: Measurement, plain_label: str, entries: list[Entry], unit: Unit)
     chosen = smallest_near_best([run for _, run in runs], unit)
     recommended = next(label for label, run in runs if run is chosen)
     return BatchCurve(points, recommended, round(seconds, 2), "gpu" if plain.on_gpu else "process")
+
+
+def of_losses(plain: Measurement, label: str, run: Measurement) -> LossCurve | None:
+    losses = learning.rescaled(plain, run)
+    if losses is None:
+        return None
+    parts = np.array_split(losses, min(len(losses), MOST_LOSS_POINTS))
+    at_s = np.cumsum([len(each) for each in parts]) * run.step_s
+    means = [float(each.mean()) for each in parts]
+    return LossCurve(
+        label, at_s.round(4).tolist(), [m if math.isfinite(m) else None for m in means]
+    )

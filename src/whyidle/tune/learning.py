@@ -43,7 +43,7 @@ def training_s(run: Measurement) -> float:
 
 def losses_at(plain: Measurement, run: Measurement, seconds: float) -> Floats | None:
     """The run's last losses before that time, on the plain job's scale."""
-    losses = _rescaled(plain, run)
+    losses = rescaled(plain, run)
     if losses is None:
         return None
     done = min(max(round(seconds / run.step_s), 1), len(losses))
@@ -78,7 +78,7 @@ def _error(values: Floats) -> float:
     return math.sqrt(float(np.square(np.diff(values)).mean()) / 2 / len(values))
 
 
-def _rescaled(plain: Measurement, run: Measurement) -> Floats | None:
+def rescaled(plain: Measurement, run: Measurement) -> Floats | None:
     """A loss may be a mean, or a sum over samples, tokens or passes. The first steps tell which."""
     if not len(plain.losses) or not len(run.losses):
         return None

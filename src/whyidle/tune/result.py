@@ -48,6 +48,7 @@ def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
         edits=edits,
         rewrites=_uncured(search),
         protection=protection,
+        loss_curves=search.loss_curves,
         elapsed_s=round(search.runner.elapsed_s, 1),
     )
 

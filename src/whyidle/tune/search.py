@@ -9,7 +9,7 @@ from whyidle.account import accounts_of
 from whyidle.model.errors import InputError
 from whyidle.model.fixes import KINDS, RISKS, Risk, within
 from whyidle.model.setup import Setup
-from whyidle.model.tuning import BatchCurve, Trial, Unit
+from whyidle.model.tuning import BatchCurve, LossCurve, Trial, Unit
 from whyidle.rules.verdict import judge
 from whyidle.tune import curve, proof, series
 from whyidle.tune.candidates import Candidate, candidates
@@ -46,6 +46,7 @@ class Search:
     winners: list[Incumbent] = field(default_factory=list)
     examined: list[Examination] = field(default_factory=list)
     batch_curve: BatchCurve | None = None
+    loss_curves: list[LossCurve] = field(default_factory=list)
     unit: Unit = "steps"
     _tried: set[tuple[str, int]] = field(default_factory=set)
     _lost: set[str] = field(default_factory=set)
@@ -146,6 +147,10 @@ class Search:
                 break
             entries.append(contest.screen(doubled))
             self._draw_curve(examined, entries)
+        runs = [(" ".join(each.trial.fixes), each.screening) for each in entries]
+        runs[:0] = [("as it is", examined.learner)] * (not self.loss_curves)
+        curves = (curve.of_losses(self.examined[0].plain, label, run) for label, run in runs if run)
+        self.loss_curves += filter(None, curves)
         hopeful = [each for each in entries if each.ratio >= WORTH_PROVING[candidate.source]]
         if candidate.doubles:
             hopeful = series.shortlist(examined.plain, hopeful, self.unit)

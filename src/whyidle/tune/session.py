@@ -1,11 +1,17 @@
 """One tuning from start to end, saved after every trial."""
 
+import functools
 import signal
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from whyidle.account import accounts_of
+from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.setup import Setup
 from whyidle.model.tuning import Trial, Tuning
+from whyidle.rules.detail import detail_of
+from whyidle.rules.examine import examine
 from whyidle.tune.result import tuning_of, winning_setup
 from whyidle.tune.runner import Failure, OutOfTimeError, Runner
 from whyidle.tune.search import Request, Search, UnrunnableError
@@ -14,14 +20,20 @@ from whyidle.tune.workspace import Workspace, open_workspace
 _REFUSALS = ("Permission denied", "Read-only file system")
 
 
+class Outcome(NamedTuple):
+    tuning: Tuning
+    setup: Setup
+    get_detail: Callable[[], Detail | None]
+
+
 def tune(
     command: Sequence[str],
     request: Request,
     budget_s: float,
     unprotected: bool,
     say: Callable[[str], None],
-    on_result: Callable[[Tuning, Setup, Trial | None], None],
-) -> tuple[Tuning, Setup]:
+    on_result: Callable[[Outcome, Trial | None], None],
+) -> Outcome:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
@@ -33,8 +45,18 @@ def tune(
             minutes, seconds = divmod(int(runner.elapsed_s), 60)
             say(f"{minutes}:{seconds:02} {text}")
 
+        @functools.cache
+        def get_detail() -> Detail | None:
+            first = search.examined[0]
+            recording = first.diagnosis.recording
+            return detail_of(recording, examine(recording, accounts_of(recording)), first.report)
+
+        def outcome(notes: list[str]) -> Outcome:
+            tuning = tuning_of(search, workspace.description, notes)
+            return Outcome(tuning, winning_setup(search), get_detail)
+
         def keep(trial: Trial | None) -> None:
-            on_result(tuning_of(search, workspace.description, []), winning_setup(search), trial)
+            on_result(outcome([]), trial)
 
         search = Search(runner, request, announce, keep)
         try:
@@ -49,7 +71,7 @@ def tune(
             notes.append(f"The tuning ended early, when a run that had worked failed: {error}.")
         if not search.examined:
             raise InputError(f"The job had not yet been diagnosed. {notes[0]}")
-        return tuning_of(search, workspace.description, notes), winning_setup(search)
+        return outcome(notes)
 
 
 def _unrunnable(failure: Failure, workspace: Workspace, say: Callable[[str], None]) -> InputError:

@@ -29,7 +29,7 @@ class Loop:
     Once the job is steady, most calls only leave their time, as in the PyTorch probe's cruise.
     """
 
-    def __init__(self, watch: Watch, hooks: Hooks, plan: Optional[Plan]) -> None:
+    def __init__(self, watch: Watch, hooks: Hooks, plan: Optional[Plan], light: bool) -> None:
         self.watch = watch
         self.hooks = hooks
         self.runtimes: Dict[str, Runtime] = {}
@@ -38,7 +38,7 @@ class Loop:
         self.step_limit = int(os.environ.get("WHYIDLE_STEPS") or 0)
         self.fixes = FixSet(self, plan) if plan else None
         self.trial = Trial(self, plan.trial) if plan and plan.trial else None
-        self.window = Window(self)
+        self.window = Window(self, light)
         self.calls = Calls(self)
         self._reset()
         watch.samples_stacks = self.trial is None or self.trial.diagnoses
@@ -179,8 +179,9 @@ class Loop:
 
     def finish(self) -> None:
         watch = self.watch
-        if os.getpid() != self._pid or not watch.steps:
+        if os.getpid() != self._pid:
             return
+        watch.active = False
         self.land()
         if self.runtime.is_busy():
             self.runtime.drain()
@@ -188,9 +189,8 @@ class Loop:
             self.give_backlog_to_last_step(self.runtime)
         self.hooks.attempt("window", self.window.close)
         watch.sampler.stop()
-        if self.trial is not None:
+        if self.trial is not None and watch.steps:
             self.hooks.attempt("trial", self.trial.end, False)
-        watch.active = False
         watch.journal.close()
 
     def restart_in_child(self) -> None:

@@ -21,11 +21,11 @@ SHORTEST_COMPARISON_NS = 200000000
 
 
 class Window:
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: Any, light: bool) -> None:
         self.is_open = False  # Until the steps after it have recovered.
         self._loop = loop
         self._watch = loop.watch
-        self._windows_left = 0 if os.environ.get("WHYIDLE_LIGHT") else MOST_WINDOWS
+        self._windows_left = 0 if light else MOST_WINDOWS
         self._folder = ""
         self._profiling = self._starting = self._due = False
         self._lock = threading.RLock()

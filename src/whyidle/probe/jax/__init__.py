@@ -3,6 +3,7 @@
 import os
 from typing import Any, Dict
 
+from .. import patches
 from ..graphs.calls import UPDATES
 from ..graphs.loop import Loop
 from ..hooks import Args
@@ -45,5 +46,7 @@ def install(jax: Any, loop: Loop) -> None:
         hooks.patch("optimizer", module, "apply_updates", before_update, after_update)
 
     hooks.attempt("compile", lambda: jax.monitoring.register_event_duration_secs_listener(on_event))
+    patches.on_undo(lambda: jax.monitoring.unregister_event_duration_listener(on_event))
+    patches.on_undo(runtime.close)
     for name in ("optax", "equinox"):
         after_import(name, watch_updates)

@@ -15,6 +15,7 @@ class Backlog:
     def __init__(self, on_busy: Callable[[int], None]) -> None:
         self.latest: Any = None  # One array among the last call's results.
         self._on_busy = on_busy
+        self._closed = threading.Event()
         self._thread: Optional[threading.Thread] = None
 
     def note(self, array: Any) -> None:
@@ -35,10 +36,16 @@ class Backlog:
             self.latest.block_until_ready()
             self._on_busy(now_ns())
 
+    def close(self) -> None:
+        self._closed.set()
+        self.latest = None
+        if self._thread is not None:
+            self._thread.join()
+
     def _poll(self) -> None:
         born_s = time.monotonic()
-        while threading.main_thread().is_alive():
+        while threading.main_thread().is_alive() and not self._closed.is_set():
             wait_s = (time.monotonic() - born_s) / POLLS_PER_AGE
-            time.sleep(min(max(wait_s, POLL_RANGE_S[0]), POLL_RANGE_S[1]))
+            self._closed.wait(min(max(wait_s, POLL_RANGE_S[0]), POLL_RANGE_S[1]))
             if self.is_busy():
                 self._on_busy(now_ns())

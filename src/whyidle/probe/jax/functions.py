@@ -6,6 +6,7 @@ import types
 import weakref
 from typing import Any, Callable, Dict
 
+from .. import patches
 from ..graphs.calls import DIFFERENTIATES, UPDATES, Function, Repeats
 from ..graphs.loop import Loop
 from ..hooks import Args
@@ -66,11 +67,11 @@ class Functions:
 
     def install(self) -> None:
         jax, hooks = self._jax, self._loop.hooks
-        jax.jit = self._compiling(jax.jit, "")
-        jax.pmap = self._compiling(jax.pmap, "pmap:")
-        jax.lax.scan = self._scanning(jax.lax.scan)
+        patches.replace(jax, "jit", self._compiling(jax.jit, ""))
+        patches.replace(jax, "pmap", self._compiling(jax.pmap, "pmap:"))
+        patches.replace(jax.lax, "scan", self._scanning(jax.lax.scan))
         for name in ("grad", "value_and_grad"):
-            setattr(jax, name, self._differentiating(getattr(jax, name)))
+            patches.replace(jax, name, self._differentiating(getattr(jax, name)))
         hooks.patch("grad", jax, "vjp", lambda args, kwargs: self._loop.calls.mark(DIFFERENTIATES))
         hooks.patch("jit", jax.stages.Lowered, "compile", lambda args, kwargs: True, self._compiled)
         hooks.patch(
@@ -84,6 +85,8 @@ class Functions:
                 transform(**kwargs)  # Raises, where it cannot be used as a decorator.
                 return functools.partial(compile_watched, **kwargs)
             compiled = transform(*args, **kwargs)
+            if not self._loop.watch.active:
+                return compiled
             return self._loop.hooks.attempt("jit", self._watched, compiled, prefix) or compiled
 
         return compile_watched

@@ -33,6 +33,9 @@ class Jax(Runtime):
         self.is_busy = self._backlog.is_busy  # type: ignore[method-assign]
         self.drain = self._backlog.drain  # type: ignore[method-assign]
 
+    def close(self) -> None:
+        self._backlog.close()
+
     def leaves(self, value: Any) -> List[Any]:
         return self._jax.tree_util.tree_leaves(value)  # type: ignore[no-any-return]
 

@@ -4,6 +4,7 @@ import functools
 import weakref
 from typing import Any, Dict, Optional, Tuple
 
+from .. import patches
 from ..clock import now_ns
 from ..graphs.arrays import TokenCounter
 from ..graphs.calls import UPDATES
@@ -39,7 +40,7 @@ class Fitting:
                 owner = defining_class(model, name)
                 around = self._around_compile if name == "compile" else self._around_fit
                 original = getattr(owner, name)
-                setattr(owner, name, signed_as(original, around(original)))
+                patches.replace(owner, name, signed_as(original, around(original)))
         if self._on_torch:
             return
         patch = self._loop.hooks.patch
@@ -183,6 +184,9 @@ class Fitting:
         if self._feeding is None or loop.watch.depth:
             return
         batches = 1 if self._per_call == 1 else self._batches_in_call(args[0].params)
+        if self._backend == "jax" and not loop.calls.announced:
+            # Keras took JAX's own jit before the probe came, as in a notebook.
+            loop.runtimes["jax"].note_result(args[2] if len(args) > 2 else kwargs.get("logs"))
         del loop.calls.announced[:]
         if loop.counting:
             self._look_closely(batches, (args[2] if len(args) > 2 else kwargs.get("logs")) or {})

@@ -7,6 +7,7 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 import torch
 from torch.utils.data import dataloader
 
+from .. import patches
 from ..clock import now_ns
 from ..hooks import RAISED, Args, Hooks
 from ..stacks import NO_STACK
@@ -98,7 +99,7 @@ class Loaders:
         patch("loader", loader, "__iter__", self._before_iter, self._after_iter)
         iterator: Any = dataloader._BaseDataLoaderIter
         hooked = self._hooks.wrap("loader", iterator.__next__, self._before_next, self._after_next)
-        iterator.__next__ = self._cruise.around_fetch(iterator.__next__, hooked)
+        patches.replace(iterator, "__next__", self._cruise.around_fetch(iterator.__next__, hooked))
         watch_workers(self._watch, self._hooks)
 
     def _before_init(self, args: Args, kwargs: Dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ LONGEST_STALL_NS = 2000000000  # By then there are samples enough.
 
 
 class Loop:
-    def __init__(self, watch: Watch, hooks: Hooks) -> None:
+    def __init__(self, watch: Watch, hooks: Hooks, light: bool) -> None:
         self.watch = watch
         self.hooks = hooks
         self.pid = os.getpid()
@@ -32,6 +32,7 @@ class Loop:
         self.settings = Settings(watch, hooks)
         self.facts = self.settings.given
         self.window = Window(watch, hooks, self.step_limit, self.settings.uses_gpu)
+        self.window.busy = not light
         self.evaluation = Evaluation(watch)
         self.cruise = Cruise(watch, self.after_landing)
         self.loaders = Loaders(watch, hooks, self.cruise, self.evaluation, self.window.close)

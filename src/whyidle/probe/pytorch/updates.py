@@ -2,10 +2,11 @@
 
 import weakref
 from collections import deque
-from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
+from typing import Any, Callable, Deque, Dict, List, Optional, Set, Tuple
 
 import torch
 
+from .. import patches
 from ..clock import now_ns
 from ..hooks import RAISED, Args, Hooks
 from ..watch import Watch
@@ -69,14 +70,30 @@ class Updates:
         if add_range is None:
             return  # Before torch 2.0, updates are found as hand-written ones are.
 
-        def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(bare: Callable[..., Any]) -> Callable[..., Any]:
             self._optimizer_built = True
             self._cruise.land()
-            bare = add_range(step)
             hooked = self._hooks.wrap("optimizer", bare, self._before, self._after)
-            return self._cruise.around_update(bare, hooked, self._after_cruising)
+            step = self._cruise.around_update(bare, hooked, self._after_cruising)
+            ours.append((step, bare))
+            return step
 
-        optimizer.profile_hook_step = staticmethod(profile_hook_step)
+        def unwatch() -> None:
+            for kind in _subclasses(optimizer):
+                for step, bare in ours:
+                    if vars(kind).get("step") is step:
+                        kind.step = bare
+                        kind.step.hooked = True
+
+        ours: List[Tuple[Any, Any]] = []
+        patches.replace(
+            optimizer, "profile_hook_step", staticmethod(lambda s: watched(add_range(s)))
+        )
+        patches.on_undo(unwatch)
+        # In a notebook, optimizers may have been built already.
+        for kind in _subclasses(optimizer):
+            if getattr(vars(kind).get("step"), "hooked", False):
+                kind.step = watched(kind.step)
 
     def can_cruise(self) -> bool:
         if self._lead is None:
@@ -192,6 +209,10 @@ class Updates:
 
     def has_uncounted_update(self) -> bool:
         return self._lead is None and self._weights_changed()
+
+
+def _subclasses(kind: Any) -> Set[Any]:
+    return {kind}.union(*map(_subclasses, kind.__subclasses__()))
 
 
 def _nearest_weight(outputs: Any, passed_over: int) -> Any:

@@ -36,7 +36,7 @@ class Window:
         self._hooks = hooks
         self._uses_gpu = uses_gpu
         self._step_limit = step_limit
-        self.busy = not os.environ.get("WHYIDLE_LIGHT")  # Whether steps still concern it.
+        self.busy = True  # Whether steps still concern it.
         self.wanted_elsewhere = False
         # Kept for good: a range that began under it may end under the job's own profiler.
         self._profiler: Any = None

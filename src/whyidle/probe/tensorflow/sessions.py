@@ -7,6 +7,7 @@ import sys
 import threading
 from typing import Any, Dict, List, Optional, Tuple
 
+from .. import patches
 from ..clock import now_ns
 from ..graphs.arrays import TokenCounter
 from ..graphs.runtime import Runtime
@@ -54,7 +55,7 @@ class Sessions(Runtime):
             return self._run(original, known, self_, fetches, feed_dict, options, run_metadata)
 
         run.__doc__ = original.__doc__
-        session.run = run
+        patches.replace(session, "run", run)
 
     def _run(
         self,

@@ -1,0 +1,93 @@
+"""The report as one page that needs no network. The page's own files are in `page/`."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from whyidle.model.cause import Cause
+from whyidle.model.checkup import Checkup
+from whyidle.model.report import DeviceReport, Report
+from whyidle.model.tuning import Result, Tuning
+from whyidle.reports import GetDetail, screen, terminal, text, trials
+
+PAGE = Path(__file__).with_name("page")
+STYLES = ("uplot/uPlot.min.css", "report.css")
+SCRIPTS = ("uplot/uPlot.iife.min.js", "charts.js", "timeline.js")
+MOST_RANKS = 64
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PAGE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": text.number, "short_path": text.short_path}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.get_template("report.html")
+
+
+def render(result: Result, get_detail: GetDetail) -> bytes:
+    values: dict[str, Any] = {
+        "summary": result.summary,
+        "styles": _own_files(STYLES),
+        "scripts": _own_files(SCRIPTS),
+        "report": None,
+    }
+    if not isinstance(result, Report) or isinstance(result, Checkup):
+        return _template().render(values, lines=screen.plain_text(result).splitlines()).encode()
+    detail, tuning = get_detail(), result if isinstance(result, Tuning) else None
+    shown = terminal.shown_device(result)
+    data = {
+        "causes": [each.label for each in Cause],
+        "detail": detail,
+        "curve": tuning and tuning.batch_curve,
+        "losses": tuning.loss_curves if tuning else [],
+    }
+    page = _template().render(
+        values,
+        report=result,
+        tuning=tuning,
+        detail=detail,
+        data=msgspec.to_builtins(data),
+        facts=terminal.facts_of(result, shown),
+        ledger=_shares(shown) if shown else [],
+        step_ms=result.throughput.step_ms
+        or (shown.ledger.span_ms if shown and shown.ledger else 0),
+        ranks=[(each, _shares(each)) for each in _compared(result)],
+        sensors=terminal.sensor_lines(result),
+        ceiling=terminal.ceiling_text(result),
+        outcome_of=trials.outcome_of,
+        widest=max([2, *(max(t.interval or [t.speedup or 0]) for t in tuning.trials)])
+        if tuning
+        else 2,
+    )
+    return page.encode(errors="replace")
+
+
+def _own_files(names: tuple[str, ...]) -> Markup:
+    return Markup("\n".join((PAGE / name).read_text("utf-8") for name in names))
+
+
+def _shares(device: DeviceReport) -> list[tuple[str, float]]:
+    assert device.ledger is not None
+    shares = [(cause, ms / device.ledger.span_ms) for cause, ms in device.ledger.causes_ms.items()]
+    return sorted(
+        (each for each in shares if each[1] >= 0.001), key=lambda p: (p[0] != "compute", -p[1])
+    )
+
+
+def _compared(report: Report) -> list[DeviceReport]:
+    """Of very many, those that a finding singles out, and the first of the rest."""
+    judged = [each for each in report.devices if each.ledger]
+    singled = {rank for each in report.findings if len(each.ranks) <= 8 for rank in each.ranks}
+    chosen = sorted(judged, key=lambda each: each.rank not in singled)[:MOST_RANKS]
+    return sorted(chosen, key=lambda each: each.rank) if len(judged) > 1 else []

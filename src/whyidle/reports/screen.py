@@ -1,0 +1,33 @@
+"""Any result as the lines of a terminal."""
+
+import io
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from whyidle.model.checkup import Checkup
+from whyidle.model.tuning import Comparison, Result, Tuning
+from whyidle.reports import checkup, terminal, text, trials
+
+
+def parts_of(result: Result, bar: str = "█░") -> Iterator[Text]:
+    if isinstance(result, Comparison):
+        return trials.comparison_parts(result)
+    if isinstance(result, Checkup):
+        return checkup.checkup_parts(result)
+    if isinstance(result, Tuning):
+        return trials.tuning_parts(result)
+    return terminal.report_parts(result, bar)
+
+
+def show(result: Result, on_stderr: bool) -> None:
+    console = Console(stderr=on_stderr, highlight=False, force_jupyter=False)
+    text.write(parts_of(result, "█░" if console.encoding.startswith("utf") else "#."), console)
+
+
+def plain_text(result: Result) -> str:
+    page = io.StringIO()
+    options = {"force_terminal": True, "force_jupyter": False, "color_system": None}
+    text.write(parts_of(result), Console(file=page, width=text.WIDEST, **options))  # type: ignore[arg-type]
+    return page.getvalue()
