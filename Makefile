@@ -12,7 +12,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 -m 'not alone and not gpu and not installs'
 	$(BIN)/pytest -q -m alone
 
-# Old frameworks and the systems built on them, each in an environment of its own.
+# The packages, old frameworks and systems built on them, each in an environment of its own.
 test-installs: $(READY)
 	$(BIN)/pytest -q -m installs
 
@@ -25,11 +25,15 @@ lint: $(READY)
 # Installs nothing: it runs in the environment that has the machine's CUDA builds.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -q -m gpu $(ONLY)
+	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/examples.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/sensors.py
 	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/sampler.py
+	$(BIN)/python benchmarks/examples.py
+	$(BIN)/python benchmarks/reading.py
 
 docs: $(READY)
 	$(BIN)/whyidle rules --markdown > docs/rules.md
