@@ -33,7 +33,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/tuning.py
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/examples.py
-	$(BIN)/python benchmarks/reading.py
+	$(BIN)/python benchmarks/long_run.py
 
 docs: $(READY)
 	$(BIN)/whyidle rules --markdown > docs/rules.md

@@ -31,7 +31,9 @@ def test_loader_and_tidying_fixes(shell):
         for batch in loader:
             model(batch).sum().backward()
             optimizer.step()
-            collect(), torch.cuda.empty_cache()
+            collect()
+            for _ in range(20):  # With no GPU a call is so quick that only close ones are skipped.
+                torch.cuda.empty_cache()
         print(loader.num_workers, loader.prefetch_factor, loader.persistent_workers, len(batch))
         print(held_out.batch_size, torch.get_num_threads(), torch.is_anomaly_enabled())
         print(optimizer.param_groups[0]["fused"], len(full) <= 4)

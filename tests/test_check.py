@@ -29,7 +29,7 @@ def test_a_real_cpu_build_beside_a_gpu(shell, driver):
     outcome, frameworks = check(shell, sys.executable)
     assert (outcome.code, outcome.report["verdict"]) == (1, "not-on-gpu")
     assert causes(frameworks["torch"]) == ["cpu-build"] and "whl/cu126" in outcome.stdout
-    assert frameworks["jax"]["on_gpu"] is None
+    assert causes(frameworks["jax"]) == causes(frameworks["tensorflow"]) == ["cpu-build"]
 
 
 def test_frameworks_that_crash_on_import_are_findings(shell, driver):

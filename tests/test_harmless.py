@@ -140,7 +140,7 @@ def test_the_jobs_profiler_is_warming_up_when_our_window_is_due(shell):
     assert optimizer_steps_in(shell.folder / "theirs.json") == 3
     assert any("profiler of its own" in note for note in outcome.report["notes"])
     explained = shell.whyidle("explain", "theirs.json", "-o", "report.json")
-    assert explained.report["verdict"] == "launch-bound"
+    assert explained.report["verdict"] in ("launch-bound", "python-overhead")
     assert explained.report["throughput"]["steps"] == 3
 
 

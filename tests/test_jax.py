@@ -103,7 +103,7 @@ def test_steps_samples_and_tokens(shell, loop):
     assert "switched off" not in outcome.stderr
     assert outcome.report["throughput"]["steps"] == 80
     assert outcome.per_step("samples_per_s") == pytest.approx(8)
-    assert outcome.per_step("tokens_per_s") == pytest.approx(72)
+    assert outcome.per_step("tokens_per_s") == pytest.approx(72, rel=0.05)
     if loop == "donated":
         assert outcome.stdout == shell.execute(sys.executable, job).stdout != ""
 

@@ -44,7 +44,7 @@ def test_colour_only_on_a_terminal_that_wants_it(shell, no_color):
 
 
 def test_another_system_gets_a_clear_message(shell):
-    imports = "import sys; from whyidle import api, cli, jobs, reports"
+    imports = "import sys, sysconfig; from whyidle import cli; sysconfig.get_config_vars()"
     code = f"{imports}; sys.platform = 'darwin'; cli.main()"
     outcome = shell.execute(sys.executable, "-c", code, "run", "--", "true")
     assert outcome.code == 2 and "needs Linux" in outcome.stderr

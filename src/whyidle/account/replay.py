@@ -7,8 +7,9 @@ A kernel waits for its launch, for its stream, and for any other stream whose en
 sync waits for all that had ended when it returned. Everything else on the host just takes time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,8 @@ class Replay:
                 2 * (ends_ns - self._zero_ns) + 1,
             )
         )
-        self._order = np.argsort(order, kind="stable").tolist()
+        in_order = np.argsort(order, kind="stable")
+        self._order, self._event_order = in_order.tolist(), in_order[in_order < len(work)]
 
     def _dependencies(self, launched: np.ndarray) -> tuple[Ints, Floats]:
         """The other stream's event, and how long after each of the three an event can start."""
@@ -123,18 +125,17 @@ class Replay:
         waited = waited * np.where(self._is_copy, kept[DeviceKind.COPY], 1)
         # Nothing before the first event is known, so it starts when it did, by the host's clock.
         origin_ns = float(self._without(removal, work.start_ns[:1])[0])
-        events = [
-            *zip(
-                (launch_ns + self._delays_ns[0]).tolist(),
-                self._after_wait.tolist(),
-                self._earlier.tolist(),
-                self._delays_ns[1].tolist(),
-                self._other.tolist(),
-                self._delays_ns[2].tolist(),
-                lengths_ns.tolist(),
-                strict=True,
-            )
-        ]
+        columns = (
+            launch_ns + self._delays_ns[0],
+            self._after_wait,
+            self._earlier,
+            self._delays_ns[1],
+            self._other,
+            self._delays_ns[2],
+            lengths_ns,
+        )
+        # A view hands out one number at a time, where a list would hold millions at once.
+        events = zip(*(each[self._event_order].data for each in columns), strict=True)
         waits = [
             *zip(
                 begun_ns.tolist(),
@@ -152,18 +153,22 @@ class Replay:
 
 def _retimed(
     order: list[int],
-    events: list[tuple[float, int, int, float, int, float, float]],
+    events: Iterator[tuple[Any, ...]],
     waits: list[tuple[float, float, float, float]],
     origin_ns: float,
 ) -> list[float]:
-    """When each device event now ends. Indices past the events are the waits."""
-    count = len(events)
+    """When each device event now ends. Those come in `order`, whose higher indices are waits."""
+    count = len(order) - len(waits)
     ends_ns = [NEVER_NS] * count + [NEVER_NS + origin_ns]
     shifts_ns, done_ns = [0.0] * (len(waits) + 1), NEVER_NS
     for index in order:
         if index < count:
-            launch, wait, earlier, gap, other, lag, length = events[index]
-            start = max(launch + shifts_ns[wait], ends_ns[earlier] + gap, ends_ns[other] + lag)
+            launch, wait, earlier, gap, other, lag, length = next(events)
+            start = launch + shifts_ns[wait]  # Calls to max would double the time of this loop.
+            if (free := ends_ns[earlier] + gap) > start:
+                start = free
+            if (free := ends_ns[other] + lag) > start:
+                start = free
             ends_ns[index] = end = (start if start > NEVER_NS / 2 else origin_ns) + length
             if end > done_ns:
                 done_ns = end

@@ -26,7 +26,7 @@ def check(case: Case) -> Claim | None:
     if spied := case.account.process.spied:
         return _from_stacks(case, spied)
     operators, timeline = case.account.operators, case.timeline
-    if operators is None or timeline is None or not len(operators.events):
+    if operators is None or timeline is None or not (len(operators.events) and len(timeline.lines)):
         return None
     calls: dict[int, list[tuple[str, list[int] | None]]] = defaultdict(list)
     for stack, name, shape in zip(
