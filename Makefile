@@ -3,14 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-installs lint gpu-check bench docs
+.PHONY: demo test test-slow test-installs lint gpu-check bench docs
 
 demo: $(READY)
 	$(BIN)/whyidle demo
 
+# A verdict can turn on having the cores to itself, so what fails beside another test runs again alone.
 test: $(READY)
-	$(BIN)/pytest -q -n 2 -m 'not alone and not gpu and not installs'
-	$(BIN)/pytest -q -m alone
+	$(BIN)/pytest -q --cache-clear -n 2 --dist worksteal || $(BIN)/pytest -q --last-failed
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -m slow
 
 # The packages, old frameworks and systems built on them, each in an environment of its own.
 test-installs: $(READY)

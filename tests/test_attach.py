@@ -10,8 +10,6 @@ from planted import JOBS, assert_found
 
 from whyidle.readers.loops import batchable_loops
 
-pytestmark = pytest.mark.alone
-
 # Runs a planted job again and again, in one process, and says when it has been through once.
 AGAIN = """
 import sys, torch

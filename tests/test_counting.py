@@ -3,8 +3,6 @@
 import pytest
 from planted import TINY, WITH_OPTIMIZER
 
-pytestmark = pytest.mark.alone
-
 LOOPS = {
     "accumulation": """
         optimizer = torch.optim.Adam(model.parameters())

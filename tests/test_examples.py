@@ -29,7 +29,7 @@ def files(shell):
         ("transformer", "--source source --target target --max-tokens 256"),
     ],
 )
-@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize("tuned", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_it_learns_from_the_users_files(shell, name, flags, tuned):
     files(shell)
     launcher = TORCHRUN if tuned and name == "transformer" else []

@@ -10,6 +10,7 @@ def test_fault_is_the_first_finding_on_its_line(shell, job):
     assert_found(shell.python(job), job)
 
 
+@pytest.mark.slow
 @each(GRAPH_FAULTS)
 def test_fixed_twin_does_not_get_the_finding(shell, job):
     assert_not_found(shell.python(job, "--fixed"), job)

@@ -1,7 +1,4 @@
-import pytest
 from planted import FAULTS, HEALTHY, assert_found, assert_not_found, each
-
-pytestmark = pytest.mark.alone
 
 
 @each(FAULTS)

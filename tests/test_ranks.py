@@ -8,7 +8,6 @@ from conftest import JOBS, WHYIDLE
 
 JOB = JOBS / "ranks.py"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-alone = pytest.mark.alone
 
 
 def assert_rank_1_is_late(outcome):
@@ -25,7 +24,6 @@ def test_a_slow_loader_under_spawn(shell):
     assert_rank_1_is_late(shell.python(JOB, "input", "spawn"))
 
 
-@alone
 def test_balanced_ranks_get_no_straggler_and_scale(shell):
     outcome = shell.python(*TORCHRUN, JOB, "none", flags=["--save", "two"])
     assert "straggler" not in outcome.rules and len(outcome.report["devices"]) == 2, outcome.stderr

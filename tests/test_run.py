@@ -14,8 +14,6 @@ from planted import TINY, WITH_OPTIMIZER
 
 import whyidle
 
-pytestmark = pytest.mark.alone
-
 # Building an optimizer imports torch's compiler, which takes seconds. These need none.
 BY_HAND = (
     TINY
@@ -158,7 +156,7 @@ def test_streams_arguments_and_other_sitecustomize_are_left_alone(shell):
     ("arguments", "reason"),
     [
         (["-I", "-c", "pass"], "probe never loaded"),
-        (["-c", "pass"], "imported PyTorch"),
+        (["-c", "pass"], "imported a framework"),
         (["-c", "import torch"], "before any update"),
     ],
 )
@@ -192,7 +190,7 @@ print("ran")
         (["run"], "Give the command"),
         (["run", "--", "no-such-program"], "Cannot run 'no-such-program'"),
         (["run", "--", "train.py"], "python train.py"),
-        (["run", "-o", "report.xml", "--", "touch", "ran"], "must end in .json"),
+        (["run", "-o", "report.xml", "--", "touch", "ran"], "must end in one of .json"),
         (["run", "-o", "nowhere/report.json", "--", "touch", "ran"], "Cannot write"),
         (["run", "--save", "/dev/null/runs", "--", "touch", "ran"], "Cannot save"),
         (["rules", "slow_input"], "Did you mean slow-input?"),

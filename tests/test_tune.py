@@ -72,6 +72,7 @@ def test_a_gain_is_proven_and_no_file_changes_where_namespaces_are_refused(proje
     assert f"In force: {best['fixes'][0]}." in applied.report["notes"]
 
 
+@pytest.mark.slow
 def test_vary_draws_the_curve_and_survives_a_lack_of_memory(project):
     job = ["--", sys.executable, "job.py", "{size}", 0, 0.04]
     outcome = project.execute(*TUNE, "--vary", "size=4,32,512", *job)
