@@ -168,9 +168,12 @@ class Contest:
         except (OutOfTimeError, KeyboardInterrupt):
             for entry in undecided:
                 outcome = self._decide(entry, last_chance=True)
-                self._conclude(entry, outcome or "no-difference", on_win)
-                if outcome == "no-difference":
-                    entry.trial.reason = "the tuning ended before this was settled"
+                reason = (
+                    "the tuning ended before this was settled"
+                    if outcome == "no-difference"
+                    else None
+                )
+                self._conclude(entry, outcome or "no-difference", on_win, reason)
             raise
 
     def _decide(self, entry: Entry, last_chance: bool = False) -> Outcome | None:
@@ -214,10 +217,14 @@ class Contest:
         return True
 
     def _conclude(
-        self, entry: Entry, outcome: Outcome, on_win: Callable[[Incumbent], None]
+        self,
+        entry: Entry,
+        outcome: Outcome,
+        on_win: Callable[[Incumbent], None],
+        reason: str | None = None,
     ) -> None:
         trial, incumbent = entry.trial, self.examined.incumbent
-        trial.outcome, trial.rounds, trial.reason = outcome, len(entry.ratios), None
+        trial.outcome, trial.rounds, trial.reason = outcome, len(entry.ratios), reason
         if entry.ratios:
             trial.speedup = round(statistics.geometric_mean(entry.ratios), 3)
         if trial.rounds >= proof.LOOKS[0]:

@@ -62,7 +62,7 @@ def tune(
         try:
             search.run()
         except OutOfTimeError:
-            notes.append("The budget ended before everything was tried. A larger --budget goes on.")
+            notes.append("The budget ended before everything was tried. Give a larger --budget.")
         except KeyboardInterrupt:
             notes.append("The tuning was interrupted before everything was tried.")
         except UnrunnableError as error:

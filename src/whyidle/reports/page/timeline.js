@@ -67,10 +67,16 @@ function drawTimeline(holder, detail) {
   function draw(chart) {
     const { ctx, bbox } = chart;
     const each = bbox.height / lanes.length;
+    ctx.save(); // uPlot takes its own colours to be still in force.
     const colours = data.causes.map(colour);
     lanes.forEach((lane, row) => drawLane(chart, lane, bbox.top + row * each + 4, each - 8, colours));
     holder.dataset.range = `${chart.scales.x.min} ${chart.scales.x.max}`;
-    if (!chosen) return;
+    if (chosen) outline(chart, each);
+    ctx.restore();
+  }
+
+  function outline(chart, each) {
+    const { ctx, bbox } = chart;
     const inside = (us) => Math.min(Math.max(chart.valToPos(us, "x", true), bbox.left), bbox.left + bbox.width);
     const [from, to] = [0, 1].map((side) => inside(lanes[chosen.row].edges_us[chosen.piece + side]));
     Object.assign(ctx, { strokeStyle: colour("text"), lineWidth: 2 * devicePixelRatio });
