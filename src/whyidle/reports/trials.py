@@ -15,7 +15,8 @@ SMALLEST_CHANGE = 0.02
 
 def _label(trial: Trial) -> str:
     added = " ".join(fix for fix in trial.fixes if fix not in trial.against)
-    return f"+ {added}" if added != " ".join(trial.fixes) else added
+    whole = " ".join(trial.fixes)
+    return f"+ {added}" if added not in ("", whole) else whole
 
 
 def outcome_of(trial: Trial) -> str:

@@ -16,7 +16,7 @@ def check(case: Case) -> Claim | None:
         "The host waits for the GPU, which then runs dry before new work arrives.",
         [
             "Keep values on the GPU, and read them later or once every many steps.",
-            *["whyidle.feed.RunningMeans does so for metrics."] * case.is_torch,
+            *["whyidle.feed.RunningMeans keeps metrics on the GPU."] * case.is_torch,
         ],
         case.where(case.lines(Cause.SYNC)),
         {"blocking_calls": int(blocking.sum())},

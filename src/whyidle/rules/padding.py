@@ -31,7 +31,7 @@ def check(case: Case) -> Claim | None:
         f"{padding:.0%} of the positions in a batch are padding. Utilisation counts them as work.",
         [
             "Pad each batch to its own longest sequence, and batch sequences of like length.",
-            "whyidle.feed.TokenBatchSampler does so, to a budget of tokens.",
+            "whyidle.feed.TokenBatchSampler batches like lengths together, to a budget of tokens.",
         ],
         where,
         {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},

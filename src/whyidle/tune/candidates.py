@@ -23,6 +23,9 @@ class Candidate:
     source: Literal["finding", "guess", "user"]
     doubles: str | None = None
     predicted: tuple[float, float] | None = None
+    partner: Setup | None = (
+        None  # Added to the best of them, if that falls short of the prediction.
+    )
 
     @property
     def name(self) -> str:
@@ -87,6 +90,8 @@ def _for_finding(finding: Finding, plain: Measurement) -> Iterator[Candidate]:
             candidate = _grouping(plain, "finding")
         elif label.startswith("workers=") and finding.rule == "slow-input":
             candidate.doubles = "workers"
+            if not plain.on_gpu and (plain.run.settings.threads or 1) > 1:
+                candidate.partner = Setup({"threads": "1"})  # The workers need cores too.
         elif label.startswith("threads=") and label != "threads=1":
             candidate.changes.append(Setup({"threads": "1"}))  # Small operators share out badly.
         elif label == "compile=true" and plain.on_gpu:

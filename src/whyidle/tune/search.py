@@ -99,6 +99,10 @@ class Search:
         if not (named or self._has_time_to_prove()):
             raise OutOfTimeError
         self._tried.add((candidate.name, id(incumbent)))
+        if candidate.partner and not all(
+            within(KINDS[name].least_risk, ceiling) for name in candidate.partner.fixes
+        ):
+            candidate.partner = None
         self._hold_contest(candidate, examined)
         return True
 
@@ -147,6 +151,8 @@ class Search:
                 break
             entries.append(contest.screen(doubled))
             self._draw_curve(examined, entries)
+        if (joined := series.with_partner(candidate, entries)) and self._has_time_to_prove():
+            entries.append(contest.screen(joined))
         runs = [(" ".join(each.trial.fixes), each.screening) for each in entries]
         runs[:0] = [("as it is", examined.learner)] * (not self.loss_curves)
         curves = (curve.of_losses(self.examined[0].plain, label, run) for label, run in runs if run)

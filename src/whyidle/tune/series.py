@@ -5,6 +5,7 @@ import psutil
 from whyidle.model.setup import Setup
 from whyidle.model.tuning import Unit
 from whyidle.tune import curve
+from whyidle.tune.candidates import Candidate
 from whyidle.tune.contest import Entry
 from whyidle.tune.measurement import Measurement
 
@@ -36,6 +37,14 @@ def doubled(name: str, entries: list[Entry]) -> Setup | None:
     return Setup({name: str(value)}) if pays and fits else None
 
 
+def with_partner(candidate: Candidate, entries: list[Entry]) -> Setup | None:
+    """Proving a gain far below the prediction could take the whole budget."""
+    best = max(entries, key=lambda each: each.ratio)
+    if candidate.partner and candidate.predicted and 0 < best.ratio < candidate.predicted[0]:
+        return best.change.plus(candidate.partner)
+    return None
+
+
 def shortlist(plain: Measurement, hopeful: list[Entry], unit: Unit) -> list[Entry]:
     """The others are restated against the first of these, which is what they lost to."""
     if not hopeful:
@@ -55,5 +64,5 @@ def shortlist(plain: Measurement, hopeful: list[Entry], unit: Unit) -> list[Entr
         if lead is not None and not any(each is one for one in chosen):
             each.trial.against, each.trial.predicted = lead.trial.fixes, None
             each.trial.speedup = round(each.ratio / lead.ratio, 3)
-            each.trial.reason = f"run once, and stated against {lead.change.labels[0]}"
+            each.trial.reason = f"run once, and stated against {' '.join(lead.change.labels)}"
     return chosen
