@@ -237,3 +237,21 @@ def test_ranks_add_up(shell):
     assert [device["rank"] for device in outcome.report["devices"]] == [0, 1], outcome.stderr
     assert outcome.report["throughput"]["steps"] == 300
     assert outcome.per_step("samples_per_s") == pytest.approx(32, rel=0.25)
+
+
+def test_tokens_of_an_evaluation_before_training_are_not_taken_for_a_steps(shell):
+    outcome = shell.script(
+        TINY,
+        """
+        embed = nn.Embedding(9, 8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with torch.no_grad():
+            for ids in DataLoader(torch.ones(100, 20, dtype=torch.long), 100):
+                embed(ids)
+        for texts in DataLoader(["a b"] * 120, 4, collate_fn=list):
+            model(torch.randn(len(texts), 8)).sum().backward()
+            optimizer.step()
+        """,
+    )
+    assert outcome.per_step("samples_per_s") == pytest.approx(4)
+    assert outcome.report["throughput"]["tokens_per_s"] is None

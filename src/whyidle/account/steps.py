@@ -91,6 +91,8 @@ def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
         def rate(counts: Ints) -> float | None:
             # A batch whose tokens could not be read had some all the same.
             known = (steps.counted == 1) & ~((counts == ABSENT) & (steps.samples > 0))
+            if len(steps) > 1 and steps.samples[0] > steps.samples[1] > 0:
+                known[0] = False  # It holds batches from before training, which stand for no other.
             return float(_filled_in(counts, known)[times.steady].sum()) / seconds or None
 
         result.steady_steps = int(times.steady.sum())

@@ -1,7 +1,7 @@
 // The line charts. Whatever comes from the job is only ever set as text.
 const data = JSON.parse(document.getElementById("data").textContent);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
-const figure = (value) => (value == null ? "" : Number(value.toPrecision(3)).toLocaleString("en"));
+const figure = (value) => (value == null ? "" : (value >= 100 ? Math.round(value) : Number(value.toPrecision(3))).toLocaleString("en"));
 const LINE_COLOURS = ["faint", "compute", "communication", "input", "python", "sync", "checkpoint", "dispatch"];
 
 function axis(options = {}) {
@@ -26,7 +26,7 @@ function lineChart(holder, x, lines, { height = 170, range, fromZero = true, sca
   const options = {
     height,
     scales: { x: { time: false, ...(range && { range: (_, from, to) => [from ?? range[0], to ?? range[1]] }), ...scale }, y },
-    axes: [axis({ values: (_, ticks) => ticks.map(figure) }), axis({ size: 62, values: (_, ticks) => ticks.map(figure) })],
+    axes: [axis({ values: (_, ticks) => ticks.map(figure) }), axis({ size: 76, values: (_, ticks) => ticks.map(figure) })],
     series: [{ label: x, value: (_, number) => figure(number) }, ...lines.map(([series]) => series)],
   };
   const chart = plot(holder, options, uPlot.join(lines.map(([, xs, ys]) => [xs, ys])));
