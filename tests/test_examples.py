@@ -48,7 +48,7 @@ def test_files_as_they_are_saved_read_like_clean_ones(tmp_path):
     clean, saved = tmp_path / "clean", tmp_path / "saved"
     clean.write_text("__label__a café one\n__label__b __label__a two\n", "utf-8")
     saved.write_bytes(
-        "\ufeff__label__a café one \r\n\r\n__label__b __label__a two\r\n\r\n".encode()
+        "\ufeff__label__a cafe\u0301 one \r\n\r\n__label__b __label__a two\r\n\r\n".encode()
     )
     assert text.read_lines(saved) == text.read_lines(clean)
     assert text.read_labelled(saved) == [(["café", "one"], ["a"]), (["two"], ["b", "a"])]

@@ -3,6 +3,7 @@
 import re
 import sys
 import sysconfig
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,11 +16,12 @@ LABEL = "__label__"
 
 def read_rows(path: Path) -> list[str]:
     try:
-        rows = [row.strip() for row in path.read_text(encoding="utf-8-sig").split("\n")]
+        content = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         sys.exit(f"{path} cannot be read: {error.strerror}.")
     except UnicodeDecodeError:
         sys.exit(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    rows = [row.strip() for row in content.split("\n")]
     if not any(rows):
         sys.exit(f"{path} is empty.")
     return rows
