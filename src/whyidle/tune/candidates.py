@@ -23,9 +23,8 @@ class Candidate:
     source: Literal["finding", "guess", "user"]
     doubles: str | None = None
     predicted: tuple[float, float] | None = None
-    partner: Setup | None = (
-        None  # Added to the best of them, if that falls short of the prediction.
-    )
+    # Added to the best of them, if that falls short of the prediction.
+    partner: Setup | None = None
 
     @property
     def name(self) -> str:
