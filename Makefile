@@ -2,15 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+WHYIDLE_SIMGPU ?= ../shared/simgpu
+SIMGPU := $(WHYIDLE_SIMGPU)/simgpu
+export WHYIDLE_WORKLOADS ?= $(wildcard ../shared/workloads)
 
-.PHONY: demo test test-slow test-installs lint gpu-check bench docs
+.PHONY: demo test test-slow test-installs lint gpu-check gpu-sim bench docs
 
 demo: $(READY)
 	$(BIN)/whyidle demo
 
-# A verdict can turn on having the cores to itself, so what fails beside another test runs again alone.
 test: $(READY)
-	$(BIN)/pytest -q --cache-clear -n 2 --dist worksteal || $(BIN)/pytest -q --last-failed
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -m slow
@@ -27,8 +30,13 @@ lint: $(READY)
 
 # Installs nothing: it runs in the environment that has the machine's CUDA builds.
 gpu-check:
-	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -q -m gpu $(ONLY)
-	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/examples.py
+	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(PARTS) $(if $(OUT),--out $(OUT))
+
+# Timed tests run alone: the simulated device shares its cores with the host.
+gpu-sim:
+	$(SIMGPU) pip install --quiet -e . hypothesis pytest pytest-timeout pytest-xdist
+	SIMGPU_DEVICES=2 $(SIMGPU) pytest -q -rs -n 2 -m 'gpu and not paced' tests/test_gpu*.py
+	$(SIMGPU) pytest -q -rs -m 'gpu and paced' tests/test_gpu*.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
@@ -37,6 +45,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/examples.py
 	$(BIN)/python benchmarks/long_run.py
+	$(BIN)/python benchmarks/smi_log.py
 
 docs: $(READY)
 	$(BIN)/whyidle rules --markdown > docs/rules.md

@@ -1,7 +1,9 @@
+import ctypes
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ settings.load_profile("seeded")
 
 JOBS = Path(__file__).parent / "jobs"
 DRIVER = "libnvidia-ml.so.1"
+SIMULATED = "SIMGPU_METERS" in os.environ
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 
 
@@ -22,6 +25,17 @@ def pythons():
     found = [*Path.home().glob(".pyenv/versions/[23].*/bin/python")]
     found.sort(key=lambda path: [int(n) for n in path.parents[1].name.split(".")[:2]])
     return found or [Path(sys.executable)]
+
+
+def kernel_offers(method):
+    """Asked without the product, so that a fault of the product's is never taken for a lack."""
+    if method == "landlock":
+        return ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) > 0
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        overlay = "mkdir l u w; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w x l; umount l"
+        inside = ["sh", "-ec", overlay if method == "overlay" else "true"]
+        unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid()), *inside]
+        return subprocess.run(unshare, cwd=folder, capture_output=True).returncode == 0
 
 
 @dataclass
@@ -53,6 +67,7 @@ class Shell:
         self.folder = folder
         path = os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")]))
         self.env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def execute(self, *command, **options):
         report = self.folder / "report.json"
@@ -62,7 +77,7 @@ class Shell:
             cwd=self.folder,
             env=self.env,
             capture_output=True,
-            text=True,
+            errors="replace",
             timeout=300,
             **options,
         )
@@ -96,8 +111,28 @@ class Shell:
 
 
 @pytest.fixture
-def shell(tmp_path):
-    return Shell(tmp_path)
+def shell(tmp_path, request):
+    shell = Shell(tmp_path)
+    if SIMULATED:
+        # Meters of its own, or NVML would count the jobs of other tests.
+        shell.env["SIMGPU_METERS"] = str(shell.write("", name="meters"))
+        if request.node.get_closest_marker("paced"):
+            shell.env["SIMGPU_PACED"] = "1"
+    return shell
+
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("gpu"):
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.exit("these tests need a CUDA build of torch and a GPU that it can see", 1)
+    for need in (name for marker in item.iter_markers("needs") for name in marker.args):
+        if need == "two GPUs" and torch.cuda.device_count() < 2:
+            pytest.skip("there is only one GPU")
+        if need != "two GPUs" and SIMULATED:
+            pytest.skip(f"the simulator has no {need}")
 
 
 @pytest.fixture(scope="session")
@@ -133,7 +168,7 @@ def driver(shell, stand_in_library):
 @pytest.fixture(autouse=True, scope="session")
 def no_real_driver(request, tmp_path_factory):
     """Beside a real GPU, every job here that trains on the CPU would be told not-on-gpu."""
-    if request.config.option.markexpr != "gpu":
+    if not request.config.option.markexpr.startswith("gpu"):
         folder = tmp_path_factory.mktemp("no-driver")
         (folder / DRIVER).touch()
         paths = [str(folder), os.environ.get("LD_LIBRARY_PATH")]

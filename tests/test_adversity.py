@@ -1,22 +1,54 @@
 """The job must outlive whatever happens to whyidle."""
 
+import marshal
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import pytest
 from conftest import WHYIDLE
 from planted import WITH_OPTIMIZER
 
+import whyidle
+
 TRAIN = "for _ in range(3000):\n    step()\nprint('trained')"
+
+
+def limited(blocks):
+    return ["sh", "-c", f'ulimit -f {blocks}; exec "$@"', "sh", sys.executable, "-B", *WHYIDLE[1:]]
+
+
+@pytest.fixture
+def installed(shell):
+    """A copy of the package with no bytecode yet. Python would cache it even if cut short."""
+    folder, ignored = shell.folder / "installed", shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(whyidle.__file__).parent, folder / "whyidle", ignore=ignored)
+    shell.env["PYTHONPATH"] = str(folder)
+    yield
+    cached = list(folder.rglob("*.pyc"))
+    assert cached and all(marshal.loads(each.read_bytes()[16:]) for each in cached)
+
+
+def test_a_job_with_a_size_limit_cannot_spoil_the_installed_probe(shell, installed):
+    job = shell.write(WITH_OPTIMIZER, "for _ in range(3): step()")
+    twice = f"ulimit -f 1; {sys.executable} -c pass; {sys.executable} {job}"
+    outcome = shell.run("sh", "-c", twice)
+    assert outcome.code == 0 and "Error" not in outcome.stderr, outcome.stderr
+
+
+def test_a_size_limit_on_whyidle_itself_spoils_nothing(shell, installed):
+    shell.execute("sh", "-c", 'ulimit -f 8; exec "$@"', "sh", *WHYIDLE, "run", "--", "true")
+    assert "probe never loaded" in shell.run("true").report["summary"]
 
 
 def test_a_full_disk(shell):
     """No file can grow past 4 kB, so the journal, the window and each report fail part-way."""
     job = shell.write(WITH_OPTIMIZER, TRAIN)
     flags = ["--save", "saved", "-o", "report.html"]
-    limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh"]
-    outcome = shell.execute(*limited, *WHYIDLE, "run", *flags, "--", sys.executable, job)
+    outcome = shell.execute(*limited(8), "run", *flags, "--", sys.executable, job)
     assert (outcome.code, outcome.stdout) == (0, "trained\n"), outcome.stderr
     assert "Traceback" not in outcome.stderr and "Cannot write report.html" in outcome.stderr
     assert list((shell.folder / "saved").iterdir()) == []
@@ -30,8 +62,7 @@ def test_no_folder_that_can_be_written(shell):
             "import torch", "import tempfile; tempfile.tempdir = '.'\nimport torch", 1
         )
     )
-    limited = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]
-    outcome = shell.execute(*limited, *WHYIDLE, "run", "--", sys.executable, job)
+    outcome = shell.execute(*limited(0), "run", "--", sys.executable, job)
     assert (outcome.code, outcome.stdout) == (3, "trained\n"), outcome.stderr
     assert "runs unwatched" in outcome.stderr
 

@@ -20,9 +20,6 @@ def test_loader_and_tidying_fixes(shell):
         torch.set_num_threads(1)
         torch.autograd.set_detect_anomaly(True)
         optimizer = torch.optim.AdamW(model.parameters())
-        saved = optimizer.state_dict()
-        saved["param_groups"][0]["fused"] = None
-        optimizer.load_state_dict(saved)
         loader = DataLoader(torch.randn(80, 8), 4, True)
         held_out = DataLoader(torch.randn(80, 8), 4)
         import gc
@@ -36,7 +33,10 @@ def test_loader_and_tidying_fixes(shell):
                 torch.cuda.empty_cache()
         print(loader.num_workers, loader.prefetch_factor, loader.persistent_workers, len(batch))
         print(held_out.batch_size, torch.get_num_threads(), torch.is_anomaly_enabled())
-        print(optimizer.param_groups[0]["fused"], len(full) <= 4)
+        print(len(full) <= 4)
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        print(any(event.name == "aten::_fused_adamw_" for event in profile.events()))
         """,
     )
     assert outcome.stdout.split() == ["1", "3", "True", "8", "4", "2", "False", "True", "True"]
@@ -93,14 +93,14 @@ def test_autocast_learns_with_true_gradients_and_saves_a_clean_model(shell, prec
     assert b"whyidle" not in (shell.folder / "model.pt").read_bytes()
 
 
-def test_an_overflow_in_fp16_skips_the_update(shell):
+def test_an_overflow_in_fp16_leaves_zero_gradients(shell):
     loop = """
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
         skipped = 0
         for step in range(20):
             optimizer.zero_grad()
             (500 * model(x).sum()).backward()
-            skipped += model[0].weight.grad is None
+            skipped += not model[0].weight.grad.any()
             optimizer.step()
         print(0 < skipped < 15, bool(model[0].weight.isfinite().all()))
     """
@@ -174,6 +174,7 @@ def test_the_file_round_trips_as_editors_save_it(tmp_path):
         ('fixes = ["workers=many"]', "'many'"),
         ("format_version = 2", "later whyidle"),
         ("fixes = [", "Cannot apply"),
+        pytest.param("fixes = " + "[" * 9999 + "]" * 9999, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_file_is_named_and_the_job_does_not_start(shell, text, named):

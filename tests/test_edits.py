@@ -22,6 +22,20 @@ CASES = [
     ),
     ("torch.set_num_threads(32)", {"threads": "2"}, 1, "torch.set_num_threads(2)"),
     ("x = DataLoader(data, **options)", {"workers": "4"}, 1, None),
+    (
+        "o = Adam(w for w in ws if w.requires_grad)",
+        {"fused_optimizer": "true"},
+        1,
+        "o = Adam((w for w in ws if w.requires_grad), fused=True)",
+    ),
+    ("x = DataLoader((a + b))", {"workers": "4"}, 1, "x = DataLoader(a + b, num_workers=4)"),
+    ("o = SGD(ws, foreach=True)", {"fused_optimizer": "true"}, 1, "o = SGD(ws, fused=True)"),
+    (
+        "x = DataLoader(d, num_workers=2, persistent_workers=True,\n  prefetch_factor=4)",
+        {"workers": "0"},
+        1,
+        "x = DataLoader(d, num_workers=0)",
+    ),
     ("x = make(data)", {"workers": "4"}, 1, None),
 ]
 
@@ -33,6 +47,7 @@ def test_the_call_is_rewritten_only_where_that_is_sure(tmp_path, source, fixes, 
     places = {name: [Place(str(file), 1, source, "main", "setting")] for name in fixes}
     (edit,) = edits_for(Setup(fixes), [], places, Settings())
     assert (edit.file, edit.line, edit.after) == (str(file), line, after)
+    compile(source.replace(edit.before, after or edit.before), "train.py", "exec")
 
 
 def test_a_librarys_line_is_not_offered_for_editing():

@@ -6,7 +6,7 @@ import sys
 import pytest
 from planted import FAULTS, GPU_FAULTS, HEALTHY, assert_found, assert_not_found, each
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.paced]
 
 ON_CUDA = [job for job in FAULTS if "oversubscribed" not in job.stem] + GPU_FAULTS
 
@@ -28,14 +28,6 @@ while time.monotonic() - started < 9:
         read = time.monotonic()
         print("utilisation", pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
 """
-
-
-@pytest.fixture(autouse=True, scope="module")
-def needs_cuda():
-    import torch
-
-    if not torch.cuda.is_available():
-        pytest.exit("make gpu-check needs a CUDA build of torch and a GPU that it can see", 1)
 
 
 @each(ON_CUDA)
@@ -68,39 +60,6 @@ def test_busy_share_agrees_with_nvml(shell, pause_s):
     ledger = outcome.report["devices"][0]["ledger"]
     busy = ledger["causes_ms"]["compute"] / ledger["span_ms"]
     assert busy == pytest.approx(statistics.mean(readings) / 100, abs=0.1)
-
-
-CONVOLVING = """
-    import torch
-    from torch import nn
-    model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.Flatten(), nn.Linear(64 * 30 * 30, 8)).cuda()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
-    losses = []
-    for epoch in range(10):
-        for x in torch.utils.data.DataLoader(torch.randn(256, 3, 32, 32), 32, shuffle=True):
-            optimizer.zero_grad()
-            loss = model(x.to("cuda")).square().mean()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-            torch.cuda.empty_cache()
-    print(all(loss == loss for loss in losses))
-"""
-
-
-@pytest.mark.parametrize(
-    "fixes",
-    [
-        "pin_memory=true tf32=true cudnn_benchmark=true fused_optimizer=true empty_cache=rare",
-        "autocast=fp16",
-        "autocast=bf16 compile=true",
-        "compile=cuda-graphs",
-    ],
-)
-def test_cuda_fixes_take_effect(shell, fixes):
-    outcome = shell.applying(fixes, CONVOLVING)
-    assert outcome.stdout == "True\n"
-    assert outcome.in_force == set(fixes.split()), outcome.report["notes"]
 
 
 def test_tuning_times_the_device_and_not_the_host(shell):

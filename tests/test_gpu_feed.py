@@ -1,4 +1,5 @@
 import copy
+import sys
 import warnings
 
 import pytest
@@ -101,10 +102,55 @@ def test_replays_are_counted_as_steps(shell):
     assert "launch-bound" not in outcome.rules, outcome.stderr
 
 
+LOOP = "for batch in batches:\n    loss = step(batch)\nprint(loss.item())"
+
+
+@pytest.mark.paced
+def test_a_small_recurrent_model_is_offered_a_graph(shell):
+    outcome = shell.script(RECURRENT, LOOP)
+    assert outcome.report["findings"][0]["fixes"][0] == "cuda_graph=true", outcome.stderr
+
+
 def test_a_graph_from_outside_keeps_the_losses(shell):
-    loop = "for batch in batches:\n    loss = step(batch)\nprint(loss.item())"
-    plain = shell.script(RECURRENT, loop)
-    assert plain.report["findings"][0]["fixes"][0] == "cuda_graph=true", plain.stderr
-    applied = shell.applying("cuda_graph=true", RECURRENT, loop)
+    applied = shell.applying("cuda_graph=true", RECURRENT, LOOP)
+    plain = shell.execute(sys.executable, "job.py")
     assert applied.in_force == {"cuda_graph=true"}, applied.report["notes"]
     assert float(applied.stdout) == pytest.approx(float(plain.stdout), rel=0.02)
+
+
+@pytest.mark.needs("two GPUs")
+def test_the_library_on_a_gpu_that_is_not_the_current_one():
+    def train(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1)).to("cuda:1")
+        optimizer, means = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), RunningMeans()
+
+        def step(x):
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            return loss
+
+        step = wrap(step, model, optimizer)
+        for batch in Prefetch(list(torch.randn(12, 4, 8)), "cuda:1"):
+            means.add(loss=step(batch))
+        return step, means.read()["loss"]
+
+    graphed, loss = train(GraphedStep)
+    assert (graphed.replays, graphed.fallbacks, torch.cuda.current_device()) == (9, [], 0)
+    assert loss == pytest.approx(train(lambda step, *_: step)[1])
+
+
+def test_a_step_of_several_ranks_runs_eagerly(shell):
+    job = """
+        from whyidle.feed import GraphedStep
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        graphed = GraphedStep(step, model, optimizer)
+        for batch in batches[:6]:
+            graphed(batch)
+        assert not graphed.replays and "ranks" in graphed.fallbacks[0]
+    """
+    ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    outcome = shell.execute(sys.executable, *ranks, shell.write(RECURRENT, job))
+    assert outcome.code == 0, outcome.stderr

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 import tarfile
@@ -7,12 +8,13 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from conftest import WHYIDLE
+from conftest import WHYIDLE, pythons
 
 import whyidle
 
 ROOT = Path(__file__).parents[1]
 RECORDING = ROOT / "tests/fixtures/format1_torch.whyidle"
+NEED_NO_FRAMEWORK = "explain smi compare nsight profiles mutations edits packaging"
 
 
 def test_version_and_completion(shell):
@@ -73,3 +75,20 @@ def test_installed_outside_the_checkout(shell, source):
     run("env/bin/whyidle", "explain", RECORDING, "-o", "report.html")
     run("env/bin/pip", "install", "torch==2.13.0")
     assert "slow-input" in run("env/bin/whyidle", "demo")
+
+
+@pytest.mark.installs
+@pytest.mark.timeout(900)
+def test_the_lowest_declared_versions_work(shell):
+    """On the oldest Python that is supported, where there is one."""
+    shell.env.pop("PYTHONPATH")
+    declared = re.findall(r'"(\S+)>=([\d.]+)",', (ROOT / "pyproject.toml").read_text())
+    assert len(declared) == 9
+    python = next((each for each in pythons() if "/3.10." in str(each)), sys.executable)
+    subprocess.run([python, "-m", "venv", shell.folder / "env"], check=True)
+    pins = [f"{name}=={version}" for name, version in declared]
+    tools = ["hypothesis", "pytest", "pytest-timeout"]
+    subprocess.run([shell.folder / "env/bin/pip", "install", "-q", ROOT, *pins, *tools], check=True)
+    files = [ROOT / f"tests/test_{name}.py" for name in NEED_NO_FRAMEWORK.split()]
+    outcome = shell.execute("env/bin/pytest", "-q", "-p", "no:cacheprovider", *files)
+    assert outcome.code == 0, outcome.stdout[-3000:]

@@ -10,7 +10,8 @@ import pytest
 import typer
 
 import whyidle
-from whyidle import cli, feed
+from whyidle import feed
+from whyidle.cli.app import app
 from whyidle.model import setup
 from whyidle.model.checkup import Checkup
 from whyidle.model.tuning import Comparison, Tuning
@@ -66,7 +67,7 @@ def surface():
     for module in (whyidle, feed):
         for name in module.__all__:
             yield from calls_of(f"{module.__name__}.{name}", getattr(module, name))
-    for name, command in typer.main.get_command(cli.app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         yield from (f"whyidle {name} {flag}" for each in command.params for flag in each.opts)
 
 

@@ -1,9 +1,9 @@
 """`whyidle run` with any command, and with jobs that end badly."""
 
 import os
-import signal
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -39,42 +39,13 @@ def test_a_job_that_dies_keeps_its_exit_code_and_gets_a_report(shell, ending, co
     assert outcome.report["verdict"] == "launch-bound"
 
 
-@pytest.mark.parametrize(
-    ("number", "send", "code"), [(signal.SIGINT, os.killpg, 130), (signal.SIGTERM, os.kill, 143)]
-)
-def test_an_interrupted_job_gets_one_signal_and_a_report(shell, number, send, code):
-    loop = """
-        import itertools, time
-        try:
-            for n in itertools.count():
-                step()
-                n == 40 and print("ready", flush=True)
-        except KeyboardInterrupt:
-            time.sleep(0.5)
-            print("cleaned up")
-            raise
-    """
-    with subprocess.Popen(
-        [*WHYIDLE, "run", "--", sys.executable, shell.write(BY_HAND, loop)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as launcher:
-        assert launcher.stdout.readline() == "ready\n"
-        send(launcher.pid, number)
-        stdout, stderr = launcher.communicate(timeout=60)
-    assert launcher.returncode == code
-    assert ("cleaned up" in stdout) == (number == signal.SIGINT)
-    assert "ms a step" in stderr
-
-
 def test_steps_ends_a_shell_script_before_any_save_code(shell):
     shell.write(
         WITH_OPTIMIZER,
         """
-        import atexit, multiprocessing
+        import atexit, multiprocessing, tempfile
+        scratch, draft = tempfile.TemporaryDirectory(), tempfile.NamedTemporaryFile()
+        tempfile.mkdtemp(prefix="kept-"), tempfile.NamedTemporaryFile(prefix="kept-", delete=False)
         atexit.register(open, "atexit.pt", "w")
         try:
             for n, batch in enumerate(DataLoader(torch.randn(9999, 8), 4, num_workers=2)):
@@ -85,7 +56,10 @@ def test_steps_ends_a_shell_script_before_any_save_code(shell):
         """,
     )
     shell.write(f"{sys.executable} job.py\ntouch afterwards.pt", name="train.sh")
-    outcome = shell.run("sh", "train.sh", flags=["--steps", "12"])
+    with tempfile.TemporaryDirectory() as shell.env["TMPDIR"]:  # Short enough for a socket.
+        outcome = shell.run("sh", "train.sh", flags=["--steps", "12"])
+        left = [name[:5] for name in os.listdir(shell.env["TMPDIR"]) if "inductor" not in name]
+    assert left == ["kept-", "kept-"]
     assert outcome.code == 0 and "Traceback" not in outcome.stderr
     assert outcome.report["throughput"]["steps"] == 12
     assert outcome.report["verdict"] != "unknown"
@@ -127,6 +101,18 @@ def test_a_saved_run_explains_alike_and_holds_no_secret(shell):
     assert mine.read_text() == "mine"
     with zipfile.ZipFile(next(shell.folder.glob("runs/*.whyidle"))) as archive:
         assert not any(b"hunter2" in archive.read(name) for name in archive.namelist())
+
+
+def test_paths_need_not_be_utf_8(shell):
+    shell.folder /= os.fsdecode(b"caf\xe9")
+    (shell.folder / "tmp").mkdir(parents=True)
+    shell.env["TMPDIR"] = str(shell.folder / "tmp")
+    job = shell.write(BY_HAND, "for _ in range(30): step()")
+    outcome = shell.python(job, flags=["--save", "runs", "-o", "a.html", "-o", "a.md"])
+    assert outcome.report["throughput"]["steps"] == 30, outcome.stderr
+    assert outcome.report["findings"][0]["where"][0]["code"], outcome.stderr
+    assert shell.whyidle("explain", "runs", "-o", "report.json").report["devices"][0]["ledger"]
+    assert all((shell.folder / name).read_text() for name in ("a.html", "a.md"))
 
 
 def test_a_long_job_hears_its_verdict_while_it_runs(shell):

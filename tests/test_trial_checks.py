@@ -8,10 +8,10 @@ import pytest
 
 from whyidle.model.plan import Stretch
 from whyidle.model.setup import Setup
+from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune import runner as runners
 from whyidle.tune.contest import Contest, Examination, Incumbent
 from whyidle.tune.stretch import checking
-from whyidle.tune.workspace import open_workspace
 
 START = """
 import itertools, os, random, sys, time, torch
@@ -47,7 +47,7 @@ def screen(tmp_path, monkeypatch):
 
     def screen(source, *changes, allowed="optimisation"):
         (tmp_path / "job.py").write_text(START + textwrap.dedent(source) + LOOP)
-        with open_workspace(unprotected=True) as workspace:
+        with open_workspace() as workspace:
             runner = runners.Runner([sys.executable, "job.py", "{flag}"], workspace, 200)
             plain_setup, stretch = Setup(flags={"flag": "plain"}), Stretch(3, 40, most_s=60)
             plain = runner.run(plain_setup, checking(stretch))

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import WHYIDLE
+from conftest import WHYIDLE, kernel_offers
+
+from whyidle.model import setup as setups
 
 REFUSE = [sys.executable, Path(__file__).with_name("refuse.py")]
 TUNE = [*WHYIDLE, "tune", "-o", "report.json", "--save", "tuned"]
@@ -49,11 +51,10 @@ def project(shell):
     assert [file.read_text() for file in precious] == ["best so far", "log"]
 
 
+@pytest.mark.skipif(not kernel_offers("landlock"), reason="this kernel has no Landlock")
 def test_a_gain_is_proven_and_no_file_changes_where_namespaces_are_refused(project):
     job = ["--", sys.executable, "job.py", 4, 0.1, 0.025]
     outcome = project.execute(*REFUSE, "unshare", *TUNE, "--allow", "exact", *job)
-    if "--unprotected" in outcome.stderr:
-        pytest.skip("this kernel has no Landlock")
     assert outcome.code == 0, outcome.stderr
     report, best = outcome.report, outcome.report["best"]
     assert report["verdict"] == "slow-input" and "Landlock" in report["protection"]
@@ -88,7 +89,11 @@ def test_vary_draws_the_curve_and_survives_a_lack_of_memory(project):
     assert "cannot be read back" in outcome.stdout and "final quality" in outcome.stdout
 
 
-def test_ctrl_c_keeps_the_trials_and_leaves_no_process(project):
+def test_ctrl_c_keeps_the_trials_and_an_earlier_result_and_leaves_no_process(project):
+    (project.folder / "tuned").mkdir()
+    earlier = setups.encode(setups.Setup({"workers": "2"}))
+    (project.folder / "tuned/whyidle.toml").write_bytes(earlier)
+    project.write("{}", name="tuned/tuning.json")
     job = [sys.executable, "job.py", "4", "0", "0.02", "marker-of-this-test"]
     command = [*TUNE, "--try", "gc=freeze", "--", *job]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -99,7 +104,10 @@ def test_ctrl_c_keeps_the_trials_and_leaves_no_process(project):
     assert tuning.returncode == 0 and "No fix was proven" in shown
     saved = json.loads((project.folder / "tuned/tuning.json").read_text())
     assert [trial["fixes"] for trial in saved["trials"]] == [["gc=freeze"]]
-    assert saved["best"] is None
+    assert saved["best"] is None and "of 1 tried" in shown and "interrupted while" in shown
+    assert (project.folder / "tuned/whyidle.toml").read_bytes() == earlier
+    (kept,) = project.folder.glob("tuned/earlier-*")
+    assert {each.read_bytes() for each in kept.iterdir()} == {earlier, b"{}"}
     assert not [p for p in psutil.process_iter(["cmdline"]) if job[-1] in p.info["cmdline"]]
 
 
@@ -114,6 +122,36 @@ def test_a_command_that_fails_by_itself_shows_its_last_output(shell):
     outcome = shell.execute(*TUNE, "--", sys.executable, job)
     assert outcome.code == 2 and "exit code 1" in outcome.stderr
     assert "| no such dataset" in outcome.stderr and "\x1b" not in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        (
+            "import socket; socket.socketpair()[0].send(b'PUT / HTTP/1.1\\r\\nHost: store\\r\\n')",
+            ["protection refused to send PUT to store", "--allow-host"],
+        ),
+        (
+            "import os; os.execlp('touch', 'touch', '/usr/whyidle-test')",
+            ["protection probably refused a write", "--unprotected"],
+        ),
+        (
+            "import resource, sys; resource.setrlimit(1, (999, 999)); open(sys.argv[1], 'a')",
+            ["protection failed at", "File too large"],
+        ),
+    ],
+    ids=["upload", "write", "no room"],
+)
+def test_a_failure_that_the_protection_causes_is_not_blamed_on_the_job(
+    shell, tmp_path_factory, job, words
+):
+    large = tmp_path_factory.mktemp("outside") / "large"
+    large.write_bytes(bytes(9999))
+    only_python_diverts = [*REFUSE, "unshare"] * kernel_offers("landlock")
+    outcome = shell.execute(*only_python_diverts, *TUNE, "--", sys.executable, "-c", job, large)
+    said = outcome.stderr.splitlines()[-1]
+    assert outcome.code == 2 and all(each in said for each in words), outcome.stderr
+    assert "even with no fix" not in said
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Composes the stages: collect or read, account, judge."""
 
+import contextlib
 import functools
 import tempfile
 import time
@@ -11,7 +12,7 @@ import numpy as np
 from whyidle.account import accounts_of
 from whyidle.collect import attach as attaching
 from whyidle.collect.environment import inspect_environment
-from whyidle.collect.launcher import run_job, run_unwatched
+from whyidle.collect.launcher import prepare_probe, run_job, run_unwatched
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
 from whyidle.jobs import explain, read_jobs
@@ -94,16 +95,18 @@ def record(
     on_exit: Callable[[int], None],
 ) -> Recording:
     command = setup.fill(command) if setup else command
-    try:
-        temporary = tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True)
-    except OSError:
-        say("no temporary folder can be written, so the job runs unwatched; set TMPDIR")
-        run_unwatched(command)
-    with temporary as name:
-        folder = Path(name)
-        plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
+    plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
+    with contextlib.ExitStack() as cleanup:
+        try:
+            temporary = tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True)
+            folder = Path(cleanup.enter_context(temporary))
+            environment = prepare_probe(folder, step_limit, light, plan)
+        except OSError:
+            cleanup.close()
+            say("no temporary folder can be written, so the job runs unwatched; set TMPDIR")
+            run_unwatched(command)
         commentary = _Commentary(folder, say, show_early)
-        job = run_job(command, folder, step_limit, light, plan, commentary)
+        job = run_job(command, folder, environment, bool(step_limit), commentary)
         on_exit(job.exit_code or 0)
         return live.read(folder, job)
 
@@ -121,9 +124,13 @@ class _Commentary:
         self._first_step_s: float | None = None
         self._next_line_s = FIRST_PROGRESS_S
         self._judged = False
+        self._told: set[str] = set()
 
     def __call__(self, progress: Progress, job_so_far: Callable[[], Job]) -> None:
         elapsed_s = time.monotonic() - self._started_s
+        for fix in progress.switched_off.keys() - self._told:
+            self._told.add(fix)
+            self._say(f"{fix} {progress.switched_off[fix]}; the job goes on")
         if progress.steps and self._first_step_s is None:
             self._first_step_s = elapsed_s
             self._next_line_s = elapsed_s + FIRST_PROGRESS_S

@@ -15,6 +15,7 @@ from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.report import Report
+from whyidle.readers.smi import Text
 from whyidle.rules.detail import detail_of
 from whyidle.rules.examine import Examined, examine
 from whyidle.rules.verdict import conclude
@@ -78,7 +79,7 @@ def read_jobs(paths: Sequence[Path], say: Say) -> list[list[File]]:
     read = [each for each in outcomes if isinstance(each, File)]
     errors = [each for each in outcomes if isinstance(each, InputError)]
     texts = {
-        path: each for path, each in zip(files, outcomes, strict=True) if isinstance(each, str)
+        path: each for path, each in zip(files, outcomes, strict=True) if isinstance(each, Text)
     }
     if not read:
         if errors:
@@ -101,12 +102,12 @@ def read_jobs(paths: Sequence[Path], say: Say) -> list[list[File]]:
     return jobs
 
 
-def _read(path: Path, on_read: Callable[[int], None] = lambda _: None) -> File | str | InputError:
+def _read(path: Path, on_read: Callable[[int], None] = lambda _: None) -> File | Text | InputError:
     try:
         recording = readers.read_file(path, on_read)
     except InputError as error:
         return error
-    return recording if isinstance(recording, str) else _file(path, recording)
+    return recording if isinstance(recording, Text) else _file(path, recording)
 
 
 def _file(path: Path, recording: Recording) -> File:
@@ -129,7 +130,7 @@ def _file(path: Path, recording: Recording) -> File:
     )
 
 
-def _read_small(path: Path) -> File | str | InputError:
+def _read_small(path: Path) -> File | Text | InputError:
     file = _read(path)
     if isinstance(file, File):
         file.recording = None
@@ -138,7 +139,7 @@ def _read_small(path: Path) -> File | str | InputError:
     return file
 
 
-def _read_all(files: list[Path], say: Say) -> list[File | str | InputError]:
+def _read_all(files: list[Path], say: Say) -> list[File | Text | InputError]:
     progress = _Progress(files, say)
     workers = min(len(files), MOST_WORKERS, _cores())
     # Standard input cannot be handed on.
@@ -214,8 +215,8 @@ class _Progress:
         self._tell(f"read {read_bytes / 1e6:,.0f}{total} MB")
 
     def of_files(
-        self, outcomes: Iterator[File | str | InputError]
-    ) -> Iterator[File | str | InputError]:
+        self, outcomes: Iterator[File | Text | InputError]
+    ) -> Iterator[File | Text | InputError]:
         for number, outcome in enumerate(outcomes, 1):
             self._tell(f"read {number:,} of {self._files:,} files")
             yield outcome

@@ -80,7 +80,6 @@ def _from_hooks(run: Run) -> dict[str, tuple[Ints, Ints]]:
         if cause != Cause.INPUT:
             spans = run.spans.take(run.spans.cause == cause)
             found[name] = (spans.start_ns, spans.end_ns)
-    disturbed = steps.take(steps.phase > 0)
     lengths_ns = steps.end_ns - steps.start_ns
     starting = steps.take(
         np.isin(np.arange(len(steps)), np.searchsorted(steps.end_ns, run.epoch_starts_ns))
@@ -93,7 +92,6 @@ def _from_hooks(run: Run) -> dict[str, tuple[Ints, Ints]]:
         ("epoch starts", starting),
         ("waits for input", waiting),
         ("short batches", short),
-        ("whyidle's own profiler window", disturbed),
     ):
         found[name] = (chosen.start_ns, chosen.end_ns)
     return found

@@ -66,7 +66,11 @@ def gpu_track(account: Account, timeline: Timeline, work: DeviceEvents, known: T
     ):
         rows = np.isin(work.kind, kinds)
         track = track.paint(work.start_ns[rows], work.end_ns[rows], cause)
-    return _charge_syncs(timeline, track, launchers)
+    track = _charge_syncs(timeline, track, launchers)
+    # What an evaluation computes is no training, however busy it keeps the GPU.
+    launched = work.take(work.launch != ABSENT)
+    evaluating = launched.take(known.at(host.start_ns[launched.launch]) == Cause.EVALUATION)
+    return track.paint(evaluating.start_ns, evaluating.end_ns, Cause.EVALUATION)
 
 
 def _gaps_holding(times_ns: Ints, opens_ns: Ints, closes_ns: Ints) -> Mask:

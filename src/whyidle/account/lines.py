@@ -6,7 +6,7 @@ from whyidle.account.host import is_blocking
 from whyidle.account.result import LineWeights
 from whyidle.account.track import Track, nesting_depth, sum_by
 from whyidle.model.cause import Cause
-from whyidle.model.columns import ABSENT, Ints
+from whyidle.model.columns import ABSENT, Ints, Mask
 from whyidle.model.timeline import MAIN_THREAD, HostEvents, HostKind, Timeline
 
 
@@ -56,16 +56,27 @@ def time_by_line(
     return result
 
 
+def lost_after_waits(
+    timeline: Timeline, track: Track, from_ns: int, to_ns: int
+) -> tuple[Ints, Ints]:
+    """The host events that waited for the device, and the idle time that followed each."""
+    host = timeline.host
+    rows = np.flatnonzero(
+        is_blocking(timeline) & (host.start_ns >= from_ns) & (host.end_ns < to_ns)
+    )
+    next_ns = np.append(host.start_ns[rows], to_ns)[1:]
+    return rows, track.holds(Cause.SYNC).between(host.start_ns[rows], next_ns)
+
+
 def sync_lines(timeline: Timeline, track: Track, from_ns: int, to_ns: int) -> LineWeights:
     """The idle time comes after the wait, on other lines, but the wait is what to change."""
-    host = timeline.host
-    waits = host.take(is_blocking(timeline) & (host.start_ns >= from_ns) & (host.end_ns < to_ns))
-    if not len(waits):
-        return {}
-    next_ns = np.append(waits.start_ns[1:], to_ns)
-    lost_ns = track.holds(Cause.SYNC).between(waits.start_ns, next_ns)
-    return dict(sum_by(_stacks_of(timeline, waits), lost_ns))
+    rows, lost_ns = lost_after_waits(timeline, track, from_ns, to_ns)
+    return dict(sum_by(_stacks_of(timeline, timeline.host.take(rows)), lost_ns))
 
 
-def copy_lines(timeline: Timeline, pageable_launches: Ints, lengths_ns: Ints) -> LineWeights:
-    return dict(sum_by(_stacks_of(timeline, timeline.host.take(pageable_launches)), lengths_ns))
+def launching_lines(timeline: Timeline, chosen: Mask) -> LineWeights:
+    """The device time of these events, by the line that launched them in a forward pass."""
+    work = timeline.device.take(chosen & (timeline.device.launch != ABSENT))
+    work = work.take(timeline.host.thread[work.launch] == MAIN_THREAD)
+    stacks = _stacks_of(timeline, timeline.host.take(work.launch))
+    return dict(sum_by(stacks, work.end_ns - work.start_ns))

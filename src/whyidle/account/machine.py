@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 
 from whyidle.account.dips import Swing, swing_of
 from whyidle.account.result import Account
-from whyidle.model.columns import Ints
+from whyidle.account.track import Track
+from whyidle.model.columns import ABSENT, Ints
 from whyidle.model.recording import Recording
 from whyidle.model.sensors import GpuProcess, GpuSamples, GpuSensors
+
+# The driver averages over a time between these, by product. A short run can only allow the least.
+READING_PERIODS_NS = (1_000_000_000, 200_000_000)
+FEWEST_READINGS = 3
 
 
 @dataclass
@@ -25,6 +31,11 @@ class GpuView:
     def utilization(self) -> float | None:
         percent = mean(self.samples.utilization_percent)
         return None if percent is None else percent / 100
+
+    @property
+    def was_read(self) -> bool:
+        """Whether the driver gives its utilisation at all."""
+        return bool((self.gpu.samples.utilization_percent >= 0).any())
 
     @property
     def memory_share(self) -> float | None:
@@ -54,6 +65,9 @@ def gpu_views(recording: Recording, accounts: list[Account]) -> list[GpuView]:
         if not len(view.samples):
             view.samples = gpu.samples.take(np.arange(len(at_ns))[-1:])
         view.accounts = [each for each in accounts if _trains_on(each, gpu, len(machine.gpus))]
+        for account in view.accounts:
+            view.samples = _without_disturbed_readings(view.samples, account)
+            account.utilization = view.utilization
         if job is not None:
             view.used_by_job = bool(view.accounts) or any(each.is_job for each in view.computing)
         views.append(view)
@@ -80,10 +94,26 @@ def _steady_period(accounts: list[Account]) -> tuple[int, int] | None:
     return None
 
 
+def _without_disturbed_readings(samples: GpuSamples, account: Account) -> GpuSamples:
+    """A reading tells of the time before it, which may hold warm-up or our own profiler window."""
+    run, steady = account.process.run, account.steady
+    if run is None or steady is None:
+        return samples
+    steps = run.steps.take(steady)
+    undisturbed = Track.covering(steps.start_ns, steps.end_ns).holds(1)
+    for period_ns in READING_PERIODS_NS:
+        clean = undisturbed.between(samples.at_ns - period_ns, samples.at_ns) >= 0.98 * period_ns
+        if clean.sum() >= FEWEST_READINGS:
+            break
+    busy = ("utilization_percent", "sm_percent", "tensor_percent")
+    kept = {name: np.where(clean, getattr(samples, name), ABSENT) for name in busy}
+    return msgspec.structs.replace(samples, **kept)
+
+
 def _trains_on(account: Account, gpu: GpuSensors, gpus: int) -> bool:
     settings = account.process.run.settings if account.process.run else None
-    if settings and settings.graph_runtime and account.device.startswith("cuda:"):
-        # Neither TensorFlow nor JAX gives a UUID. CUDA numbers like GPUs as the driver does.
+    if settings and not settings.device_uuid and account.device.startswith("cuda:"):
+        # Only torch gives a UUID, from 2.5. CUDA numbers like GPUs as the driver does.
         index = int(account.device.partition(":")[2])
         visible = settings.visible_devices.split(",") if settings.visible_devices else range(gpus)
         named = str(visible[index]).strip() if index < len(visible) else "none"
@@ -116,4 +146,4 @@ def _place_spied(views: list[GpuView], accounts: list[Account]) -> None:
             view = max(own or used, key=lambda view: view.utilization or 0)
             view.accounts.append(account)
             account.device, account.name = view.id, view.gpu.name
-            account.most_idle_share = 1 - (view.utilization or 0)
+            account.utilization = view.utilization

@@ -69,8 +69,7 @@ class Account:
     judged_ns: tuple[int, int] = (0, 0)
     steady: Mask | None = None  # Which of a live run's steps the ledger covers.
     steps_ns: Ints | None = None  # How long each steady step took.
-    # By the driver's readings. Host time beyond this was hidden behind a busy GPU.
-    most_idle_share: float = 1
+    utilization: float | None = None  # By the driver's readings.
     notes: list[str] = field(default_factory=list)
     # Reasons not to state the idle share as fact.
     doubts: list[str] = field(default_factory=list)

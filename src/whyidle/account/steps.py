@@ -21,7 +21,7 @@ SPAN_CAUSES = (Cause.CHECKPOINT, Cause.EVALUATION, Cause.COMPILE, Cause.ALLOCATO
 
 @dataclass
 class StepTimes:
-    total_ns: Ints
+    total_ns: Ints  # On a GPU, by its clock. The other times are the host's.
     hooked_ns: dict[Cause, Ints]
     own_ns: Ints  # What no hook timed.
     warm_up: Mask
@@ -71,7 +71,20 @@ def step_times(run: Run) -> StepTimes:
         steady &= ~warm_up
     usual_ns = np.median(own_ns[steady]) if steady.any() else 0
     stalled = steady & (own_ns > 2 * usual_ns + STALL_MARGIN_NS)
-    return StepTimes(total_ns, hooked_ns, own_ns, warm_up, steady, stalled)
+    return StepTimes(_by_device_clock(run, total_ns), hooked_ns, own_ns, warm_up, steady, stalled)
+
+
+def _by_device_clock(run: Run, host_ns: Ints) -> Ints:
+    """A host that runs ahead of its GPU ends each step long before the work is done."""
+    ends = run.device_ends
+    ends = ends and ends.take(np.isin(ends.host_end_ns, run.steps.end_ns))
+    if ends is None or len(ends) < 2:
+        return host_ns
+    marked = np.searchsorted(run.steps.end_ns, ends.host_end_ns)
+    # Between two marks, the steps share the device's time as they do the host's.
+    ratios = np.diff(ends.device_end_ns) / np.maximum(np.diff(np.cumsum(host_ns)[marked]), 1)
+    between = np.searchsorted(marked, np.arange(len(host_ns)))
+    return np.asarray(host_ns * np.concatenate(([1], ratios, [1]))[between], dtype=np.int64)
 
 
 def _filled_in(counts: Ints, counted: Mask) -> Floats:

@@ -1,7 +1,4 @@
-import os
 import re
-import shlex
-import tempfile
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,7 +13,6 @@ if TYPE_CHECKING:
     from whyidle.model.setup import Setup
     from whyidle.model.tuning import Trial
 
-REPORT_NAME = "tuning.json"
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -46,14 +42,19 @@ def tune(
     unprotected: Annotated[
         bool, typer.Option("--unprotected", help="Let trials write to your files.")
     ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST", help="Let trials send this host any HTTP request."),
+    ] = None,
     outputs: output.Outputs = None,
 ) -> None:
     """Try the fixes on an unmodified command, and prove which ones make it faster."""
     require_linux("tune")
     from whyidle.model import setup as setups
-    from whyidle.model.secrets import without_secrets
+    from whyidle.model.secrets import command_line, without_secrets
     from whyidle.reports.trials import trial_line
     from whyidle.tune import session
+    from whyidle.tune.saving import REPORT_NAME, SavedTuning
     from whyidle.tune.search import Request
 
     if not command:
@@ -62,26 +63,31 @@ def tune(
     budget_s = _seconds(budget)
     if save is not None:
         output.prepare_folder(save)
-        _check_is_ours(save / setups.FILE_NAME)
+    saved = SavedTuning(save)
     output.check_outputs(outputs or [])
 
     def keep(outcome: session.Outcome, trial: "Trial | None" = None) -> None:
-        nonlocal save
         tuning, setup, get_detail = outcome
         if trial is not None:
             output.say("     " + trial_line(trial))
-        save = save or Path(tempfile.mkdtemp(prefix="whyidle-tuned-"))
-        file = save / setups.FILE_NAME
+        folder = saved.ready()
+        file = folder / setups.FILE_NAME
         if tuning.best is not None:
             filled = without_secrets(setup.fill(command))
             applied = ["whyidle", "run", "--apply", str(file), "--"] if setup.fixes else []
-            tuning.next = shlex.join([*applied, *filled])
-        output.write_whole(file, setups.encode(setup))
-        output.write(tuning, [save / REPORT_NAME, *(outputs or [])], get_detail)
+            tuning.next = command_line([*applied, *filled])
+        if tuning.best is not None or not saved.had_result:
+            output.write_whole(file, setups.encode(setup))
+        else:
+            tuning.notes.append(f"{file} still holds the earlier tuning's result.")
+        output.write(tuning, [folder / REPORT_NAME, *(outputs or [])], get_detail)
 
-    outcome = session.tune(command, request, budget_s, unprotected, output.say, keep)
+    outcome = session.tune(
+        command, request, budget_s, unprotected, allow_host or [], output.say, keep
+    )
     keep(outcome)
-    output.say(f"saved in {save}")
+    earlier = f"; the earlier tuning is kept in {saved.earlier}" if saved.earlier else ""
+    output.say(f"saved in {saved.folder}{earlier}")
     output.show(outcome.tuning, on_stderr=False)
 
 
@@ -114,12 +120,3 @@ def _named(texts: list[str], allow: Allow) -> "list[Setup]":
         if not within(KINDS[name].least_risk, allow.value):
             raise InputError(f"{name} is of class {KINDS[name].least_risk}: raise --allow.")
     return [Setup({name: value}) for name, value in fixes]
-
-
-def _check_is_ours(file: Path) -> None:
-    from whyidle.model.setup import HEADER
-
-    if os.path.lexists(file) and not (
-        file.is_file() and file.read_bytes().startswith(HEADER.encode())
-    ):
-        raise InputError(f"{file} was not written by tune. Move it, or choose another --save.")

@@ -1,13 +1,15 @@
 """Starts the user's command with the probe on its path, and otherwise leaves it alone."""
 
 import contextlib
+import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,37 +19,37 @@ import psutil
 from whyidle.collect.host import process_tree
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
+from whyidle.collect.signals import SignalRelay
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Plan
 from whyidle.model.recording import Job
+from whyidle.probe import temporary
 
-BOOT_FOLDER = Path(__file__).parents[1] / "probe" / "boot"
+BOOT_FILE = Path(__file__).resolve().parents[1] / "probe" / "boot" / "sitecustomize.py"
 POLL_S = 0.2
 SLOWEST_POLL_S = 2.0
-# After one rank has reached --steps, the others get this long to reach it too.
-RANK_PATIENCE_S = 10.0
 
 
 def run_job(
     command: Sequence[str],
     folder: Path,
-    step_limit: int | None,
-    light: bool,
-    plan: Plan | None,
+    environment: dict[str, str],
+    may_stop: bool,
     on_progress: Callable[[Progress, Callable[[], Job]], None],
 ) -> Job:
     """Run until the job ends. The probe writes its journals in `folder`."""
     started_ns = time.monotonic_ns()
-    children: list[subprocess.Popen[bytes]] = []
-    with _passing_signals_to(children):
-        child = _start(command, prepare_probe(folder, step_limit, light, plan))
-        children.append(child)
+    with SignalRelay() as signals:
+        child = _start(command, environment)
+        signals.begin(child, command)
         with Sensors(child.pid, command, started_ns) as sensors:
-            exit_code = _follow(child, Progress(folder), bool(step_limit), sensors, on_progress)
+            exit_code = _follow(child, Progress(folder), may_stop, sensors, on_progress)
     return sensors.job(exit_code)
 
 
 def run_unwatched(command: Sequence[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], list(command))
     except OSError as error:
@@ -61,7 +63,7 @@ def _follow(
     sensors: Sensors,
     on_progress: Callable[[Progress, Callable[[], Job]], None],
 ) -> int:
-    started_s, stop_by = time.monotonic(), float("inf")
+    started_s = time.monotonic()
     # Waiting with a timeout would poll, and wake this process dozens of times a second.
     waiter = threading.Thread(target=child.wait, daemon=True)
     waiter.start()
@@ -76,11 +78,10 @@ def _follow(
             sensors.host.sample()
             progress.update()
             on_progress(progress, sensors.job)
-        if progress.any_stopped:
-            stop_by = min(stop_by, elapsed_s + RANK_PATIENCE_S)
-            if progress.all_stopped or elapsed_s >= stop_by:
-                _kill_tree(child)
-                return 0
+        if progress.has_stopped:
+            _kill_tree(child)
+            _remove_temporaries(progress.folder)
+            return 0
 
 
 def prepare_probe(
@@ -88,8 +89,13 @@ def prepare_probe(
 ) -> dict[str, str]:
     """Leave the plan where the probe looks for it, and give the environment that loads it."""
     if plan is not None:
-        (folder / "plan.json").write_bytes(msgspec.json.encode(plan))
-    path = [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]
+        (folder / "plan.json").write_text(json.dumps(msgspec.to_builtins(plan)))
+    boot = folder / "boot"
+    boot.mkdir()
+    (boot / BOOT_FILE.name).symlink_to(BOOT_FILE)
+    # A file in the cache's place: on a full disk, Python would cache bytecode that is cut short.
+    (boot / "__pycache__").touch()
+    path = [str(boot), os.environ.get("PYTHONPATH")]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "WHYIDLE_JOURNAL": str(folder),
@@ -117,30 +123,15 @@ def cannot_run(name: str, reason: str | None, verb: str) -> InputError:
     return InputError(f"Cannot run {name!r}: {reason}. {remedy}")
 
 
-@contextlib.contextmanager
-def _passing_signals_to(children: list["subprocess.Popen[bytes]"]) -> Iterator[None]:
-    def forward(number: int, _frame: object) -> None:
-        for child in children:
-            child.send_signal(number)
-
-    def outlive(_number: int, _frame: object) -> None:
-        """The terminal sends these to the job too. SIG_IGN would be inherited."""
-
-    handlers = dict.fromkeys(
-        (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2), forward
-    )
-    handlers |= dict.fromkeys((signal.SIGINT, signal.SIGQUIT), outlive)  # type: ignore[arg-type]
-    # What nohup or a shell has set to be ignored must stay ignored in the job.
-    before = {
-        number: signal.signal(number, handler)
-        for number, handler in handlers.items()
-        if signal.getsignal(number) != signal.SIG_IGN
-    }
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _remove_temporaries(folder: Path) -> None:
+    """Those that Python would have removed, had the job come to its own end."""
+    for link in folder.glob(f"{temporary.LINK_PREFIX}*"):
+        path = link.readlink()
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _kill_tree(child: "subprocess.Popen[bytes]") -> None:

@@ -24,7 +24,7 @@ class Device:
         self.was_lost = False
         self._handle = handle
         self._activity_since = 0
-        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+        memory = self._memory()
         limit_mw = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit) or self._ask(
             pynvml.nvmlDeviceGetPowerManagementLimit
         )
@@ -53,10 +53,15 @@ class Device:
             pass  # Some drivers for WSL garble the name.
         return None
 
+    def _memory(self) -> Any:
+        """The first version counts what the driver reserves as used, unlike nvidia-smi."""
+        read = pynvml.nvmlDeviceGetMemoryInfo
+        return self._ask(read, pynvml.nvmlMemory_v2) or self._ask(read)
+
     def read(self, at_ns: int) -> list[int]:
         """One row of GpuSamples."""
         rates = self._ask(pynvml.nvmlDeviceGetUtilizationRates)
-        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+        memory = self._memory()
         power_mw = self._ask(pynvml.nvmlDeviceGetPowerUsage)
         events = self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         if events is None:  # Older drivers know the call by this name.

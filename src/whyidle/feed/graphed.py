@@ -44,8 +44,8 @@ class GraphedStep(Generic[R]):
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         batch = (args, kwargs)
         inputs = tensors_in(batch)
-        if not self._is_on_gpu(inputs):
-            self._graphs.give_up("", replay.NO_GPU)
+        if reason := self._hindrance(inputs):
+            self._graphs.give_up("", reason)
             return self._eagerly(batch)
         self._make_capturable()
         shape = replay.shape_of((batch, self._model.training, self._fixed_settings()))
@@ -66,6 +66,21 @@ class GraphedStep(Generic[R]):
         # A loss that kept its history would tie the weights' gradients to the default stream.
         return map_tensors(torch.Tensor.detach, self._step(*batch[0], **batch[1]))  # type: ignore[no-any-return]
 
+    def _hindrance(self, inputs: list[torch.Tensor]) -> str | None:
+        if not self._is_on_gpu(inputs):
+            return replay.NO_GPU
+        if isinstance(self._model, torch.nn.parallel.DistributedDataParallel) or (
+            torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+            and torch.distributed.get_world_size() > 1
+        ):
+            return "a replay would skip the Python that keeps the ranks in step"
+        return None
+
+    @property
+    def _device(self) -> torch.device:
+        return self._optimizer.param_groups[0]["params"][0].device  # type: ignore[no-any-return]
+
     def _is_on_gpu(self, inputs: list[torch.Tensor]) -> bool:
         return all(each.is_cuda for each in (*inputs, self._optimizer.param_groups[0]["params"][0]))
 
@@ -85,6 +100,7 @@ class GraphedStep(Generic[R]):
         state = self._optimizer.state.get(groups[0]["params"][0], {})
         return [
             [each.data_ptr() for each in tensors_in(state)],
+            hash(tuple(weight.requires_grad for group in groups for weight in group["params"])),
             *(
                 {
                     k: v
@@ -132,14 +148,13 @@ class GraphedStep(Generic[R]):
         return graph
 
     def _capture(self, graph: "_Graph", step: Callable[[], Any]) -> str | None:
-        if reason := replay.waits_for_device(step):
+        if reason := replay.recurrent_dropout_in(self._model) or replay.waits_for_device(step):
             return reason
         # The graph may write to these, whatever a later step does with them.
         graph.kept = [weight.grad for weight in self._model.parameters()]
         recording = torch.cuda.CUDAGraph()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
-        # Other threads, such as Prefetch's, may go on using CUDA.
-        with torch.cuda.graph(recording, self._pool, capture_error_mode="thread_local"):
+        with replay.capturing(recording, self._device, self._pool):
             graph.outputs = step()
         graph.run = recording.replay
         return None
@@ -161,7 +176,7 @@ class GraphedStep(Generic[R]):
         """Gives the state as it is now, and puts that back afterwards."""
         state = self._state()
         before = [each.clone() for each in state]
-        with torch.random.fork_rng([state[0].device] if state[0].is_cuda else []):
+        with replay.random_state_kept(self._device):
             try:
                 yield before
             finally:

@@ -1,5 +1,6 @@
 """Tables as equally long NumPy columns, so that no Python object exists per event."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -25,6 +26,8 @@ class Table(msgspec.Struct):
         return len(getattr(self, self.__struct_fields__[0]))
 
     def take(self: T, rows: Mask | Ints) -> T:
+        if rows.dtype == bool and rows.all():
+            return copy.copy(self)  # A long log need not be held twice.
         return type(self)(*(column[rows] for column in msgspec.structs.astuple(self)))
 
     @classmethod

@@ -25,8 +25,9 @@ class Stretch(msgspec.Struct, frozen=True):
 
 class Protection(msgspec.Struct):
     scratch: str
-    overlaid: str | None
+    overlaid: list[str]
     divert: bool
+    allowed_hosts: list[str]
 
 
 class Plan(msgspec.Struct):

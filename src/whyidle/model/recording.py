@@ -135,6 +135,13 @@ class Reading(msgspec.Struct):
     settings: Settings
 
 
+class DeviceEnds(Table):
+    """When the GPU finished some of the steps."""
+
+    host_end_ns: Ints  # Names the step.
+    device_end_ns: Ints  # On a clock of its own.
+
+
 class Run(msgspec.Struct):
     """What the always-on hooks saw of one training process."""
 
@@ -149,6 +156,7 @@ class Run(msgspec.Struct):
     training_stacks: list[int]  # Where the model and the backward pass are called.
     feeding_stacks: list[int]  # Lines whose results are passed to the model.
     epoch_starts_ns: list[int] = []
+    device_ends: DeviceEnds | None = None
 
     @property
     def settings(self) -> Settings:

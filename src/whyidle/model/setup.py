@@ -68,6 +68,10 @@ def load(path: Path) -> Setup:
         return Setup(dict(map(parse_fix, texts)), flags, stored.loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except RecursionError as error:
+        raise InputError(
+            f"Cannot apply {path}: it is nested too deeply for a {FILE_NAME}."
+        ) from error
     except UnicodeDecodeError as error:
         raise InputError(f"Cannot apply {path}: it is not UTF-8. Save it as UTF-8.") from error
     except (msgspec.DecodeError, InputError) as error:

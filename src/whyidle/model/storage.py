@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
+from whyidle.model.encoding import to_json
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 
@@ -46,7 +47,7 @@ def _write(recording: Recording, file: BinaryIO) -> None:
                 np.save(member, column, allow_pickle=False)
             return name
 
-        body = msgspec.Raw(msgspec.json.encode(recording, enc_hook=store_column))
+        body = msgspec.Raw(to_json(recording, store_column))
         archive.writestr(MANIFEST, msgspec.json.encode(_Manifest(FORMAT_VERSION, body)))
 
 

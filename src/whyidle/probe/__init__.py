@@ -21,6 +21,11 @@ def install(folder: str) -> None:
         plan = Plan.read(plan_path)
         plan.begin()
 
+    if os.environ.get("WHYIDLE_STEPS"):
+        from .temporary import note_for_launcher
+
+        after_import("tempfile", lambda module: note_for_launcher(folder, module))
+
     def watch(module: object) -> None:
         from .frameworks import Frameworks
 

@@ -7,6 +7,7 @@ from .stacks import NO_STACK
 
 ALREADY = "the job has that setting already"
 NOT_FITTED = "the job does not train through Model.fit"
+SWITCHED_OFF = "switched itself off"  # The journal's readers look for these words.
 READ_BACK_STEPS = (4, 64, 1024)
 
 
@@ -18,6 +19,13 @@ class Fix:
         self.loop = loop
         self.plan = plan
         self.stack = NO_STACK  # The line that an edit by hand would change.
+        self.off: Optional[str] = None  # When and why it gave up.
+
+    def switch_off(self, reason: str) -> None:
+        """For what it cannot handle. The job goes on as it would have without it."""
+        if self.off is None:
+            self.off = "%s in step %d: %s" % (SWITCHED_OFF, self.loop.watch.steps + 1, reason)
+            self.loop.fixes.read_back(only=self)
 
     def install(self) -> None:
         """Runs as soon as its framework has been imported."""
@@ -62,14 +70,20 @@ class FixSet:
             del self._read_backs[0]
             self.read_back()
 
-    def read_back(self) -> None:
+    def read_back(self, only: Optional[Fix] = None) -> None:
         hooks = self._loop.hooks
         for name, value in self._plan.fixes.items():
-            results = [
-                (hooks.attempt(n, fix.obstacle), fix.stack) for n, fix in self.chosen if n == name
-            ]
+            fixes = [fix for each, fix in self.chosen if each == name]
+            if only is not None and only not in fixes:
+                continue
+            results = [(fix.off or hooks.attempt(name, fix.obstacle), fix.stack) for fix in fixes]
             results.sort(key=lambda result: (result[0] is not None, result[0] == NOT_FITTED))
             obstacle, stack = results[0] if results else ("it is for another framework", NO_STACK)
             if name in hooks.failed:
                 obstacle = "it does not fit this version of the framework"
             self._loop.watch.journal.write("fix", name, value, obstacle, stack)
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return ("%s: %s" % (type(error).__name__, lines[0] if lines else ""))[:200].rstrip(". ")

@@ -38,9 +38,7 @@ class Frameworks:
             self._hook(module)
             open(os.path.join(self._folder, "framework-" + module.__name__), "a").close()
         except Exception as error:
-            journal = Journal(self._folder)
-            journal.note_failure(module.__name__, error)
-            journal.close()
+            Journal(self._folder).note_failure(module.__name__, error)
         # Handlers run last to first, and ours must come before those of the framework.
         atexit.unregister(self._finish)
         atexit.register(self._finish)

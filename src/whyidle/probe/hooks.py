@@ -7,6 +7,7 @@ import traceback
 from typing import Any, Callable, Dict, Optional, Set, Tuple
 
 from . import patches
+from .transparent import hide_frames
 from .watch import Watch
 
 Args = Tuple[Any, ...]
@@ -24,7 +25,7 @@ class Hooks:
 
     def fail(self, label: str, error: Exception) -> None:
         """Switch a hook off. Call this while handling the error."""
-        if _came_from_signal_handler(error):
+        if came_from_signal_handler(error):
             raise error
         if label not in self.failed:
             self.failed.add(label)
@@ -47,17 +48,20 @@ class Hooks:
         @functools.wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:
             # A compiler that traces this function must find nothing in it but the call.
-            if is_compiling() or not watch.active or label in failed:
+            if is_compiling():
                 return original(*args, **kwargs)
-            token = None
+            token, result = None, RAISED
             try:
-                token = before(args, kwargs)
-            except Exception as error:
-                self.fail(label, error)
-            result = RAISED
-            try:
+                if watch.active and label not in failed:
+                    try:
+                        token = before(args, kwargs)
+                    except Exception as error:
+                        self.fail(label, error)
                 result = original(*args, **kwargs)
                 return result
+            except BaseException as error:
+                hide_frames(error)
+                raise
             finally:
                 if token is not None and after is not None:
                     try:
@@ -97,7 +101,7 @@ def signed_as(original: Any, wrapper: Any) -> Any:
     return wrapper
 
 
-def _came_from_signal_handler(error: Exception) -> bool:
+def came_from_signal_handler(error: Exception) -> bool:
     """Handlers run between any two lines, ours too, and what they raise belongs to the job."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

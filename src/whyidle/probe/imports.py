@@ -45,7 +45,13 @@ class _Finder:
         execute = loader.exec_module
 
         def exec_module(module: "Any") -> None:
-            execute(module)
+            try:
+                execute(module)
+            except BaseException as error:
+                from .transparent import hide_frames
+
+                hide_frames(error)
+                raise
             if self.armed and module.__name__ == self.name:
                 self.armed = False
                 vars(loader).pop("exec_module", None)

@@ -1,8 +1,24 @@
-"""One append-only file of JSON lines per process, unbuffered so that a kill loses nothing."""
+"""One append-only file of JSON lines per process, written at once so that a kill loses nothing.
 
+No descriptor is kept: the job could close it and get its number for a file of its own.
+"""
+
+import contextlib
+import ctypes
+import errno
 import json
 import os
-from typing import IO, Any, Optional
+from _thread import get_ident
+from collections import deque
+from typing import Any, Deque, Optional
+
+from .clock import now_ns
+
+# A background thread seldom writes, since even a brief descriptor changes the job's next number.
+LONGEST_DEFERRAL_NS = 500000000
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC
+# These calls keep the GIL, so the job cannot close the descriptor between them.
+_libc = ctypes.PyDLL(None, use_errno=True)
 
 
 class Journal:
@@ -10,7 +26,10 @@ class Journal:
         self.folder = folder
         self.name = "%d-%s" % (os.getpid(), os.urandom(4).hex())
         self.broken = False
-        self._file: Optional[IO[bytes]] = None
+        self.background_thread: Optional[int] = None
+        self._file = os.fsencode(self.path(".jsonl"))
+        self._waiting: Deque[bytes] = deque()
+        self._due_ns = 0
 
     def path(self, suffix: str) -> str:
         return os.path.join(self.folder, self.name + suffix)
@@ -19,15 +38,30 @@ class Journal:
         self.write_line(json.dumps((kind, *fields)).encode() + b"\n")
 
     def write_line(self, line: bytes) -> None:
-        if self.broken:
+        if not self.broken:
+            self._waiting.append(line)
+            if get_ident() != self.background_thread or now_ns() > self._due_ns:
+                self.flush()
+
+    def flush(self) -> None:
+        if self.broken or not self._waiting:
+            return
+        self._due_ns = now_ns() + LONGEST_DEFERRAL_NS
+        file = _libc.open(self._file, _APPEND, 0o600)
+        if file < 0:
+            # A vanished folder must not reach the job. Out of descriptors, the lines can wait.
+            self.broken = ctypes.get_errno() != errno.EMFILE
             return
         try:
-            if self._file is None:
-                self._file = open(self.path(".jsonl"), "ab", buffering=0)  # noqa: SIM115
-            self._file.write(line)
-        except (OSError, ValueError):
-            # A full disk or a vanished folder must not reach the job.
-            self.broken = True
+            lines = []
+            with contextlib.suppress(IndexError):  # Another thread may be flushing too.
+                while self._waiting:
+                    lines.append(self._waiting.popleft())
+            text = b"".join(lines)
+            if _libc.write(file, text, ctypes.c_size_t(len(text))) != len(text):
+                self.broken = True  # A full disk.
+        finally:
+            _libc.close(file)
 
     def note(self, text: str) -> None:
         self.write("note", text)
@@ -36,6 +70,5 @@ class Journal:
         self.note("The %s hook was switched off after an error: %.200r" % (hook, error))
 
     def close(self) -> None:
+        self.flush()
         self.broken = True
-        if self._file is not None:
-            self._file.close()

@@ -6,13 +6,18 @@ from types import FrameType
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from .clock import now_ns
-from .stacks import NO_STACK, PROBE_FOLDER, Stacks
+from .stacks import NO_STACK, Stacks
+from .transparent import PROBE_FOLDER
 
 # Tracing slows pure Python tenfold. A function that has been seen this often is left alone.
 MOST_EVENTS_PER_FUNCTION = 30000
 MOST_EVENTS = 400000
 
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+def is_standard(file: str) -> bool:
+    return file.startswith(STANDARD_LIBRARY) and "-packages" not in file
 
 
 class LineTracer:
@@ -46,10 +51,10 @@ class LineTracer:
         return True
 
     def stop(self) -> None:
-        if not self.running:
-            return
-        self.running = False
-        self.log += (now_ns(), NO_STACK)
+        """A traced thread other than the caller lets go of the tracer at its next call."""
+        if self.running:
+            self.running = False
+            self.log += (now_ns(), NO_STACK)
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
             for frame in _running_frames():
@@ -59,12 +64,11 @@ class LineTracer:
     def _is_wanted(self, file: str) -> bool:
         wanted = self._wanted.get(file)
         if wanted is None:
-            standard = file.startswith(STANDARD_LIBRARY) and "-packages" not in file
-            wanted = self._wanted[file] = not (standard or file.startswith(self._skipped))
+            wanted = self._wanted[file] = not (is_standard(file) or file.startswith(self._skipped))
         return wanted
 
     def _on_call(self, frame: FrameType, _event: str, _arg: Any) -> Any:
-        if now_ns() > self._deadline_ns or len(self.log) > 2 * MOST_EVENTS:
+        if not self.running or now_ns() > self._deadline_ns or len(self.log) > 2 * MOST_EVENTS:
             self.stop()
             return None
         code = frame.f_code

@@ -56,7 +56,7 @@ class Plan:
 def _protect(terms: Dict[str, Any]) -> None:
     from .protect import trackers
 
-    trackers.install(terms["scratch"])
+    trackers.install(terms["scratch"], terms["allowed_hosts"])
     if terms["divert"]:
         from .protect.divert import Diversion
         from .protect.shadow import Shadow

@@ -9,6 +9,12 @@ from typing import Any, Dict
 SHARED_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
 
+def starter_pid() -> int:
+    """A worker's parent may be a fork server, as it is by default from Python 3.14."""
+    starter: Any = getattr(sys.modules.get("multiprocessing"), "parent_process", bool)()
+    return int(starter.pid) if starter else os.getppid()
+
+
 def is_one_of_several() -> bool:
     return (place_in_job()["world_size"] or 0) > 1
 

@@ -1,16 +1,19 @@
 """A thread that looks at another thread's stack now and then, to put lines to time."""
 
+import _thread
 import random
+import signal
 import sys
 import threading
 import time
 from types import FrameType
-from typing import Callable, Dict, Optional, Tuple
+from typing import Any, Callable, Dict, Optional, Tuple
 
 from .clock import now_ns, own_cpu_clock
 from .journal import Journal
-from .lines import STANDARD_LIBRARY
-from .stacks import PROBE_FOLDER, Stacks, collections_paused
+from .lines import is_standard
+from .stacks import Stacks, files_on_stack, frames_of_all_threads
+from .transparent import PROBE_FOLDER
 
 DEVICE_AT_WORK = 2  # Beside 1, for a thread that a hook is timing.
 CLOSE_SAMPLES = 300
@@ -46,31 +49,35 @@ class Sampler:
         self._random = random.Random(0)  # The job's own generator must not advance.
         self._born_ns = now_ns()
         self._usual_switch_s: Optional[float] = None
-        self._thread: Optional[threading.Thread] = None
-        self._halt = threading.Lock()
+        self._halt = self._alive = _thread.allocate_lock()
 
     def start(self) -> None:
-        """Sample the calling thread."""
-        self.running = True
-        self._halt = threading.Lock()
+        """Sample the calling thread, from one that `threading` does not list or wait for."""
+        self._halt, self._alive = _thread.allocate_lock(), _thread.allocate_lock()
         self._halt.acquire()
+        self._alive.acquire()
         if self.close_left > 0:
             self._usual_switch_s = sys.getswitchinterval()
             sys.setswitchinterval(CLOSE_SWITCH_INTERVAL_S)
-        self._thread = threading.Thread(
-            target=self._run,
-            args=(threading.get_ident(), own_cpu_clock()),
-            name="whyidle",
-            daemon=True,
-        )
-        self._thread.start()
+        arguments = (_thread.get_ident(), own_cpu_clock(), self._alive)
+        self.running = True
+        # The new thread inherits the mask, and so never takes a signal that is meant for the job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)
+        try:
+            _thread.start_new_thread(self._run, arguments)
+        except RuntimeError as error:  # At the limit on threads.
+            self._alive.release()
+            self._restore_switching()
+            self._journal.note_failure("stack sampling", error)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def stop(self) -> None:
-        thread, self._thread = self._thread, None
-        if thread is not None:
-            self._halt.release()
-            thread.join(1.0)
+        if self.running:
             self.running = False
+            self._halt.release()
+            self._alive.acquire(timeout=1.0)
+            self._journal.flush()
 
     def _restore_switching(self) -> None:
         usual, self._usual_switch_s = self._usual_switch_s, None
@@ -86,7 +93,8 @@ class Sampler:
         least_s = STALL_INTERVAL_S if self._is_stalled() else SPARSE_INTERVAL_S
         return min(max(least_s, (now_ns() - self._born_ns) / 2e12), 1.0)
 
-    def _run(self, target: int, cpu_clock: Optional[int]) -> None:
+    def _run(self, target: int, cpu_clock: Optional[int], alive: Any) -> None:
+        self._journal.background_thread = _thread.get_ident()
         try:
             self._sample(target, cpu_clock)
         except OSError:
@@ -94,7 +102,9 @@ class Sampler:
         except Exception as error:
             self._journal.note_failure("stack sampling", error)
         finally:
+            self._journal.background_thread = None  # Another thread may get the same id.
             self._restore_switching()
+            alive.release()
 
     def _sample(self, target: int, cpu_clock: Optional[int]) -> None:
         def cpu_ns() -> int:
@@ -107,8 +117,7 @@ class Sampler:
             due_ns = now_ns() + int(wait_s * 1e9)
             if self._halt.acquire(timeout=wait_s):
                 return
-            with collections_paused():
-                frames = sys._current_frames()
+            frames = frames_of_all_threads()
             if target not in frames or self._journal.broken:
                 return
             timed, gc_ns = self._status()
@@ -144,12 +153,7 @@ def _is_waiting(frame: FrameType) -> bool:
 
 def _runs_the_job(leaf: FrameType, framework_folders: Tuple[str, ...]) -> bool:
     """Whether any of the stack is the job's code or a library's."""
-    frame: Optional[FrameType] = leaf
-    with collections_paused():
-        while frame is not None:
-            file = frame.f_code.co_filename
-            standard = file.startswith(STANDARD_LIBRARY) and "-packages" not in file
-            if not standard and not file.startswith((PROBE_FOLDER, "<frozen", *framework_folders)):
-                return True
-            frame = frame.f_back
-    return False
+    not_the_jobs = (PROBE_FOLDER, "<frozen", *framework_folders)
+    return any(
+        not (is_standard(file) or file.startswith(not_the_jobs)) for file in files_on_stack(leaf)
+    )

@@ -1,18 +1,20 @@
 """Numbers call stacks, and journals each one the first time that it is seen."""
 
-import contextlib
 import gc
 import itertools
-import os
 import sys
+from collections import deque
+from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from .journal import Journal
+from .transparent import PROBE_FOLDER
 
-PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
 NO_STACK = -1
 MOST_STACKS = 20000
+
+_call = methodcaller("__call__")
 
 
 class Stacks:
@@ -31,14 +33,11 @@ class Stacks:
 
     def capture_other(self, leaf: FrameType) -> int:
         """Of a thread that may run on at any moment."""
-        with collections_paused():
-            key = _key(leaf)
-            if key in self._stacks:
-                return self._stacks[key]
-            lines = _lines(leaf)
-            if _key(leaf) != key:
-                return NO_STACK  # It has moved, and would be misnamed for good.
-        return self._add(key, lines)
+        places = _walk_other(leaf)
+        key = tuple(part for code, instruction, _ in places for part in (id(code), instruction))
+        if key in self._stacks:
+            return self._stacks[key]
+        return self._add(key, [(code, line or code.co_firstlineno) for code, _, line in places])
 
     def describe_traceback(self, entries: Any) -> int:
         """Of a stack that is long gone. Each entry begins with its file, line and function."""
@@ -87,17 +86,39 @@ def _lines(frame: Optional[FrameType]) -> List[Tuple[CodeType, int]]:
     return lines
 
 
-@contextlib.contextmanager
-def collections_paused() -> Iterator[None]:
+def frames_of_all_threads() -> Dict[int, FrameType]:
+    found: List[Dict[int, FrameType]] = []
+    _without_collections(map(found.append, map(_call, [sys._current_frames])))
+    return found[0]
+
+
+def files_on_stack(leaf: FrameType) -> List[str]:
+    return [code.co_filename for code, _, _ in _walk_other(leaf)]
+
+
+def _walk_other(leaf: FrameType) -> List[Tuple[CodeType, int, int]]:
+    """The code, instruction and line of each frame, all from one moment."""
+    frames: List[FrameType] = [leaf]
+    places: List[Tuple[CodeType, int, int]] = []
+    callers = itertools.takewhile(bool, map(attrgetter("f_back"), frames))
+    described = map(attrgetter("f_code", "f_lasti", "f_lineno"), frames)
+    _without_collections(
+        itertools.chain(map(frames.append, callers), map(places.append, described))
+    )
+    return places
+
+
+def _without_collections(work: Iterator[Any]) -> None:
     """Before 3.12, looking at another thread's frames can start a collection in mid-call.
 
-    That thread then runs on, and the call deadlocks or reads a frame that has been freed.
+    That thread then runs on, and the call deadlocks or reads a frame that has been freed. `work`
+    is made of built-ins alone, so no other thread runs, or sees that collection is off.
     """
-    pause = sys.hexversion < 0x030C0000 and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if pause:
-            gc.enable()
+    was_on: List[bool] = []
+    steps = itertools.chain(
+        map(was_on.append, map(_call, [gc.isenabled])),
+        map(_call, [gc.disable]),
+        work,
+        map(_call, itertools.compress([gc.enable], was_on)),
+    )
+    deque(steps, maxlen=0)

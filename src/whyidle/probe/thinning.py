@@ -1,9 +1,9 @@
 """Lets a tidying call through only so often that it takes a small share of the time."""
 
-import functools
 from typing import Any, Callable, Optional
 
 from .clock import now_ns
+from .transparent import wraps
 
 REST_PER_UNIT_OF_WORK = 100
 
@@ -16,7 +16,7 @@ class Thinned:
         self._due_ns = 0
         original = getattr(owner, name)
 
-        @functools.wraps(original)
+        @wraps(original)
         def thinned(*args: Any, **kwargs: Any) -> Any:
             if self.locate is None:
                 return original(*args, **kwargs)

@@ -4,12 +4,13 @@ import os
 import sys
 import threading
 from collections import deque
-from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
+from typing import Callable, Deque, List, Optional, Tuple
 
 from .clock import now_ns
+from .garbage import CollectionTimer
 from .journal import Journal
 from .lines import STANDARD_LIBRARY, LineTracer
-from .ranks import place_in_job
+from .ranks import place_in_job, starter_pid
 from .sampler import CLOSE_SAMPLES, DEVICE_AT_WORK, Sampler
 from .stacks import Stacks
 
@@ -17,7 +18,6 @@ from .stacks import Stacks
 PLAIN, TRACED, PROFILED, RECOVERING, PARTIAL = range(5)
 ABSENT = -1
 WARM_UP_STEPS = 3
-LONG_COLLECTION_NS = 1000000
 
 Entered = Tuple[int, int]
 
@@ -48,6 +48,7 @@ class Watch:
         self.samples_stacks = True
         self.samples_helpers = False  # Whether other threads may build batches unannounced.
         self._introduced: bool = False
+        self.collections = CollectionTimer(self._note_collection)
         self.restart(journal)
 
     def add_framework(self, folder: str) -> None:
@@ -76,11 +77,8 @@ class Watch:
         self._last_step_was_inferred = False
         self.recent_step_ns: Deque[int] = deque(maxlen=5)
         self.depth = 0
-        # Time already charged to some cause, so that an enclosing span can leave it out.
-        self.claimed_ns = 0
-        self.gc_total_ns = 0
+        self.in_spans_ns = 0
         self.step_start_ns = now_ns()
-        self._gc_start_ns = 0
         self._introduced = False
         self._clear_step()
 
@@ -91,6 +89,15 @@ class Watch:
         self.backward_passes = 0
         self._counted = True
         self._gc_before_ns = self.gc_total_ns
+
+    @property
+    def gc_total_ns(self) -> int:
+        return self.collections.total_ns()
+
+    @property
+    def claimed_ns(self) -> int:
+        """Time already charged to some cause, so that an enclosing span can leave it out."""
+        return self.in_spans_ns + self.collections.total_ns()
 
     def _status(self) -> Tuple[int, int]:
         at_work = not self.depth and self.is_device_at_work()
@@ -116,7 +123,7 @@ class Watch:
         facts = {
             "role": role,
             "pid": os.getpid(),
-            "parent_pid": os.getppid(),
+            "parent_pid": starter_pid(),
             **place_in_job(),
             "script": script,
             "python": "%d.%d.%d" % sys.version_info[:3],
@@ -143,24 +150,16 @@ class Watch:
         self.claim(cause, entered[0], end_ns, own_ns, self.here() if stack is None else stack)
 
     def claim(self, cause: str, start_ns: int, end_ns: int, own_ns: int, stack: int) -> None:
-        self.claimed_ns += own_ns
+        self.in_spans_ns += own_ns
         self.journal.write("span", cause, start_ns, end_ns, own_ns, stack)
 
     def claim_past(self, cause: str, took_ns: int) -> None:
         end_ns = now_ns()
         self.claim(cause, end_ns - took_ns, end_ns, took_ns, self.here())
 
-    def on_collection(self, stage: str, _info: Dict[str, Any]) -> None:
-        # Any thread's collection holds the GIL, and so stops the training thread too.
-        if stage == "start":
-            self._gc_start_ns = now_ns()
-        elif self._gc_start_ns and self.active:
-            end_ns = now_ns()
-            took_ns = end_ns - self._gc_start_ns
-            self.gc_total_ns += took_ns
-            self.claimed_ns += took_ns
-            if took_ns > LONG_COLLECTION_NS and self.steps:
-                self.journal.write("span", "gc", self._gc_start_ns, end_ns, took_ns, self.here())
+    def _note_collection(self, start_ns: int, end_ns: int, stack: int) -> None:
+        if self.active and self.steps:
+            self.journal.write("span", "gc", start_ns, end_ns, end_ns - start_ns, stack)
 
     def typical_step_ns(self) -> int:
         recent = sorted(self.recent_step_ns)

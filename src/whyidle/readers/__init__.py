@@ -22,7 +22,7 @@ READERS: list[tuple[Callable[[bytes], bool], Callable[[source.Source, Stacks], R
 ]
 
 
-def read_file(path: Path, on_read: Callable[[int], None] = lambda _: None) -> Recording | str:
+def read_file(path: Path, on_read: Callable[[int], None] = lambda _: None) -> Recording | smi.Text:
     """Whatever is in no other format is taken for text."""
     with _blaming(path):
         nsight.refuse_report(path)
@@ -34,13 +34,13 @@ def read_file(path: Path, on_read: Callable[[int], None] = lambda _: None) -> Re
             for looks_like, read_format in READERS:
                 if looks_like(file.head):
                     return read_format(file, Stacks())
-            return smi.text_of(file.whole())
+            return smi.text_of(file)
 
 
-def read_texts(path: Path, texts: Sequence[str]) -> Recording:
+def read_texts(path: Path, texts: Sequence[smi.Text]) -> Recording:
     """Text from several tools tells of one machine. An error names the path."""
     with _blaming(path):
-        return smi.read("\n".join(texts), Stacks())
+        return smi.read(texts, Stacks())
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:

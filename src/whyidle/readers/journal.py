@@ -1,5 +1,6 @@
 """Reads one process's journal, as the probe writes it."""
 
+import json
 import linecache
 import os
 from collections import defaultdict
@@ -36,8 +37,9 @@ class Journal:
         with path.open("rb") as lines:
             for line in lines:
                 try:
-                    kind, *fields = msgspec.json.decode(line)
-                except msgspec.DecodeError:
+                    # Only the standard library decodes the escapes of a path that is not UTF-8.
+                    kind, *fields = (json.loads if b"\\u" in line else msgspec.json.decode)(line)
+                except (ValueError, msgspec.DecodeError):
                     continue  # Cut short by a kill or a full disk, or still being written.
                 self.records[kind].append(fields)
                 if kind == "drained" and self.records["step"]:

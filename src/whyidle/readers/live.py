@@ -11,7 +11,9 @@ import numpy as np
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT
 from whyidle.model.errors import InputError
+from whyidle.model.fixes import SWITCHED_OFF
 from whyidle.model.recording import (
+    DeviceEnds,
     Job,
     Loader,
     Phase,
@@ -82,7 +84,9 @@ def _fix_notes(trainer: Journal) -> list[str]:
     latest = {f"{name}={value}": obstacle for name, value, obstacle, _ in trainer.records["fix"]}
     working = [fix for fix, obstacle in latest.items() if not obstacle]
     return [f"In force: {', '.join(working)}."] * bool(working) + [
-        f"{fix} had no effect: {obstacle}." for fix, obstacle in latest.items() if obstacle
+        f"{fix} {'' if obstacle.startswith(SWITCHED_OFF) else 'had no effect: '}{obstacle}."
+        for fix, obstacle in latest.items()
+        if obstacle
     ]
 
 
@@ -132,6 +136,7 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
         training_stacks=sorted(model_calls | {trainer.stack(s) for (s,) in records["backward"]}),
         feeding_stacks=feeding_stacks(stacks, model_calls, user_code_only=bool(loaders)),
         epoch_starts_ns=[at_ns for (at_ns,) in records["epoch"]],
+        device_ends=DeviceEnds.from_rows(records["device_end"]),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from whyidle.model.encoding import to_json
 from whyidle.model.secrets import without_assigned_secrets
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ _FILE_FIELDS = ("file", "python")
 
 def anonymous(result: T) -> T:
     """Paths keep their last name, or their place within a package. Commands are dropped."""
-    plain = msgspec.to_builtins(result)
+    plain = msgspec.json.decode(to_json(result))
     names = {socket.gethostname(), socket.gethostname().partition(".")[0]}
     with contextlib.suppress(OSError, KeyError):
         names.add(getpass.getuser())

@@ -8,12 +8,14 @@ from pathlib import PurePath
 from rich.console import Console
 from rich.text import Text
 
+from whyidle.model.encoding import valid_unicode
+
 WIDEST = 100
 UNWRAPPED = 1000
 
 
 def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in valid_unicode(text))
 
 
 def line(text: str, style: str = "", indent: int = 0) -> Text:

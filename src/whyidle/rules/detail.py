@@ -57,7 +57,7 @@ def detail_of(recording: Recording, examined: Examined, report: Report) -> Detai
                 detail.gpu_percent = _series(
                     read.at_ns - job.started_ns, read.utilization_percent.astype(float)
                 )
-    if account.track is not None:
+    if account.track is not None and account.process.timeline is not None:
         _add_lanes(detail, recording, account, peer.places)
     return detail
 

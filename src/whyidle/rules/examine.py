@@ -61,9 +61,9 @@ def examine(recording: Recording, accounts: list[Account]) -> Examined:
 def _check(case: Case) -> tuple[Peer, list[tuple[Rule, Claim]]]:
     account, ledger = case.account, case.account.ledger
     assert ledger is not None
-    case.left = {
-        cause: min(ledger.share(cause), account.most_idle_share) for cause in ledger.causes_ns
-    }
+    # Sampled host time beyond the driver's idle share was hidden behind a busy GPU.
+    most = 1 - (account.utilization or 0) if account.is_sampled else 1
+    case.left = {cause: min(ledger.share(cause), most) for cause in ledger.causes_ns}
     ceilings, claims = Ceilings(account), []
     taken: dict[Cause, float] = {}
     for rule in RULES:

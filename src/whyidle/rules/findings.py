@@ -1,4 +1,4 @@
-"""Joins what was found on each device and among the ranks, and ranks it by the time it loses."""
+"""Joins what was found on each device and among the ranks, and ranks it by the time to be saved."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from whyidle.model.report import Finding
 from whyidle.rules import RULES
 from whyidle.rules.examine import PARTLY, Examined
 from whyidle.rules.rule import Claim, Group, Peer, Rule
+
+LARGEST_SYMPTOM = 2
 
 
 @dataclass
@@ -28,7 +30,7 @@ def find(parts: list[Examined], group: Group) -> list[Found]:
         made[rule.name] += rule.check_ranks(group) if rule.check_ranks else []
     ranked = sorted(
         (_merged(rule, made[rule.name]) for rule in RULES if made[rule.name]),
-        key=lambda found: (not found.rule.comes_first, -(found.finding.share or 0)),
+        key=lambda found: (not found.rule.comes_first, -_time_saved(found), -_lost(found)),
     )
     for found in list(ranked):
         symptoms = [
@@ -43,11 +45,19 @@ def find(parts: list[Examined], group: Group) -> list[Found]:
 def _is_symptom(other: Found, found: Found, devices: int) -> bool:
     if other.rule.name not in found.rule.outranks:
         return False
-    # What every rank loses, and by far more than they differ, is no symptom of their differing.
-    is_general = len(other.finding.ranks) == devices and (other.finding.share or 0) > 2 * (
-        found.finding.share or 0
-    )
-    return not (found.rule.check_ranks and is_general)
+    # What is lost by far more than this explains is no symptom of it. Among ranks, that is so
+    # only of what every rank loses.
+    is_general = not found.rule.check_ranks or len(other.finding.ranks) == devices
+    return not (is_general and _time_saved(other) > LARGEST_SYMPTOM * _time_saved(found))
+
+
+def _time_saved(found: Found) -> float:
+    """At most, as a share. Other work may hide a loss, so this can differ from the share lost."""
+    return 1 - 1 / (found.finding.at_most or 1)
+
+
+def _lost(found: Found) -> float:
+    return found.finding.share or 0
 
 
 def _share(claim: Claim) -> float | None:

@@ -1,5 +1,10 @@
+import numpy as np
+
 from whyidle.account.host import is_blocking
+from whyidle.account.lines import lost_after_waits
+from whyidle.account.track import Track
 from whyidle.model.cause import Cause
+from whyidle.model.timeline import Timeline
 from whyidle.rules.rule import Case, Claim, Rule
 
 
@@ -8,10 +13,6 @@ def check(case: Case) -> Claim | None:
     if timeline is None or not case.loses_real_time(share):
         return None
     blocking = is_blocking(timeline)
-    device = timeline.device.take(timeline.device.launch >= 0)
-    copies = device.take(blocking[device.launch])
-    waited_ns = (timeline.host.end_ns - timeline.host.start_ns)[copies.launch]
-    uploads = [row for row, name in enumerate(copies.name) if "HtoD" in timeline.names[name]]
     claim = Claim(
         "The host waits for the GPU, which then runs dry before new work arrives.",
         [
@@ -22,13 +23,29 @@ def check(case: Case) -> Claim | None:
         {"blocking_calls": int(blocking.sum())},
         {Cause.SYNC: share},
     )
-    if case.is_torch and (
-        waited_ns[uploads].sum()
-        > (timeline.host.end_ns - timeline.host.start_ns)[blocking].sum() / 2
-    ):
+    if case.is_torch and _mostly_follows_uploads(case, timeline):
         claim.advice = ["The wait is in copies to the GPU. Pin them, and pass non_blocking=True."]
         claim.fixes = ["pin_memory=true"]
     return claim
+
+
+def _mostly_follows_uploads(case: Case, timeline: Timeline) -> bool:
+    """A blocking `to(device)` is a copy and then a wait for the stream, inside one operator."""
+    assert case.account.track is not None
+    host, device = timeline.host, timeline.device
+    waits, lost_ns = lost_after_waits(timeline, case.account.track, *case.account.judged_ns)
+    is_upload = np.array(["HtoD" in name for name in timeline.names], dtype=bool)
+    uploads_ns = np.sort(
+        host.start_ns[device.launch[is_upload[device.name] & (device.launch >= 0)]]
+    )
+    is_copying = np.array([name == "aten::copy_" for name in timeline.names], dtype=bool)
+    copying = host.take(is_copying[host.name])
+    uploading = copying.take(
+        np.searchsorted(uploads_ns, copying.end_ns) > np.searchsorted(uploads_ns, copying.start_ns)
+    )
+    inside = Track.covering(uploading.start_ns, uploading.end_ns).at(host.start_ns[waits]) == 1
+    in_uploads = inside | np.isin(host.start_ns[waits], uploads_ns)
+    return bool(lost_ns[in_uploads].sum() > lost_ns.sum() / 2)
 
 
 RULE = Rule(

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 
+from whyidle.account.lines import launching_lines
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import DeviceKind
 from whyidle.rules.rule import Case, Claim, Rule
@@ -49,12 +50,14 @@ def check(case: Case) -> Claim | None:
         fixes = ["tf32=true", "autocast=bf16"]
     else:
         advice, fixes = "Try autocast to fp16, with a GradScaler.", ["autocast=fp16"]
+    lines = launching_lines(timeline, np.array(is_fp32)[timeline.device.name])
+    model_calls = dict.fromkeys(case.run.training_stacks[:1] if case.run else (), 1.0)
     sizes = ", ".join(case.settings.unaligned_sizes)
     aligning = [f"They work at any size, but are fastest at multiples of 8, unlike {sizes}."]
     return Claim(
         f"{fp32:.0%} of kernel time is fp32 matrix work that leaves the Tensor Cores unused.",
         [f"{advice} Rounding changes, so check the loss.", *aligning * bool(sizes)],
-        case.setting(case.settings.compiled_at),
+        case.setting(case.settings.compiled_at) or case.where(lines) or case.where(model_calls),
         {"fp32_matrix_share": round(fp32, 3), "unaligned_sizes": sizes or None},
         estimate=RECOVERABLE * fp32 * case.share(Cause.COMPUTE),
         fixes=fixes,

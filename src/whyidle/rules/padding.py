@@ -19,6 +19,8 @@ def check(case: Case) -> Claim | None:
         return None
     padding = 1 - int(steps.tokens.sum()) / int(steps.positions.sum())
     working = case.share(Cause.COMPUTE if case.account.profiled else Cause.UNEXPLAINED)
+    if not case.account.profiled and case.account.on_gpu:
+        working = min(working, case.account.utilization or 0)  # Only the driver saw the GPU.
     estimate = RECOVERABLE * padding * working
     if padding < LEAST_PADDING or not case.loses_real_time(estimate):
         return None

@@ -1,6 +1,6 @@
 import numpy as np
 
-from whyidle.account.lines import copy_lines
+from whyidle.account.lines import launching_lines
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import DeviceKind
 from whyidle.rules.rule import Case, Claim, Rule
@@ -24,8 +24,7 @@ def check(case: Case) -> Claim | None:
     # Copies of a few bytes take as long pinned as not.
     if not case.loses_real_time(share) or lengths_ns.max() < 20_000:
         return None
-    launched = np.flatnonzero(pageable.launch >= 0)
-    lines = copy_lines(timeline, pageable.launch[launched], lengths_ns[launched])
+    lines = launching_lines(timeline, is_pageable[timeline.device.name])
     return Claim(
         "Copies of pageable memory hold the GPU up, with no computing beside them.",
         [

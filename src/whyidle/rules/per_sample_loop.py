@@ -83,14 +83,15 @@ def _from_stacks(case: Case, spied: Spied) -> Claim | None:
     # With no update in sight, a loop that holds all the time may be the training loop itself.
     if share < LEAST_SAMPLED_SHARE or (share > 0.97 and not spied.training_stacks):
         return None
-    if case.account.most_idle_share < LEAST_SAMPLED_SHARE / 2:
+    idle = 1 - (case.account.utilization or 0)
+    if idle < LEAST_SAMPLED_SHARE / 2:
         return None  # The loop is where the host waits for a busy GPU.
     return Claim(
         f"{share:.0%} of the stacks lie in a loop that, by its source, handles one item at a time.",
         ["If those are samples, tokens or labels, rewrite it to work on the whole batch at once."],
         case.where(looping),
         {"share_of_stacks": round(share, 2)},
-        estimate=RECOVERABLE * min(share, case.account.most_idle_share),
+        estimate=RECOVERABLE * min(share, idle),
     )
 
 

@@ -23,7 +23,7 @@ def sensor_notes(scene: Scene) -> Iterator[str]:
     views = scene.job_views or scene.views
     if lost := [view for view in views if view.gpu.was_lost]:
         yield f"{numbered(lost)} dropped off the bus. Readings from then on are absent."
-    unread = [view for view in views if view.utilization is None and view not in lost]
+    unread = [view for view in views if not view.was_read and view not in lost]
     if partitioned := [view for view in unread if view.gpu.mig]:
         yield f"{numbered(partitioned)}: under MIG the driver reports no utilisation."
     if others := [view for view in unread if not view.gpu.mig]:

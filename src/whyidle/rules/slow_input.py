@@ -10,6 +10,7 @@ from whyidle.rules.places import at
 from whyidle.rules.rule import Case, Claim, Rule
 
 MOST_WORKERS_SUGGESTED = 8
+MOST_QUEUEING = 0.25  # Of a worker's time.
 # Every DataLoader pays for handling, which beside a small model on a CPU is seldom worth a change.
 LEAST_CPU_HANDLING_SHARE = 0.3
 # Indexing and stacking alone cost up to this much a sample, whatever a few stack samples suggest.
@@ -143,19 +144,21 @@ def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
         if loader.workers
         else "Batches are built in the training process."
     )
-    mostly_waits = (waiting or 0) > 0.5
-    if loader.workers and load is not None:
-        no_room = load.cores_are_used_up or (loader.workers >= cores and not mostly_waits)
-    else:
-        no_room = not mostly_waits and max(loader.workers, 1) >= cores
+    # A worker that queues for a core is off the CPU too, and more of them would only queue.
+    queueing = load is not None and load.waiting_threads > MOST_QUEUEING * max(loader.workers, 1)
+    mostly_waits = (waiting or 0) > 0.5 and not (loader.workers and queueing)
+    most = min(max(math.floor(cores) * (2 if mostly_waits else 1), 2), MOST_WORKERS_SUGGESTED)
+    no_room = not mostly_waits and max(loader.workers, 1) >= cores
+    no_room |= bool(loader.workers and load is not None and load.cores_are_used_up)
     if not loader.workers_settable:
         claim.would_not_help.append("asking for more loader workers (the library fixes the number)")
     elif no_room:
         claim.would_not_help.append("more loader workers (the job's cores are used up)")
+    elif loader.workers >= most and loader.workers >= cores:
+        claim.advice.insert(0, "The workers mostly wait, and already outnumber the cores.")
     else:
-        workers = min(max(2, math.floor(cores)), MOST_WORKERS_SUGGESTED)
-        if mostly_waits or workers <= loader.workers:
-            workers = max(workers, 2 * loader.workers, 4)
+        # Only a job with cores to spare goes past the usual number.
+        workers = most if most > loader.workers else min(2 * loader.workers, math.ceil(cores))
         claim.fixes = [f"workers={workers}"]
         text = f"Try num_workers={workers}{at(built)}."
         if len(built) > 1:

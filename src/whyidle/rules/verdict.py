@@ -1,11 +1,10 @@
 """Puts the findings and the accounts together as a report."""
 
-import shlex
-
 from whyidle.account.result import Account
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
 from whyidle.model.report import Ceiling, Report
+from whyidle.model.secrets import command_line
 from whyidle.rules import ranks
 from whyidle.rules.examine import Examined, examine
 from whyidle.rules.findings import Found, find
@@ -15,6 +14,7 @@ from whyidle.rules.rule import LEAST_SHARE, Peer
 MOST_UNEXPLAINED = 0.25
 LEAST_WORKING = 0.55
 MOST_WAITING = 0.2
+MOST_OTHER_WORK = 0.1
 
 
 def judge(recording: Recording, accounts: list[Account]) -> Report:
@@ -80,11 +80,20 @@ def _ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
     return Ceiling(round(1 / max(left, computing, 0.001), 3), None, largest.busy_at_most)
 
 
+def _is_busy_with_other_work(account: Account) -> bool:
+    """The driver counts no copy as busy, and does count an evaluation's kernels."""
+    assert account.ledger is not None
+    other = account.ledger.share(Cause.COPY, Cause.EVALUATION)
+    return account.on_gpu and other >= MOST_OTHER_WORK
+
+
 def _state(account: Account) -> str:
     assert account.ledger is not None
     busy, computing = account.ledger.share(*WORKING), account.ledger.share(Cause.COMPUTE)
     if not account.on_gpu:
         return f"Training runs on the CPU, which computes {computing:.0%} of the time"
+    if _is_busy_with_other_work(account):
+        return f"The GPU computes for training {computing:.0%} of the time"
     if busy > 0.8:
         return f"The GPU is busy {busy:.0%} of the time"
     return f"The GPU is idle {1 - busy:.0%} of the time"
@@ -110,7 +119,7 @@ def _summary(first: Found) -> str:
         return f"{loses[0].upper()}{loses[1:]}."
     idle = 1 - account.ledger.share(*WORKING)
     if first.is_idleness and not first.finding.estimated and (share or 0) > idle / 2:
-        if not account.on_gpu:
+        if not account.on_gpu or _is_busy_with_other_work(account):
             return f"{_state(account)}; the rest is mostly {headline}."
         return f"The GPU is idle {idle:.0%} of the time, mostly {headline}."
     return f"{_state(account)}; {loses}."
@@ -185,11 +194,11 @@ def _next(first: Examined, found: list[Found], judged: list[Account]) -> str | N
     if found and found[0].rule.comes_first and not found[0].account:
         return "whyidle check" if found[0].rule.name == "not-on-gpu" else None
     if first.job and any(each.is_sampled for each in judged):
-        return f"whyidle run -- {shlex.join(first.job.command)}"
+        return f"whyidle run -- {command_line(first.job.command)}"
     if first.job and first.job.command and any(each.finding.fixes for each in found):
-        return f"whyidle tune -- {shlex.join(first.job.command)}"
+        return f"whyidle tune -- {command_line(first.job.command)}"
     if found:
         return f"whyidle rules {found[0].rule.name}"
     if first.job and first.job.command and judged and not any(each.profiled for each in judged):
-        return f"whyidle run -- {shlex.join(first.job.command)}"
+        return f"whyidle run -- {command_line(first.job.command)}"
     return None

@@ -104,6 +104,9 @@ def _for_finding(finding: Finding, plain: Measurement) -> Iterator[Candidate]:
     if finding.rule in ("slow-input", "slow-storage", "worker-restart") and loader.workers:
         yield _of(f"prefetch={MOST_PREFETCH}", "guess")
         if not finding.fixes:
+            # Reads that wait can overlap, however few the cores.
+            if float(finding.evidence.get("off_cpu_share") or 0) > 0.5:
+                yield Candidate([Setup({"workers": str(2 * loader.workers)})], "guess", "workers")
             yield _of("workers=0", "guess")
     elif finding.rule == "slow-input":
         # Workers that lose alone may win if they outlast short epochs, or get cores of their own.

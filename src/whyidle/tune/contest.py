@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from whyidle.model.fixes import KINDS, Risk, riskiest, within
+from whyidle.model.fixes import KINDS, SWITCHED_OFF, Risk, riskiest, within
 from whyidle.model.plan import Stretch
 from whyidle.model.report import Report
 from whyidle.model.setup import Setup
@@ -110,7 +110,9 @@ class Contest:
         plain, twin, trial = self.examined.plain, self.examined.diagnosis, entry.trial
         for name in entry.change.fixes:
             if name in result.obstacles:
-                return f"{name} had no effect: {result.obstacles[name]}"
+                obstacle = result.obstacles[name]
+                gave_up = obstacle.startswith(SWITCHED_OFF)
+                return f"{name} {obstacle}" if gave_up else f"{name} had no effect: {obstacle}"
         if fault := data_checks.data_fault(plain, twin, result):
             return fault
         own_risk = riskiest(

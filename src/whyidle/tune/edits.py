@@ -1,8 +1,10 @@
 """The change to the user's source that would do what the winning fixes did."""
 
 import ast
+import copy
 import linecache
 import re
+import sys
 from collections import defaultdict
 
 from whyidle.model.recording import Settings
@@ -12,6 +14,7 @@ from whyidle.model.tuning import Edit
 
 # Fixes that are one argument of a call: how the callee's name ends, and the argument.
 Keywords = dict[str, tuple[str, str]]
+Position = tuple[int, int]  # A line and a column.
 _LOADER, _OPTIMIZER = "Loader", "Adam|AdamW|SGD|Adagrad"
 KEYWORDS = {
     "workers": (_LOADER, "num_workers"),
@@ -29,7 +32,15 @@ POSITIONS = {
     ("fit", "batch_size"): 2,
 }
 
+# Arguments that the callee refuses beside a fix.
+CLASHES = {
+    "workers=0": ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"),
+    "fused_optimizer=true": ("foreach",),
+}
 ADVICE = {
+    "workers=0": "Pass num_workers=0, and no persistent_workers, prefetch_factor or timeout.",
+    "fused_optimizer": "Pass fused=True. Fused SGD with momentum is unsafe beside a GradScaler or "
+    "layers that are unfrozen later, and Lightning's mixed precision cannot clip a fused one.",
     "pin_memory": "Pass pin_memory=True, and non_blocking=True where a batch goes to the GPU.",
     "threads": "Call torch.set_num_threads({value}) before training.",
     "debug": "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING.",
@@ -122,29 +133,57 @@ def _rewrite_call(edit: Edit, place: Place, fixes: dict[str, str], keywords: Key
         return
     if "batch_sampler" in given and "batch_size" in fixes:
         return
-    splices = []
-    last = max([*call.args, *given.values()], key=lambda node: (node.lineno, node.col_offset))
-    for order, (name, value) in enumerate(fixes.items()):
-        keyword = keywords[name][1]
-        position = POSITIONS.get(keywords[name], len(call.args))
-        old = call.args[position] if position < len(call.args) else given.get(keyword)
-        if old is None:
-            end = (last.end_lineno or 0, last.end_col_offset or 0)
-            splices.append((end, order, end, f", {keyword}={_python(value)}"))
+    wanted, splices = copy.deepcopy(call), []
+    last = max([*call.args, *given.values()], key=_start)
+    for name, value in fixes.items():
+        keyword, text = keywords[name][1], _python(value)
+        new, position = (
+            ast.parse(text, mode="eval").body,
+            POSITIONS.get(keywords[name], sys.maxsize),
+        )
+        clashing = CLASHES.get(f"{name}={value}", ())
+        wanted.keywords = [each for each in wanted.keywords if each.arg not in clashing]
+        if position < len(call.args):
+            wanted.args[position] = new
+            splices.append((_start(call.args[position]), _end(call.args[position]), text))
+        elif keyword in given:
+            next(each for each in wanted.keywords if each.arg == keyword).value = new
+            splices.append((_start(given[keyword]), _end(given[keyword]), text))
         else:
-            end = (old.end_lineno or 0, old.end_col_offset or 0)
-            splices.append(((old.lineno, old.col_offset), order, end, _python(value)))
-    first, final = min(each[0][0] for each in splices), max(each[2][0] for each in splices)
-    lines = source.encode().split(b"\n")[first - 1 : final]  # Columns count bytes of UTF-8.
-    text = b"\n".join(lines)
+            wanted.keywords.append(ast.keyword(keyword, new))
+            splices.append((_end(last), _end(last), f", {keyword}={text}"))
+    # Splicing keeps the layout and comments. Where it goes wrong, the call is written anew.
+    for attempt in (splices, [(_start(call), _end(call), ast.unparse(wanted))]):
+        line, before, after, whole = _spliced(source, attempt)
+        result = _find_call(whole, call.lineno, keywords[next(iter(fixes))][0])
+        if result is not None and ast.dump(result) == ast.dump(wanted):
+            edit.line, edit.before, edit.after = line, before.strip(), after.strip()
+            return
+
+
+def _start(node: ast.expr) -> Position:
+    return node.lineno, node.col_offset
+
+
+def _end(node: ast.expr) -> Position:
+    return node.end_lineno or 0, node.end_col_offset or 0
+
+
+def _spliced(
+    source: str, splices: list[tuple[Position, Position, str]]
+) -> tuple[int, str, str, str]:
+    """The first line that changes, those lines before and after, and the whole new source."""
+    first, final = min(each[0][0] for each in splices), max(each[1][0] for each in splices)
+    lines = source.encode().split(b"\n")  # Columns count bytes of UTF-8.
+    text = before = b"\n".join(lines[first - 1 : final])
 
     def offset(line: int, column: int) -> int:
-        return sum(len(each) + 1 for each in lines[: line - first]) + column
+        return sum(len(each) + 1 for each in lines[first - 1 : line - 1]) + column
 
-    edit.line, edit.before = first, text.decode().strip()
-    for start, _, end, replacement in sorted(splices, reverse=True):
+    for start, end, replacement in sorted(splices, key=lambda each: each[0])[::-1]:
         text = text[: offset(*start)] + replacement.encode() + text[offset(*end) :]
-    edit.after = text.decode().strip()
+    whole = b"\n".join([*lines[: first - 1], text, *lines[final:]])
+    return first, before.decode(), text.decode(), whole.decode()
 
 
 def _find_call(source: str, line: int, callee: str) -> ast.Call | None:

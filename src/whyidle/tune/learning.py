@@ -19,6 +19,8 @@ LAST_PART = 1 / 3
 
 
 def stops_learning(plain: Measurement, trial: Measurement, same_batches: bool) -> str | None:
+    if plain.replicas_agree and trial.replicas_agree is False:
+        return "the ranks' weights drift apart, where without it they stay the same"
     if plain.facts.weights_moved and trial.facts.weights_moved is False:
         return "it stops learning: the weights no longer change"
     if np.isfinite(plain.losses).all() and not np.isfinite(trial.losses).all():

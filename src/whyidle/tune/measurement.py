@@ -60,6 +60,7 @@ class _Facts(msgspec.Struct):
     dataset_changes: bool = False
     draws: bool = False  # Whether a graph's input takes random numbers.
     weights_moved: bool | None = None
+    weights_checksum: int | None = None
 
 
 @dataclass
@@ -76,6 +77,7 @@ class Measurement:
     paused_share: float  # Of that, in evaluation and saves.
     one_off_s: float  # Start-up, and all else that a longer run would not repeat.
     ended_itself: bool
+    replicas_agree: bool | None = None  # Unknown unless several ranks ended at the same step.
 
     def rate_per_s(self, unit: Unit) -> float | None:
         return self.work[unit] / self.timed_s if unit in self.work else None
@@ -142,6 +144,8 @@ def measure(folder: Path, recording: Recording) -> Measurement | None:
     pauses = run.spans.take(np.isin(run.spans.cause, (Cause.EVALUATION, Cause.CHECKPOINT)))
     warm_s = (int(steps.end_ns[first - 1]) - recording.job.started_ns) / 1e9
     fixes = {name: (obstacle, stack) for name, _, obstacle, stack in lead.records["fix"]}
+    peers = [each for each in finished if len(each.records["step"]) == len(lead.records["step"])]
+    checksums = [_facts(each).weights_checksum for each in peers]
     return Measurement(
         recording=recording,
         run=run,
@@ -157,6 +161,7 @@ def measure(folder: Path, recording: Recording) -> Measurement | None:
         paused_share=min(int(per_step_ns(steps, pauses)[timed].sum()) / 1e9 / timed_s, 0.99),
         one_off_s=warm_s + left_out_ns / 1e9 - first * timed_s / work["steps"],
         ended_itself=not lead.records["stopped"],
+        replicas_agree=len(set(checksums)) == 1 if len(checksums) > 1 and all(checksums) else None,
     )
 
 

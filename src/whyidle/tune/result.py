@@ -64,7 +64,7 @@ def _summary(search: Search, best: Trial | None) -> str:
         return "No fix is recommended: what ran faster was not shown to learn as well in that time."
     if search.trials:
         return f"No fix was proven faster, of {len(search.trials)} tried."
-    return "No fix was tried."
+    return "The job was diagnosed, but no trial of a fix was completed."
 
 
 def _uncured(search: Search) -> list[Finding]:

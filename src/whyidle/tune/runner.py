@@ -14,9 +14,9 @@ from whyidle.model.errors import InputError
 from whyidle.model.plan import Plan, Stretch
 from whyidle.model.setup import Setup
 from whyidle.readers import live
+from whyidle.sandbox.supervisor import NOT_CONFINED, NOT_STARTED, last_word
+from whyidle.sandbox.workspace import Workspace
 from whyidle.tune.measurement import Measurement, measure
-from whyidle.tune.supervisor import NOT_CONFINED, NOT_STARTED, last_word
-from whyidle.tune.workspace import Workspace
 
 POLL_S = 0.05
 # A trial has hung when it is silent this many times longer than the plain job ever was.
@@ -28,10 +28,14 @@ SLOW_FIXES_S = {
     "bucket": 90.0,
     "max_tokens": 90.0,
 }  # The silence that each may add.
+MOST_NOTES = 3
 LAST_LINES = 15
 LAST_BYTES = 20_000
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory", re.IGNORECASE)
+_REFUSED_WRITE = re.compile("Permission denied|Read-only file system|Value too large for defined")
+UPLOAD_REMEDY = "Turn the job's uploads off while tuning, or pass --allow-host HOST"
+WRITE_REMEDY = "Point the write into this folder, or work in a copy and pass --unprotected"
 
 
 class OutOfTimeError(Exception):
@@ -42,11 +46,13 @@ class OutOfTimeError(Exception):
 class Failure:
     reason: str
     last_output: list[str]
+    is_ours: bool = False  # Whether the protection caused it, and not the job.
 
 
 class Runner:
     def __init__(self, command: Sequence[str], workspace: Workspace, budget_s: float) -> None:
         self.run_s = 0.0  # How long an ordinary run takes, from the latest ones.
+        self.notes: list[str] = []  # What the protection did to runs that went on all the same.
         self._command = command
         self._workspace = workspace
         self._started_s = time.monotonic()
@@ -89,7 +95,10 @@ class Runner:
         if supervisor.returncode and (measurement is None or measurement.ended_itself):
             return self._crash(supervisor.returncode)
         if measurement is None:
-            return self._failure(recording.obstacle or "it ended after too few steps to time")
+            reason = recording.obstacle or "it ended after too few steps to time"
+            return self._failure(reason.rstrip("."))
+        done = (f"whyidle's protection {each}." for each in workspace.incidents())
+        self.notes = list(dict.fromkeys([*self.notes, *done]))[:MOST_NOTES]
         if self._patience_s == math.inf:
             self._patience_s = max(PATIENCE * silence_s, LEAST_PATIENCE_S)
         if not stretch.diagnose and "compile" not in setup.fixes:
@@ -103,7 +112,7 @@ class Runner:
         progress = Progress(self._workspace.journals)
         heard_s = time.monotonic()
         steps, longest_s = 0, 0.0
-        while supervisor.poll() is None and not progress.any_stopped and longest_s < patience_s:
+        while supervisor.poll() is None and not progress.has_stopped and longest_s < patience_s:
             if self.left_s <= 0:
                 raise OutOfTimeError
             time.sleep(POLL_S)
@@ -119,13 +128,22 @@ class Runner:
         with self._workspace.log.open("rb") as log:
             log.seek(max(self._workspace.log.stat().st_size - LAST_BYTES, 0))
             text = self._workspace.without_shadow(log.read()).decode(errors="replace")
-        return Failure(reason, [line for line in text.splitlines() if line.strip()][-LAST_LINES:])
+        lines = [line for line in text.splitlines() if line.strip()][-LAST_LINES:]
+        ours = self._workspace.incidents()[-1:]
+        if not ours and self._workspace.protection.divert and _REFUSED_WRITE.search("".join(lines)):
+            ours = ["probably refused a write"]
+        if not ours:
+            return Failure(reason, lines)
+        remedy = UPLOAD_REMEDY if ours[0].startswith("refused to send") else WRITE_REMEDY
+        return Failure(f"whyidle's protection {ours[0]}, and then {reason}. {remedy}", lines, True)
 
     def _crash(self, exit_code: int) -> Failure:
         failure = self._failure(f"it ended with exit code {exit_code}")
         if any(map(_OUT_OF_MEMORY.search, failure.last_output)):
-            failure.reason = "out of memory"
-        elif exit_code == 137:
+            return Failure("out of memory", failure.last_output)
+        if failure.is_ours:
+            return failure
+        if exit_code == 137:
             failure.reason = "it was killed, as when memory runs out"
         elif errors := [line for line in failure.last_output if re.match(r"[\w.]+Error\b", line)]:
             failure.reason += f" ({errors[-1][:160]})"

@@ -12,12 +12,10 @@ from whyidle.model.setup import Setup
 from whyidle.model.tuning import Trial, Tuning
 from whyidle.rules.detail import detail_of
 from whyidle.rules.examine import examine
+from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune.result import tuning_of, winning_setup
 from whyidle.tune.runner import Failure, OutOfTimeError, Runner
 from whyidle.tune.search import Request, Search, UnrunnableError
-from whyidle.tune.workspace import Workspace, open_workspace
-
-_REFUSALS = ("Permission denied", "Read-only file system")
 
 
 class Outcome(NamedTuple):
@@ -31,17 +29,23 @@ def tune(
     request: Request,
     budget_s: float,
     unprotected: bool,
+    allowed_hosts: Sequence[str],
     say: Callable[[str], None],
     on_result: Callable[[Outcome, Trial | None], None],
 ) -> Outcome:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    with open_workspace(unprotected) as workspace:
+    with open_workspace(allowed_hosts) as workspace:
+        if not unprotected:
+            workspace.choose_method(command)
         say(f"protection: {workspace.description}")
         runner, notes = Runner(command, workspace, budget_s), []
 
+        doing = ["starting"]
+
         def announce(text: str) -> None:
+            doing.append(text)
             minutes, seconds = divmod(int(runner.elapsed_s), 60)
             say(f"{minutes}:{seconds:02} {text}")
 
@@ -52,7 +56,7 @@ def tune(
             return detail_of(recording, examine(recording, accounts_of(recording)), first.report)
 
         def outcome(notes: list[str]) -> Outcome:
-            tuning = tuning_of(search, workspace.description, notes)
+            tuning = tuning_of(search, workspace.description, [*runner.notes, *notes])
             return Outcome(tuning, winning_setup(search), get_detail)
 
         def keep(trial: Trial | None) -> None:
@@ -62,28 +66,23 @@ def tune(
         try:
             search.run()
         except OutOfTimeError:
-            notes.append("The budget ended before everything was tried. Give a larger --budget.")
+            notes.append(f"The budget ended while {doing[-1]}. Give a larger --budget.")
         except KeyboardInterrupt:
-            notes.append("The tuning was interrupted before everything was tried.")
+            notes.append(f"The tuning was interrupted while {doing[-1]}, so more may be gained.")
         except UnrunnableError as error:
             if not search.trials:
-                raise _unrunnable(error.failure, workspace, say) from error
+                raise _unrunnable(error.failure, say) from error
             notes.append(f"The tuning ended early, when a run that had worked failed: {error}.")
         if not search.examined:
             raise InputError(f"The job had not yet been diagnosed. {notes[0]}")
         return outcome(notes)
 
 
-def _unrunnable(failure: Failure, workspace: Workspace, say: Callable[[str], None]) -> InputError:
+def _unrunnable(failure: Failure, say: Callable[[str], None]) -> InputError:
     for line in failure.last_output:
         say(f"| {line}")
-    message = (
+    if failure.is_ours:
+        return InputError(f"The command cannot be tuned: {failure.reason}.")
+    return InputError(
         f"The command cannot be tuned, even with no fix applied: {failure.reason.rstrip('.')}."
     )
-    refused = any(word in line for word in _REFUSALS for line in failure.last_output)
-    if refused and workspace.protection.divert:
-        message += (
-            " The protection may have refused that write: point it into this folder, or work in a"
-            " copy and pass --unprotected."
-        )
-    return InputError(message)

@@ -195,7 +195,6 @@ class Loop:
 
     def restart_in_child(self) -> None:
         self.window.disown()
-        self.watch.journal.close()
         self.watch.restart(Journal(self.watch.journal.folder))
         self.calls.inside = 0
         self._reset()

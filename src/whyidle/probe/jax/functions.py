@@ -1,49 +1,24 @@
 """Stands in for the functions that jit and pmap return, and follows those that grad returns."""
 
 import functools
-import operator
-import types
 import weakref
-from typing import Any, Callable, Dict
+from typing import Any, Dict
 
 from .. import patches
 from ..graphs.calls import DIFFERENTIATES, UPDATES, Function, Repeats
 from ..graphs.loop import Loop
 from ..hooks import Args
+from ..transparent import PicklesAsOriginal, wraps
 from .runtime import Jax
 
 
-class Watched:
-    """A compiled function, whose calls are seen. Its type is written in C++, and takes no hook."""
+class Watched(PicklesAsOriginal):
+    """Stands in for a compiled function, and has all of its attributes."""
 
-    def __init__(self, compiled: Any, call: Callable[..., Any], lower: Any) -> None:
-        for name in functools.WRAPPER_ASSIGNMENTS:
-            if hasattr(compiled, name):
-                setattr(self, name, getattr(compiled, name))
-        self.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
-        self._whyidle_compiled, self._whyidle_call, self.lower = compiled, call, lower
-
-    def __call__(*args: Any, **kwargs: Any) -> Any:
-        return args[0]._whyidle_call(*args[1:], **kwargs)
+    lower: Any
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._whyidle_compiled, name)
-
-    def __get__(self, instance: Any, _owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        """What is saved must not refer to this class."""
-        return operator.itemgetter(0), ((self._whyidle_compiled,),)
-
-    def __copy__(self) -> "Watched":
-        return self
-
-    def __deepcopy__(self, _memo: Any) -> "Watched":
-        return self
-
-    def __repr__(self) -> str:
-        return repr(self._whyidle_compiled)
+        return getattr(self._whyidle_original, name)
 
 
 class Scan(Repeats):
@@ -79,7 +54,7 @@ class Functions:
         )
 
     def _compiling(self, transform: Any, prefix: str) -> Any:
-        @functools.wraps(transform)
+        @wraps(transform)
         def compile_watched(*args: Any, **kwargs: Any) -> Any:
             if not args and not kwargs.keys() & {"fun", "f"}:
                 transform(**kwargs)  # Raises, where it cannot be used as a decorator.
@@ -94,7 +69,7 @@ class Functions:
     def _scanning(self, original: Any) -> Any:
         calls, leaves = self._loop.calls, self._runtime.leaves
 
-        @functools.wraps(original)
+        @wraps(original)
         def scan(*args: Any, **kwargs: Any) -> Any:
             if not calls.inside:
                 return original(*args, **kwargs)
@@ -114,7 +89,7 @@ class Functions:
         except TypeError:
             return function
 
-    def _watched(self, compiled: Any, prefix: str) -> Watched:
+    def _watched(self, compiled: Any, prefix: str) -> Any:
         hooks, calls, runtime = self._loop.hooks, self._loop.calls, self._runtime
         function = self._function_of(getattr(compiled, "__wrapped__", compiled), prefix)
 
@@ -125,9 +100,10 @@ class Functions:
             self._last_lowered = function
             return calls.before(runtime, function, ())
 
-        call = hooks.wrap("jit", compiled, before, calls.after)
-        lower = hooks.wrap("jit", compiled.lower, before_lowering, calls.after_tracing)
-        return Watched(compiled, call, lower)
+        watched = Watched(hooks.wrap("jit", compiled, before, calls.after), compiled)
+        watched.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
+        watched.lower = hooks.wrap("jit", compiled.lower, before_lowering, calls.after_tracing)
+        return watched
 
     def _compiled(self, _token: Any, compiled: Any) -> None:
         self._ahead_of_time[id(compiled)] = self._last_lowered
@@ -147,8 +123,9 @@ class Functions:
             self._loop.facts["compiles_step"] = False
             return calls.before(runtime, function, args)
 
-        @functools.wraps(transform)
+        @wraps(transform)
         def differentiate(*args: Any, **kwargs: Any) -> Any:
-            return hooks.wrap("grad", transform(*args, **kwargs), before, calls.after)
+            gradient = transform(*args, **kwargs)
+            return PicklesAsOriginal(hooks.wrap("grad", gradient, before, calls.after), gradient)
 
         return differentiate

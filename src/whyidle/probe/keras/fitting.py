@@ -1,6 +1,5 @@
 """Follows `fit` through its list of callbacks, which sees every step in every version."""
 
-import functools
 import weakref
 from typing import Any, Dict, Optional, Tuple
 
@@ -10,6 +9,7 @@ from ..graphs.arrays import TokenCounter
 from ..graphs.calls import UPDATES
 from ..hooks import RAISED, Args, signed_as
 from ..stacks import NO_STACK
+from ..transparent import wraps
 from ..watch import WARM_UP_STEPS, Counts
 from .feeding import Feeding
 from .fixes import Changes
@@ -59,7 +59,7 @@ class Fitting:
             patch("Keras", callbacks, "on_test_end", self._after_validation)
 
     def _around_compile(self, original: Any) -> Any:
-        @functools.wraps(original)
+        @wraps(original)
         def compile(model: Any, *args: Any, **kwargs: Any) -> Any:
             self._loop.hooks.attempt("Keras", self._before_compile, model)
             return original(model, *args, **kwargs)
@@ -73,7 +73,7 @@ class Fitting:
     def _around_fit(self, original: Any) -> Any:
         loop = self._loop
 
-        @functools.wraps(original)
+        @wraps(original)
         def fit(model: Any, *args: Any, **kwargs: Any) -> Any:
             arguments = None
             if self._model is None and loop.watch.active and not loop.watch.depth:

@@ -11,6 +11,7 @@ from os import stat as status_of
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
 from ..imports import after_import
+from . import incidents
 from .shadow import Shadow, physical
 
 Args = Tuple[Any, ...]
@@ -20,6 +21,7 @@ READS, RELINKS, EDITS, OVERWRITES = range(4)
 Use = Callable[[Args, Keywords], int]
 
 LARGEST_MAP_COPIED_BYTES = 256 * 2**20
+_OWN_ERRORS = (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EOVERFLOW)
 
 _OS_FUNCTIONS = {
     READS: "listdir statvfs getxattr listxattr",
@@ -67,6 +69,7 @@ _NATIVE = (
     ("safetensors", "", "safe_open", 0, "filename", _always(READS)),
     ("cv2", "", "imread", 0, "filename", _always(READS)),
     ("pyarrow", "", "memory_map", 0, "path", _by_mode(1)),
+    ("pyarrow.parquet", "ParquetWriter", "__init__", 1, "where", _always(OVERWRITES)),
 )
 
 
@@ -104,6 +107,7 @@ class Diversion:
         self._replace(os, "readlink", self._readlink)
         self._replace(os, "scandir", self._scandir)
         after_import("numpy", _map_large_files_privately)
+        after_import("pyarrow.util", self._divert_arrow)
         for row in _NATIVE:
             after_import(row[0], functools.partial(self._divert_native, *row[1:]))
 
@@ -131,7 +135,29 @@ class Diversion:
             return
         setattr(owner, function, self._diverted(original, position, name, use))
 
+    def _divert_arrow(self, util: Any) -> None:
+        """Most paths reach Arrow's C++ through this function, which does not say what for."""
+        as_text = util._stringify_path
+
+        def locate(path: Any) -> Any:
+            text = as_text(path)
+            # Any other may be a path in an object store.
+            if not (text.startswith("/") and os.path.isdir("/" + text.split("/")[1])):
+                return text
+            return self._locate(text, READS if os.path.isfile(text) else EDITS)
+
+        util._stringify_path = locate
+
     def _locate(self, path: Any, use: int, dir_fd: Optional[int] = None) -> Any:
+        try:
+            return self._in_shadow(path, use, dir_fd)
+        except Exception as error:
+            # The others are what the job's own call would have met.
+            if getattr(error, "errno", None) in _OWN_ERRORS and not isinstance(error, ValueError):
+                incidents.record(self._shadow.scratch, "failed at %s (%s)" % (path, error))
+            raise
+
+    def _in_shadow(self, path: Any, use: int, dir_fd: Optional[int]) -> Any:
         if not isinstance(path, (str, bytes, os.PathLike)):
             return path
         given = text = os.fsdecode(path)
@@ -160,7 +186,7 @@ class Diversion:
             else:
                 kwargs[name] = found
             result = original(*args, **kwargs)
-            if found is not path and isinstance(result, io.IOBase):
+            if found is not path and type(_raw_file(result)) is io.FileIO:
                 _raw_file(result).name = os.fspath(path)
             return result
 
@@ -257,8 +283,10 @@ def _map_large_files_privately(numpy: Any) -> None:
 
 
 def _raw_file(file: Any) -> Any:
-    file = getattr(file, "buffer", file)
-    return getattr(file, "raw", file)
+    """By exact types: other libraries register their files as Python's, and differ."""
+    file = file.buffer if type(file) is io.TextIOWrapper else file
+    is_buffered = type(file) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+    return file.raw if is_buffered else file
 
 
 class _Entry:

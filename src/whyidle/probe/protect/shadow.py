@@ -15,7 +15,7 @@ import stat
 from os import close, getcwd, listdir, mkdir, readlink, rename, sendfile, symlink, unlink, utime
 from os import open as open_descriptor
 from os import stat as status_of
-from typing import List, Optional
+from typing import List, Optional, Sequence
 
 MOST_LINKS = 40
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
@@ -23,11 +23,11 @@ SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 
 
 class Shadow:
-    def __init__(self, scratch: str, overlaid: Optional[str] = None) -> None:
+    def __init__(self, scratch: str, overlaid: Sequence[str] = ()) -> None:
         """Writes under `overlaid` are diverted by the kernel already."""
         self.scratch = scratch
         self.root = os.path.join(scratch, "root")
-        self._zones = tuple(os.path.join(zone, "") for zone in (scratch, overlaid) if zone)
+        self._zones = tuple(os.path.join(zone, "") for zone in (scratch, *overlaid))
         # Folders that may be passed through and not listed, as /home is on many clusters.
         self._unlisted: List[str] = []
         self._unlisted_notes = self.root + ".unlisted"
@@ -81,6 +81,10 @@ class Shadow:
                     if links > MOST_LINKS:
                         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
                     target = os.path.normpath(os.path.join(here, target))
+                    if not (self.is_private(target) or step.startswith(self.scratch)):
+                        # One of the user's own links, in an overlay. Both ways must meet.
+                        target = self.for_reading(target)
+                        _relink(step, target)
                     if self.is_private(target):
                         here, names = "/", names + target.split("/")[::-1]
                         continue
@@ -133,6 +137,12 @@ class Shadow:
                 close(copy)
         utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
         return _swap_in(draft, link)
+
+
+def _relink(link: str, target: str) -> None:
+    draft = os.path.join(os.path.dirname(link), ".draft-" + os.urandom(8).hex())
+    symlink(target, draft)
+    rename(draft, link)
 
 
 def _swap_in(draft: str, link: str) -> None:

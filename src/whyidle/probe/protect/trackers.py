@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import os
-from typing import Any, Dict
+from typing import Any, Dict, Sequence
 
 from ..imports import after_import
+from . import network
 
-ALTERING_METHODS = ("PUT", "PATCH", "DELETE")
+# These name things on a server, which the scratch store lacks.
+DROPPED_VARIABLES = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 
 
 def variables(scratch: str) -> Dict[str, str]:
     return {
         "WANDB_MODE": "disabled",
         "MLFLOW_TRACKING_URI": _mlflow_store(scratch),
+        "MLFLOW_REGISTRY_URI": _mlflow_store(scratch),
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "DISABLE_MLFLOW_INTEGRATION": "TRUE",
         "COMET_MODE": "DISABLED",
@@ -29,7 +32,8 @@ def _mlflow_store(scratch: str) -> str:
     return "file://" + os.path.join(scratch, "root", ".mlruns")
 
 
-def install(scratch: str) -> None:
+def install(scratch: str, allowed_hosts: Sequence[str] = ()) -> None:
+    network.install(scratch, allowed_hosts)
     store = _mlflow_store(scratch)
     for module, path, forced in (
         ("wandb", "init", {"mode": "disabled"}),
@@ -39,13 +43,29 @@ def install(scratch: str) -> None:
         ("comet_ml", "start", {"online": False}),
     ):
         after_import(module, functools.partial(_force, path, forced))
-    # Every MLflow client and fluent call finds its server through this one function.
-    after_import(
-        "mlflow.tracking._tracking_service.utils",
-        lambda module: setattr(module, "_resolve_tracking_uri", lambda *_, **__: store),
-    )
-    after_import("huggingface_hub.hf_api", _skip_commits)
-    after_import("http.client", _refuse_uploads)
+    # Every MLflow client and fluent call finds its servers through these two functions.
+    for module, function in (
+        ("_tracking_service", "_resolve_tracking_uri"),
+        ("_model_registry", "_resolve_registry_uri"),
+    ):
+        after_import("mlflow.tracking.%s.utils" % module, functools.partial(_pin, function, store))
+    after_import("mlflow.tracking.fluent", _start_runs_afresh)
+
+
+def _pin(function: str, result: str, module: Any) -> None:
+    setattr(module, function, lambda *_args, **_kwargs: result)
+
+
+def _start_runs_afresh(fluent: Any) -> None:
+    """A run or an experiment that is resumed by its id is on the server alone."""
+    original = fluent.start_run
+
+    @functools.wraps(original)
+    def start_run(*args: Any, **kwargs: Any) -> Any:
+        others = {key: kwargs[key] for key in kwargs.keys() - {"run_id", "experiment_id"}}
+        return original(None, None, *args[2:], **others)
+
+    fluent.start_run = start_run
 
 
 def _force(path: str, forced: Dict[str, Any], module: Any) -> None:
@@ -59,24 +79,3 @@ def _force(path: str, forced: Dict[str, Any], module: Any) -> None:
             return original(*args, **dict(kwargs, **forced))
 
         setattr(owner, name, switched_off)
-
-
-def _skip_commits(hub: Any) -> None:
-    def create_commit(*_args: Any, **_kwargs: Any) -> None:
-        raise PermissionError("a whyidle trial may not push to the Hugging Face Hub")
-
-    hub.HfApi.create_commit = hub.create_commit = create_commit
-
-
-def _refuse_uploads(client: Any) -> None:
-    """Object stores hold checkpoints too, and these are the verbs that change them."""
-    original = client.HTTPConnection.putrequest
-
-    @functools.wraps(original)
-    def putrequest(self: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        # Cloud clients get their credentials with a PUT, from a link-local address.
-        if method.upper() in ALTERING_METHODS and not self.host.startswith("169.254."):
-            raise PermissionError("a whyidle trial may not send %s to %s" % (method, self.host))
-        return original(self, method, *args, **kwargs)
-
-    client.HTTPConnection.putrequest = putrequest

@@ -1,6 +1,5 @@
 """The hooks for PyTorch, put together."""
 
-import gc
 import os
 from typing import Any, Optional
 
@@ -32,14 +31,18 @@ def install(journal: Journal, plan: Optional[Plan], light: bool) -> Loop:
     patches.replace(torch.cuda.memory, "empty_cache", torch.cuda.empty_cache)
     if plan is not None:
         loop.follow(plan)
-    patches.append(gc.callbacks, watch.on_collection)
+    watch.collections.install(watch.here)
 
     def watch_compiler(_module: Any) -> None:
         hooks.attempt("compile", compiler.install, watch, hooks, loop.forwards)
 
     after_import("torch._dynamo", watch_compiler)
-    # Python 3.12 warns of a fork that finds a second thread. The next step restarts it.
-    patches.on_fork(
-        lambda: watch.sampler.stop(), lambda: hooks.attempt("fork", loop.restart_in_child)
-    )
+
+    def before_fork() -> None:
+        # A child that inherits the running profiler aborts as it exits.
+        hooks.attempt("window", loop.window.close)
+        # Python 3.12 warns of a fork that finds a second thread. The next step restarts it.
+        watch.sampler.stop()
+
+    patches.on_fork(before_fork, lambda: hooks.attempt("fork", loop.restart_in_child))
     return loop

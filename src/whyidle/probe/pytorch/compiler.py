@@ -5,7 +5,7 @@ from types import CodeType, FunctionType
 from typing import Any, Dict, Iterator
 
 from ..hooks import Args, Hooks
-from ..stacks import PROBE_FOLDER
+from ..transparent import PROBE_FOLDER
 from ..watch import Watch
 from .forwards import Forwards
 

@@ -5,12 +5,12 @@ between one step in detail and the next, only two clocks are read: around the fe
 update. Anything unusual lands the cruise, and the full hooks take over at once.
 """
 
-import functools
 from typing import Any, Callable, List, Tuple
 
 import torch
 
 from ..clock import now_ns
+from ..transparent import wraps
 from ..watch import Watch
 
 DETAILED_FIRST_STEPS = 64
@@ -67,12 +67,10 @@ class Cruise:
     def around_update(
         self, bare: Function, hooked: Function, after: Callable[[Any], None]
     ) -> Function:
-        watch, steps, is_compiling = self._watch, self._steps, self._is_compiling
+        watch, steps = self._watch, self._steps
 
-        @functools.wraps(bare)
+        @wraps(bare, self._is_compiling)
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return bare(optimizer, *args, **kwargs)
             if id(optimizer) != self._optimizer:
                 return hooked(optimizer, *args, **kwargs)
             result = bare(optimizer, *args, **kwargs)
@@ -89,7 +87,7 @@ class Cruise:
         """For hand-written updates, where each backward pass has so far followed one."""
         watch, steps = self._watch, self._steps
 
-        @functools.wraps(bare)
+        @wraps(bare)
         def backward(*args: Any, **kwargs: Any) -> Any:
             end_ns = now_ns()
             if end_ns < self._until_ns and len(steps) < self._most_steps:
@@ -101,11 +99,11 @@ class Cruise:
         return backward
 
     def around_fetch(self, bare: Function, hooked: Function) -> Function:
-        watch, is_compiling = self._watch, self._is_compiling
+        watch = self._watch
 
-        @functools.wraps(bare)
+        @wraps(bare, self._is_compiling)
         def fetch(iterator: Any) -> Any:
-            if is_compiling() or id(iterator) != self._iterator:
+            if id(iterator) != self._iterator:
                 return hooked(iterator)
             watch.depth += 1
             start_ns = now_ns() - watch.claimed_ns

@@ -9,7 +9,7 @@ from typing import Any, Dict, NamedTuple, Optional, Tuple
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
-from ..stacks import PROBE_FOLDER
+from ..transparent import PROBE_FOLDER
 
 Identity = Dict[str, Any]
 _NOT_THE_BUILDER = (PROBE_FOLDER, os.path.dirname(torch.__file__) + os.sep)

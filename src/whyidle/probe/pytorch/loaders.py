@@ -1,7 +1,6 @@
 """Times DataLoaders, and tells training's fetches from evaluation's by what follows them."""
 
 import inspect
-import weakref
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import torch
@@ -12,6 +11,7 @@ from ..clock import now_ns
 from ..hooks import RAISED, Args, Hooks
 from ..stacks import NO_STACK
 from ..watch import PROFILED, TRACED, Counts, Entered, Watch
+from ..weak import WeakMap
 from .batches import BatchCounter
 from .cruise import NOBODY, Cruise
 from .evaluation import Evaluation
@@ -90,7 +90,7 @@ class Loaders:
         self.training: Optional[_Loader] = None
         self.replaced_training_loader = False
         self._built_at: Dict[int, int] = {}
-        self._known: Any = weakref.WeakKeyDictionary()  # Loaders and their iterators.
+        self._known = WeakMap()  # Loaders and their iterators.
         self._described: List[Dict[str, Any]] = []
 
     def install(self) -> None:
@@ -187,7 +187,7 @@ class Loaders:
 
     def training_iterator(self) -> Any:
         wanted = self.training.iterator if self.training else NOBODY
-        return next((each for each in self._known if id(each) == wanted), None)
+        return self._known.key_with_id(wanted)
 
     def _for_evaluation(self) -> List[Tuple[_Loader, bool]]:
         return [key for key in self.pending if not (key[0].trains and key[1])]

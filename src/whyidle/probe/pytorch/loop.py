@@ -11,6 +11,7 @@ from ..plan import Plan
 from ..stop import stop_job
 from ..watch import PARTIAL, WARM_UP_STEPS, Watch
 from .cruise import NOBODY, Cruise
+from .device_clock import DeviceClock
 from .evaluation import Evaluation
 from .forwards import Forwards
 from .graph_steps import GraphSteps
@@ -31,8 +32,9 @@ class Loop:
         self.step_limit = int(os.environ.get("WHYIDLE_STEPS") or 0)
         self.settings = Settings(watch, hooks)
         self.facts = self.settings.given
-        self.window = Window(watch, hooks, self.step_limit, self.settings.uses_gpu)
+        self.window = Window(watch, hooks, self.step_limit, self.settings.gpu)
         self.window.busy = not light
+        self.device_clock = DeviceClock(watch)
         self.evaluation = Evaluation(watch)
         self.cruise = Cruise(watch, self.after_landing)
         self.loaders = Loaders(watch, hooks, self.cruise, self.evaluation, self.window.close)
@@ -97,12 +99,15 @@ class Loop:
         self.forwards.skip_next_batch = False
         if end_ns >= self.settings.next_reading_ns:
             self.hooks.attempt("settings", self.settings.read, self.updates.weight())
+        gpu = self.settings.gpu()
+        if gpu is not None:
+            self.hooks.attempt("device clock", self.device_clock.mark, end_ns, gpu)
         if self.fixes is not None:
             self.fixes.after_step()
             if self.trial is not None:
                 self.hooks.attempt("trial", self.trial.after_step)
         if watch.steps == self.step_limit:
-            self.hooks.attempt("window", self.window.close)
+            self.settle_device()
             stop_job(watch.journal)
         # Inside a backward pass the profiler's state belongs to the autograd engine.
         if self.window.busy and not self.updates.in_backward:
@@ -132,11 +137,16 @@ class Loop:
             self.forwards.arm()  # Perhaps an evaluation that never called eval().
         return stalled
 
+    def settle_device(self) -> None:
+        """Call this when the job is about to end."""
+        self.window.close(job_goes_on=False)
+        self.hooks.attempt("device clock", self.device_clock.finish)
+
     def finish(self) -> None:
         if os.getpid() != self.pid:
             return
         # An interpreter that exits with the profiler running dies of a segmentation fault.
-        self.window.close()
+        self.settle_device()
         self.cruise.land()
         self.watch.sampler.stop()
         if self.watch.active and self.updates.has_uncounted_update():
@@ -152,7 +162,6 @@ class Loop:
     def restart_in_child(self) -> None:
         self.pid = os.getpid()
         self.window.disown()
-        self.watch.journal.close()
         self.watch.restart(Journal(self.watch.journal.folder))
         self.updates.watch_backward(True)
         for part in (
@@ -161,6 +170,7 @@ class Loop:
             self.loaders,
             self.forwards,
             self.evaluation,
+            self.device_clock,
             self.settings,
         ):
             part.reset()

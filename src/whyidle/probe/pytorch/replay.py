@@ -1,9 +1,10 @@
 """What every use of CUDA graphs here shares: when to record one, and whether to believe it."""
 
+import contextlib
 import math
 import threading
 import warnings
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 import torch
 
@@ -16,6 +17,8 @@ MOST_SHAPES = 4096
 NOISE_MARGIN = 4
 ROUNDING_SHARE = 0.02
 NO_GPU = "it is not on a CUDA device"
+
+_side_streams: Dict[Any, Any] = {}
 
 
 def shape_of(value: Any) -> str:
@@ -56,6 +59,41 @@ class Graphs:
         self.fallbacks[shape] = reason
         if is_new:
             self._on_fallback(reason)
+
+
+@contextlib.contextmanager
+def capturing(graph: Any, device: Any, pool: Any = None) -> Iterator[None]:
+    """torch's own captures on the current device, and stays on its side stream if that fails."""
+    with torch.cuda.device(device):
+        stream = torch.cuda.current_stream()
+        if device not in _side_streams:
+            _side_streams[device] = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        try:
+            # Other threads, such as a loader's, may go on using CUDA.
+            with torch.cuda.graph(graph, pool, _side_streams[device], "thread_local"):
+                yield
+        finally:
+            torch.cuda.set_stream(stream)
+
+
+@contextlib.contextmanager
+def random_state_kept(device: Any) -> Iterator[None]:
+    """By the offset: setting a GPU's whole state makes cuDNN free what a graph may point to."""
+    generator = torch.cuda.default_generators[device.index]
+    offset = generator.get_offset()
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        generator.set_offset(offset)
+
+
+def recurrent_dropout_in(module: Any) -> Optional[str]:
+    """cuDNN frees that state whenever the generator is seeded or restored, by us or by the job."""
+    for part in module.modules() if torch.backends.cudnn.enabled else ():
+        if isinstance(part, torch.nn.RNNBase) and part.dropout:
+            return "cuDNN keeps its recurrent dropout in memory that a graph cannot rely on"
+    return None
 
 
 def waits_for_device(action: Callable[[], Any]) -> Optional[str]:

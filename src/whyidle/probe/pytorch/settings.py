@@ -61,6 +61,10 @@ class Settings:
     def uses_gpu(self) -> bool:
         return "device_name" in self._written
 
+    def gpu(self) -> Optional[int]:
+        """The one that the job trains on, which need not be the current device."""
+        return int(self._written["device"][len("cuda:") :]) if self.uses_gpu() else None
+
     def read(self, weight: Any) -> None:
         self.next_reading_ns = now_ns() + self._interval_ns
         self._interval_ns = min(2 * self._interval_ns, LONGEST_INTERVAL_NS)

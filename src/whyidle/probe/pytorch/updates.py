@@ -9,6 +9,7 @@ import torch
 from .. import patches
 from ..clock import now_ns
 from ..hooks import RAISED, Args, Hooks
+from ..transparent import PicklesAsOriginal
 from ..watch import Watch
 from .cruise import NOBODY, Cruise
 
@@ -35,6 +36,7 @@ class Updates:
         self._on_backward_done = after_backward
         self._on_update = after_update
         self._optimizer_built = False
+        self._watched_steps: Set[Any] = set()
         self.on_loss: Optional[Callable[[Any], None]] = None
         self.reset()
 
@@ -48,6 +50,7 @@ class Updates:
         # For each other optimizer: the step at which it last ran, and when, if only once so far.
         self._others: Dict[int, Tuple[int, Optional[int]]] = {}
         self._weight: Callable[[], Any] = lambda: None
+        self._optimizer: Callable[[], Any] = lambda: None
         self._fingerprint: Any = None
         self._changes_are_visible = False
         self._weights_passed_over = 0
@@ -66,34 +69,31 @@ class Updates:
 
         # Optimizer hooks run inside a profiler range, where the window may not open or close.
         optimizer: Any = torch.optim.Optimizer
-        add_range = getattr(optimizer, "profile_hook_step", None)
-        if add_range is None:
+        if not hasattr(optimizer, "_patch_step_function"):
             return  # Before torch 2.0, updates are found as hand-written ones are.
-
-        def watched(bare: Callable[..., Any]) -> Callable[..., Any]:
-            self._optimizer_built = True
-            self._cruise.land()
-            hooked = self._hooks.wrap("optimizer", bare, self._before, self._after)
-            step = self._cruise.around_update(bare, hooked, self._after_cruising)
-            ours.append((step, bare))
-            return step
-
-        def unwatch() -> None:
-            for kind in _subclasses(optimizer):
-                for step, bare in ours:
-                    if vars(kind).get("step") is step:
-                        kind.step = bare
-                        kind.step.hooked = True
-
-        ours: List[Tuple[Any, Any]] = []
-        patches.replace(
-            optimizer, "profile_hook_step", staticmethod(lambda s: watched(add_range(s)))
+        self._hooks.patch(
+            "optimizer",
+            optimizer,
+            "_patch_step_function",
+            lambda args, kwargs: type(args[0]),
+            lambda kind, result: self._watch_step(kind),
         )
-        patches.on_undo(unwatch)
-        # In a notebook, optimizers may have been built already.
-        for kind in _subclasses(optimizer):
-            if getattr(vars(kind).get("step"), "hooked", False):
-                kind.step = watched(kind.step)
+        for kind in _subclasses(optimizer):  # In a notebook, some may have been built already.
+            self._watch_step(kind)
+
+    def _watch_step(self, kind: Any) -> None:
+        """Goes around the range that torch puts on a class when it is first built."""
+        bare: Any = vars(kind).get("step")
+        if not getattr(bare, "hooked", False) or bare in self._watched_steps:
+            return
+        self._optimizer_built = True
+        self._cruise.land()
+        hooked = self._hooks.wrap("optimizer", bare, self._before, self._after)
+        step = self._cruise.around_update(bare, hooked, self._after_cruising)
+        if not kind.__module__.startswith("torch."):  # The job's own may be pickled by value.
+            step = PicklesAsOriginal(step, bare)
+        self._watched_steps.add(step)
+        patches.replace(kind, "step", step)
 
     def can_cruise(self) -> bool:
         if self._lead is None:
@@ -114,6 +114,11 @@ class Updates:
     def weight(self) -> Any:
         """One of the tensors being trained, if any is known."""
         return self._weight()
+
+    def weights(self) -> List[Any]:
+        """All that the leading optimizer trains, or else the one that is known."""
+        groups = getattr(self._optimizer(), "param_groups", None) or [{"params": [self.weight()]}]
+        return [each for group in groups for each in group["params"] if each is not None]
 
     def _before(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
         self._cruise.land()
@@ -143,7 +148,7 @@ class Updates:
                 self._is_sole = False
                 self._on_update(None, False)
                 return
-            self._lead = key
+            self._lead, self._optimizer = key, weakref.ref(optimizer)
             if weight is not None:
                 self._weight = weakref.ref(weight)
         self.sole_optimizer = id(optimizer) if self._is_sole else NOBODY

@@ -1,18 +1,17 @@
 """The one short stretch of torch's profiler: first with lines traced, then alone."""
 
-import os
 import threading
-import warnings
-from typing import Any, Callable, Dict
+from typing import Any, Callable, Dict, Optional
 
 import torch
 
 from ..clock import now_ns, unix_offset_ns
-from ..doorbell import Doorbell
 from ..heap import give_back_free_memory, resident_bytes
 from ..hooks import Args, Hooks
 from ..ranks import is_one_of_several
+from ..thread_callback import ThreadCallback
 from ..watch import PLAIN, PROFILED, RECOVERING, TRACED, WARM_UP_STEPS, Watch
+from .profiler import Profiler
 
 EARLIEST_STEP = 10
 LATEST_STEP = 16
@@ -30,21 +29,21 @@ HANDOVER_PATIENCE_S = 10.0
 
 class Window:
     def __init__(
-        self, watch: Watch, hooks: Hooks, step_limit: int, uses_gpu: Callable[[], bool]
+        self, watch: Watch, hooks: Hooks, step_limit: int, gpu: Callable[[], Optional[int]]
     ) -> None:
         self._watch = watch
         self._hooks = hooks
-        self._uses_gpu = uses_gpu
+        self._gpu = gpu
         self._step_limit = step_limit
         self.busy = True  # Whether steps still concern it.
         self.wanted_elsewhere = False
         # Kept for good: a range that began under it may end under the job's own profiler.
         self._profiler: Any = None
-        self._open = False
+        self._open = self._job_profiles = False
         self._closed = threading.Event()
         self._lock = threading.RLock()
+        self._close_on_its_thread = ThreadCallback(self.close)
         self._thread = 0
-        self._doorbell = Doorbell(self.close)
         self._steps_left = 0
         self._part_start_ns = 0
         self._queue_depth = 0
@@ -63,19 +62,21 @@ class Window:
 
     def _yield_to_job(self, args: Args, _kwargs: Dict[str, Any]) -> None:
         """Two profilers at once crash the process, and a warming-up one cannot be detected."""
-        if args[0] is self._profiler:
+        if self._profiler is not None and args[0] is self._profiler.session:
             return
         with self._lock:
             if self.busy and self._profiler is None:
                 self._give_up("the job runs a profiler of its own; explain that one's trace")
-        self.close_from_any_thread()
-
-    def close_from_any_thread(self) -> None:
-        if self._open and threading.get_ident() != self._thread and not self.wanted_elsewhere:
-            self.wanted_elsewhere = True
-            self._doorbell.ring()
+        self._job_profiles = True
+        self._ask_to_close()
+        if self._open:
             self._closed.wait(HANDOVER_PATIENCE_S + 2 * self._watch.typical_step_ns() / 1e9)
+
+    def _ask_to_close(self) -> None:
         self.close()
+        if self._open and not self.wanted_elsewhere:
+            self.wanted_elsewhere = True
+            self._close_on_its_thread.request()
 
     def _give_up(self, reason: str) -> None:
         self.busy = False
@@ -94,8 +95,8 @@ class Window:
             if self._steps_left <= 0:
                 watch.phase = PLAIN
                 self.busy = False
-        elif self.wanted_elsewhere or threading.get_ident() != self._thread:
-            self.close_from_any_thread()
+        elif self.wanted_elsewhere or self._thread != threading.get_ident():
+            self._ask_to_close()
         else:
             self._end_part_if_due()
 
@@ -103,7 +104,7 @@ class Window:
         watch = self._watch
         took_ns, typical_ns = now_ns() - self._part_start_ns, watch.typical_step_ns()
         # A GPU's first profiled step holds CUPTI's start-up, so there one step is never enough.
-        may_end = watch.phase == PROFILED or not self._uses_gpu()
+        may_end = watch.phase == PROFILED or self._gpu() is None
         if may_end and (self._has_grown() or took_ns > 2 * typical_ns + LONGEST_DELAY_NS):
             self.close()
         elif watch.phase == TRACED:
@@ -123,8 +124,6 @@ class Window:
             earliest = latest = max(WARM_UP_STEPS + 1, min(earliest, self._step_limit // 2))
         if watch.steps < earliest:
             return False
-        if self._uses_gpu() and torch.cuda.is_current_stream_capturing():
-            return False
         if is_one_of_several():
             return True  # Ranks are compared step by step, so they must profile the same ones.
         # New workers close the window, so let it begin where their epoch does.
@@ -142,24 +141,13 @@ class Window:
             return self._give_up("another profiler was running")
         if threading.current_thread().daemon:
             return self._give_up("training runs on a daemon thread, which may end without warning")
-        options: Dict[str, Any] = {"use_kineto": True, "record_shapes": True}
-        if self._uses_gpu():
-            modern = torch.__version__ >= (2, 4)  # type: ignore[operator]
-            options.update({"use_device": "cuda"} if modern else {"use_cuda": True})
         watch.sampler.stop()
         self._resident_bytes = resident_bytes()
-        quiet = "KINETO_LOG_LEVEL" not in os.environ
-        if quiet:
-            os.environ["KINETO_LOG_LEVEL"] = "6"
-        try:
-            self._profiler = torch.autograd.profiler.profile(**options)
-            self._profiler.__enter__()
-        finally:
-            if quiet:
-                del os.environ["KINETO_LOG_LEVEL"]
+        self._profiler = Profiler(self._gpu())
+        self._profiler.start()
         self._open = True
         self._thread = threading.get_ident()
-        self._doorbell.install()
+        self._close_on_its_thread.install()
         self._queue_depth = loader.queue_depth if loader else 0
         short_epochs = loader and loader.workers and 0 < (loader.epoch_batches or 0) < 6
         short = short_epochs or 0 < self._step_limit < 16
@@ -174,22 +162,21 @@ class Window:
         self._steps_left = steps
         self._watch.step_start_ns = self._part_start_ns = now_ns()
 
-    def close(self) -> None:
-        # Stopping on another thread than the one that started it crashes the export.
-        if not self._open or threading.get_ident() != self._thread:
-            return
+    def close(self, job_goes_on: bool = True) -> None:
+        with self._lock:
+            if not (self._open and self._profiler.can_stop_here()):
+                return
+            self._open = self.wanted_elsewhere = False
         watch = self._watch
-        self._open = self.wanted_elsewhere = False
-        self._doorbell.remove()
+        self._close_on_its_thread.remove()
         watch.tracer.stop()
         # Workers fill their queue meanwhile, which makes the next steps look too fast.
         watch.phase = RECOVERING
         self._steps_left = 1 + min(self._queue_depth, MOST_RECOVERY_STEPS)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                self._profiler.__exit__(None, None, None)
-                self._profiler.export_chrome_trace(watch.journal.path(".trace.json"))
+            # A profiler that starts during CUPTI's teardown records no kernels.
+            detaches = job_goes_on and not self._job_profiles
+            self._profiler.stop(watch.journal.path(".trace.json"), detaches)
             if self._has_grown():
                 give_back_free_memory()
             watch.journal.write("lines", watch.tracer.log)
@@ -208,4 +195,5 @@ class Window:
         if self._open:
             self._open = False
             self._watch.tracer.stop()
+            self._close_on_its_thread.remove()
             torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]

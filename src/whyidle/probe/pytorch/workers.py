@@ -7,7 +7,9 @@ from torch.utils.data._utils import fetch, worker
 
 from ..clock import now_ns
 from ..hooks import Args, Hooks
+from ..ranks import starter_pid
 from ..sampler import CLOSE_SAMPLES
+from ..transparent import wraps
 from ..watch import Watch
 
 MOST_WORKERS_SAMPLED = 16
@@ -34,7 +36,7 @@ def _claim_a_place(folder: str) -> bool:
     """Workers may start anew every epoch, and the first ones speak for the rest."""
     for place in range(MOST_WORKERS_SAMPLED):
         try:
-            open(os.path.join(folder, "worker-%d-%d" % (os.getppid(), place)), "x").close()
+            open(os.path.join(folder, "worker-%d-%d" % (starter_pid(), place)), "x").close()
             return True
         except OSError:
             continue
@@ -45,6 +47,7 @@ def _time_fetches(watch: Watch) -> None:
     left = MOST_FETCHES_TIMED
 
     def timed(original: Any) -> Any:
+        @wraps(original)
         def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal left
             start_ns = now_ns()

@@ -1,11 +1,11 @@
 """Fixes for tf.data and for forced eager mode, which hold with or without Keras."""
 
-import functools
 import sys
 from typing import Any, Dict, Optional
 
 from ..fix import Fix
 from ..stacks import NO_STACK
+from ..transparent import wraps
 
 NO_DATASET = "training reads no tf.data dataset"
 
@@ -22,7 +22,7 @@ class ParallelMaps(Fix):
     def install(self) -> None:
         original = _dataset_class().map
 
-        @functools.wraps(original)
+        @wraps(original)
         def parallel(dataset: Any, map_func: Any, *args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1).f_code.co_filename
             # TensorFlow maps over its own generators, which must not run twice at once.
@@ -46,7 +46,7 @@ class Prefetch(Fix):
     def install(self) -> None:
         original, loop = _dataset_class().__iter__, self.loop
 
-        @functools.wraps(original)
+        @wraps(original)
         def prefetching(dataset: Any) -> Any:
             if loop.watch.is_training_thread() and not loop.calls.inside:
                 dataset, self.changed = dataset.prefetch(int(self.value)), True

@@ -132,7 +132,7 @@ class Pipelines:
         end_ns, own_ns = watch.leave_unclaimed(token[0])
         if not loop.runtime.is_busy():
             watch.input_ns += own_ns
-            watch.claimed_ns += own_ns
+            watch.in_spans_ns += own_ns
             if loop.window.is_open:
                 watch.journal.write("span", "input", token[0][0], end_ns, own_ns, watch.here())
         if loop.counting and batch is not RAISED and loop.calls.announced is None:

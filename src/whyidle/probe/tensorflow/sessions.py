@@ -11,7 +11,8 @@ from .. import patches
 from ..clock import now_ns
 from ..graphs.arrays import TokenCounter
 from ..graphs.runtime import Runtime
-from ..hooks import RAISED
+from ..hooks import RAISED, signed_as
+from ..transparent import wraps
 from ..watch import Counts
 from .fetches import Fetches, Run, flatten
 from .runtime import basic_settings
@@ -34,6 +35,7 @@ class Sessions(Runtime):
         self._protos = sys.modules["tensorflow.core.protobuf.config_pb2"]
         original, hooks, watch = session.run, self._loop.hooks, self._loop.watch
 
+        @wraps(original)
         def run(
             self_: Any,
             fetches: Any,
@@ -54,8 +56,7 @@ class Sessions(Runtime):
                 return original(self_, fetches, feed_dict, options, run_metadata)
             return self._run(original, known, self_, fetches, feed_dict, options, run_metadata)
 
-        run.__doc__ = original.__doc__
-        patches.replace(session, "run", run)
+        patches.replace(session, "run", signed_as(original, run))
 
     def _run(
         self,

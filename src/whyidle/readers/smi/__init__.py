@@ -1,7 +1,11 @@
 """Text from nvidia-smi, top and iostat, as saved or pasted. A new form is one line in FORMS."""
 
+import codecs
+import functools
 import json
 import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
@@ -9,10 +13,11 @@ from whyidle.model.sensors import Machine
 from whyidle.model.stacks import Stacks
 from whyidle.readers.smi import dmon, host_tools, query, table, xml
 from whyidle.readers.smi.readings import Readings
+from whyidle.readers.source import Source
 
 LARGEST_BYTES = 64 * 2**20
 # The fullest first. Only one is read, since two forms may number the GPUs differently.
-FORMS = (xml.read, query.read, table.read, dmon.read)
+FORMS = (xml.read, table.read, dmon.read)
 
 ONE_FORM = "Of several forms of nvidia-smi's output, only the one with most readings was read."
 
@@ -45,22 +50,44 @@ UNKNOWN_KIND = (
 )
 
 
-def text_of(content: bytes) -> str:
-    if len(content) > LARGEST_BYTES:
-        raise InputError(
-            f"is no trace, and too large for text, at over {LARGEST_BYTES // 2**20} MiB. Give the "
-            "last part of a log."
-        )
-    return content.decode(json.detect_encoding(content), errors="replace")
+@dataclass
+class Text:
+    """One file: the rows of its CSV, and all else in it."""
+
+    log: query.Log
+    rest: str
 
 
-def read(text: str, stacks: Stacks) -> Recording:
-    text = text.replace("\xa0", " ")
+def text_of(file: Source) -> Text:
+    log, others, unfinished = query.Log(), [], ""
+    encoding = json.detect_encoding(file.head)
+    for piece in codecs.iterdecode(_pieces(file), encoding, errors="replace"):
+        lines, newline, unfinished = (unfinished + piece.replace("\xa0", " ")).rpartition("\n")
+        others.append("".join(log.take((lines + newline).splitlines(keepends=True))))
+    return Text(log, "".join([*others, *log.take(unfinished.splitlines(keepends=True))]))
+
+
+def _pieces(file: Source) -> Iterator[bytes]:
+    size_bytes, read_bytes = file.plain_path.stat().st_size if file.plain_path else 0, 0
+    for chunk in file.chunks():
+        read_bytes += len(chunk)
+        if max(size_bytes, read_bytes) > LARGEST_BYTES:
+            raise InputError(
+                f"is no trace, and too large for text, at over {LARGEST_BYTES // 2**20} MiB. Give "
+                "the last part of a log."
+            )
+        yield chunk
+
+
+def read(texts: Sequence[Text], stacks: Stacks) -> Recording:
+    text = "\n".join(each.rest for each in texts)
     machine = Machine([], True, top=host_tools.read_top(text), iostat=host_tools.read_iostat(text))
     found = []
-    for read_form in FORMS:
+    from_csv = functools.partial(query.read, [each.log for each in texts])
+    fullest, *others = (functools.partial(form, text) for form in FORMS)
+    for read_form in (fullest, from_csv, *others):
         readings = Readings()
-        read_form(text, readings)
+        read_form(readings)
         if gpus := readings.finish():
             found.append((gpus, readings.notes))
     if found:

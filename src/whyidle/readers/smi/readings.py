@@ -3,7 +3,9 @@
 import re
 from collections.abc import Hashable
 
-from whyidle.model.columns import ABSENT
+import numpy as np
+
+from whyidle.model.columns import ABSENT, Ints
 from whyidle.model.sensors import ClockEvent, GpuProcess, GpuSamples, GpuSensors
 
 _NUMBER = re.compile(r"\s*(\d{1,12}(?:[.,]\d+)?)\s*(%|MiB|MB|W|C|MHz)?\s*")
@@ -39,6 +41,7 @@ class Readings:
         self.notes: list[str] = []
         self._gpus: dict[Hashable, GpuSensors] = {}
         self._rows: dict[int, list[list[int]]] = {}
+        self._blocks: dict[int, list[tuple[int, dict[str, Ints]]]] = {}
         self._processes: dict[tuple[int, int], GpuProcess] = {}
 
     def gpu(self, key: Hashable) -> GpuSensors:
@@ -50,11 +53,12 @@ class Readings:
 
     def add(self, gpu: GpuSensors, **values: int | None) -> None:
         rows = self._rows.setdefault(gpu.index, [])
-        if (values.get("utilization_percent") or 0) > 100:
-            values["utilization_percent"] = None
         values["at_ns"] = len(rows)
         row = map(values.get, GpuSamples.__struct_fields__)
         rows.append([ABSENT if value is None else value for value in row])
+
+    def add_many(self, gpu: GpuSensors, count: int, columns: dict[str, Ints]) -> None:
+        self._blocks.setdefault(gpu.index, []).append((count, columns))
 
     def add_process(
         self, gpu: GpuSensors, pid: int, kind: str, name: str | None, memory_mib: int | None
@@ -72,5 +76,23 @@ class Readings:
 
     def finish(self) -> list[GpuSensors]:
         for gpu in self._gpus.values():
-            gpu.samples = GpuSamples.from_rows(self._rows.get(gpu.index, []))
+            blocks = self._blocks.pop(gpu.index, None)
+            rows = self._rows.get(gpu.index, [])
+            gpu.samples = _joined(blocks) if blocks else GpuSamples.from_rows(rows)
+            percent = gpu.samples.utilization_percent
+            gpu.samples.utilization_percent = np.where(percent > 100, ABSENT, percent)
         return sorted(self._gpus.values(), key=lambda gpu: gpu.index)
+
+
+def _joined(blocks: list[tuple[int, dict[str, Ints]]]) -> GpuSamples:
+    def absent(count: int) -> Ints:
+        return np.broadcast_to(np.int32(ABSENT), count)
+
+    total = sum(count for count, _ in blocks)
+    columns = [
+        np.concatenate([own.get(name, absent(count)) for count, own in blocks])
+        if any(name in own for _, own in blocks)
+        else absent(total)
+        for name in GpuSamples.__struct_fields__[1:]
+    ]
+    return GpuSamples(np.arange(total, dtype=np.int32), *columns)

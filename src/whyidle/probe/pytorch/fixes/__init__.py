@@ -1,14 +1,15 @@
 """Changes that are applied inside the job. A new fix is one class and one line in FIXES."""
 
-import functools
 import inspect
 import weakref
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Tuple
 
 from torch.utils.data import DataLoader
 
 from ...fix import FixSet
 from ...plan import Plan
+from ...tidying import Collections
+from ...transparent import wraps
 from ..identity import Identities, Identity, options_of
 from .bucketing import Bucketing, TokenBudget
 from .compiling import Compile
@@ -17,8 +18,7 @@ from .graphing import CudaGraph
 from .loading import BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
 from .roots import Roots
-from .switches import CudnnBenchmark, DebugOff, Tf32, Threads
-from .tidying import Collections, EmptyCache
+from .switches import CudnnBenchmark, DebugOff, EmptyCache, Tf32, Threads
 
 # In the order of application: prefetch needs workers, and autocast goes around compiled code.
 FIXES = {
@@ -58,29 +58,30 @@ class Fixes(FixSet):
     def _rebinding(self, original: Any) -> Any:
         names = list(inspect.signature(original).parameters)[1:]
 
-        @functools.wraps(original)
+        @wraps(original)
         def build(loader: Any, *args: Any, **kwargs: Any) -> None:
             arguments = dict(zip(names, args), **kwargs)
             if "dataset" not in arguments:
                 return original(loader, *args, **kwargs)  # type: ignore[no-any-return]
             identity = self._identities.note(arguments)
             chosen = self._fixes_for(identity)
-            changes = [fix.rebind(arguments) for fix in chosen]
+            attempt = self._loop.hooks.attempt
+            changes = [attempt(name, fix.rebind, arguments) for name, fix in chosen]
             original(loader, **arguments)
             self._identity_of[loader] = identity
-            for fix, changed in zip(chosen, changes):
+            for (name, fix), changed in zip(chosen, changes):
                 if not fix.reached:
                     fix.reached, fix.stack = True, self._loop.watch.here()
-                fix.changed = fix.after_building(loader) or changed or fix.changed
+                fix.changed = attempt(name, fix.after_building, loader) or changed or fix.changed
             return None
 
         return build
 
-    def _fixes_for(self, identity: Identity) -> List[LoaderFix]:
-        fixes = [fix for _, fix in self.chosen if isinstance(fix, LoaderFix)]
+    def _fixes_for(self, identity: Identity) -> List[Tuple[str, LoaderFix]]:
+        fixes = [(name, fix) for name, fix in self.chosen if isinstance(fix, LoaderFix)]
         if self._target is not None:
             return fixes if identity == self._target else []
-        return [fix for fix in fixes if identity["shuffled"] or not fix.changes_batches]
+        return [each for each in fixes if identity["shuffled"] or not each[1].changes_batches]
 
     def after_first_step(self) -> None:
         super().after_first_step()

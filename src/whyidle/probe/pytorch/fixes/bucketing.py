@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from ...batching import bucketed
+from ...fix import first_line
+from ...hooks import came_from_signal_handler
 from .loading import LoaderFix
 
 EXAMPLES_TIMED = 200
@@ -34,7 +36,14 @@ class Bucketing(LoaderFix):
 
     def lengths_in(self, dataset: Any) -> Optional[List[int]]:
         if id(dataset) not in self._lengths:
-            self._lengths = {id(dataset): (dataset, self._measure(dataset))}
+            try:
+                lengths = self._measure(dataset)
+            except Exception as error:
+                if came_from_signal_handler(error):
+                    raise
+                lengths = None
+                self.switch_off("reading the examples' lengths failed, with " + first_line(error))
+            self._lengths = {id(dataset): (dataset, lengths)}
         return self._lengths[id(dataset)][1]
 
     def _measure(self, dataset: Any) -> Optional[List[int]]:

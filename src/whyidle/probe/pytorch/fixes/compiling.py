@@ -4,39 +4,54 @@ from typing import Any, Optional
 
 import torch
 
-from ...fix import ALREADY, Fix
-from .roots import Call
+from ...fix import ALREADY
+from ...transparent import wraps
+from ..nested import map_tensors
+from .roots import Call, ModelFix
 
 
-class Compile(Fix):
-    def install(self) -> None:
-        self._was_compiled = False
-        self.loop.fixes.roots.search()
+class Compile(ModelFix):
+    _was_compiled = False
 
     def after_first_step(self) -> None:
         self._was_compiled = _graphs() > 0
         if not self._was_compiled:
-            self.loop.fixes.roots.wrappers.append(self._compiled)
+            super().after_first_step()
+            self.loop.fixes.roots.wrappers.append(self._observed)
 
-    def _compiled(self, module: Any, call: Call) -> Call:
-        mode = "reduce-overhead" if self.value == "cuda-graphs" else None
-        compiled, forwards = torch.compile(call, mode=mode), self.loop.forwards
+    def _observed(self, module: Any, call: Call) -> Call:
+        """In place of the probe's global hook, which the compiler would trace."""
+        forwards = self.loop.forwards
         forwards.compiled = True
         forwards.remove_hooks()
 
+        @wraps(call, self.loop.hooks.is_compiling)
         def run(*args: Any, **kwargs: Any) -> Any:
             if forwards.looking:
                 forwards.before_call(module, (*args, kwargs) if kwargs else args)
-            # Evaluation stays as it was: it would need graphs of its own, which no trial has seen.
-            chosen = compiled if torch.is_grad_enabled() else call
-            result = chosen(*args, **kwargs)
+            result = call(*args, **kwargs)
             forwards.after_call()
             return result
 
         return run
 
+    def changed_call(self, module: Any, call: Call) -> Call:
+        from torch._functorch import config
+
+        mode = "reduce-overhead" if self.value == "cuda-graphs" else None
+        compiled = torch.compile(call, mode=mode)
+        # So that a backward pass that cannot be compiled fails here, where there is a way back.
+        if hasattr(config, "force_non_lazy_backward_lowering"):
+            config.force_non_lazy_backward_lowering = True
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = compiled(*args, **kwargs)
+            # The next replay overwrites its outputs, which the job may keep.
+            return map_tensors(torch.clone, result) if mode else result
+
+        return run
+
     def obstacle(self) -> Optional[str]:
-        self.stack = self.loop.fixes.roots.stack
         if self._was_compiled:
             return ALREADY
         if not _graphs():
@@ -50,7 +65,7 @@ class Compile(Fix):
             return False
         from torch._inductor.cudagraph_trees import get_manager
 
-        manager = get_manager(torch.cuda.current_device(), create_if_none_exists=False)
+        manager = get_manager(self.loop.settings.gpu(), create_if_none_exists=False)
         return manager is not None and any(manager.roots.values())
 
 

@@ -1,53 +1,86 @@
-"""Builds the job's optimizers fused: one kernel for all the weights."""
+"""Runs the job's optimizer fused: one kernel for all the weights.
 
-import functools
+The choice is made for each update, beneath the optimizer. So its options, its state and its
+checkpoints stay the plain job's, and a GradScaler or a trainer treats it as they always did.
+"""
+
 import inspect
-import weakref
-from typing import Any, Optional
+import sys
+from typing import Any, Dict, List, Optional
 
 import torch
 
 from ...fix import ALREADY, Fix
+from ...transparent import wraps
+
+# Each is a module of torch.optim, and the function in it that makes one update.
+UPDATES = ("sgd", "adam", "adamw", "adagrad")
 
 
 class FusedOptimizer(Fix):
     def install(self) -> None:
-        self._fused: Any = weakref.WeakKeyDictionary()  # Whether it was our doing.
-        for name in ("Adam", "AdamW", "SGD", "Adagrad"):
-            kind = getattr(torch.optim, name)
-            if "fused" in inspect.signature(kind.__init__).parameters:
-                kind.__init__ = self._building_fused(kind.__init__)
+        self._state: Optional[str] = "the job's optimizer has no fused form"
+        is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+        for name in UPDATES:
+            module = sys.modules["torch.optim." + name]
+            update = getattr(module, name)
+            if "fused" in inspect.signature(update).parameters:
+                setattr(module, name, wraps(update, is_compiling)(self._fusing(name, update)))
         base: Any = torch.optim.Optimizer
-        base.load_state_dict = self._staying_fused(base.load_state_dict)
+        build = base.__init__
 
-    def _building_fused(self, original: Any) -> Any:
-        @functools.wraps(original)
-        def build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            ours = not (kwargs.get("fused") or kwargs.get("differentiable"))
-            if ours:
-                kwargs.update(fused=True, foreach=None)
-                self.stack = self.loop.watch.here()
-            original(optimizer, *args, **kwargs)
-            self._fused[optimizer] = ours  # AdamW builds on Adam, and the outer call knows best.
+        @wraps(build)
+        def note_line(*args: Any, **kwargs: Any) -> None:
+            self.stack = self.loop.watch.here()
+            build(*args, **kwargs)
 
-        return build
+        base.__init__ = note_line
 
-    def _staying_fused(self, original: Any) -> Any:
-        """A checkpoint holds the options that it was saved with, and loading restores them."""
+    def _fusing(self, name: str, update: Any) -> Any:
+        def fused(*lists: Any, **options: Any) -> Any:
+            if options.get("fused"):
+                self._state = self._state and ALREADY
+            elif len(lists) > 2 and lists[0]:
+                hindrance = _hindrance(name, lists, options)
+                self._state = self._state and hindrance
+                if hindrance is None:
+                    lists = lists if name == "sgd" else _with_counts_on_device(lists)
+                    options.update(fused=True, foreach=False)
+            return update(*lists, **options)
 
-        @functools.wraps(original)
-        def load_state_dict(optimizer: Any, state_dict: Any) -> Any:
-            if self._fused.get(optimizer):
-                groups = [dict(g, fused=True, foreach=None) for g in state_dict["param_groups"]]
-                state_dict = dict(state_dict, param_groups=groups)
-            return original(optimizer, state_dict)
-
-        return load_state_dict
+        return fused
 
     def obstacle(self) -> Optional[str]:
-        weight = self.loop.updates.weight()
-        for optimizer, ours in self._fused.items():
-            for group in optimizer.param_groups:
-                if group.get("fused") and any(each is weight for each in group["params"]):
-                    return None if ours else ALREADY
-        return "the job's optimizer has no fused form"
+        return self._state
+
+
+def _hindrance(name: str, lists: Any, options: Dict[str, Any]) -> Optional[str]:
+    """`lists` holds the weights, their gradients and each kind of state."""
+    weights, device = lists[0], lists[0][0].device
+    if options.get("differentiable") or options.get("has_sparse_grad"):
+        return "its gradients are sparse, or its updates are differentiated"
+    if device.type not in (("cpu",) if name == "adagrad" else ("cpu", "cuda")):
+        return "it has no fused form on this device"
+    if device.type == "cpu" and torch.__version__ < (2, 4):  # type: ignore[operator]
+        return "it has no fused form on this device"
+    if not all(each.device == device and each.is_floating_point() for each in weights):
+        return "its weights are complex, or on several devices"
+    # The fused kernel would take uninitialised memory for the missing momentum.
+    if name == "sgd" and options.get("momentum") and any(each is None for each in lists[2]):
+        return "some weights have had no gradient yet"
+    strides = [each.stride() for each in weights]
+    for tensors in lists[1:] if name == "sgd" else lists[1:-1]:
+        if tensors and tensors[0] is not None and [each.stride() for each in tensors] != strides:
+            return "its gradients or its state are laid out otherwise than its weights"
+    return None
+
+
+def _with_counts_on_device(lists: Any) -> Any:
+    """The optimizer counts its steps on the host, and the kernel wants them on the device."""
+    counts: List[Any] = lists[-1]
+    device = lists[0][0].device
+    if counts[0].device == device:
+        return lists
+    copies = torch.stack(counts).float().to(device, non_blocking=True).unbind()
+    torch._foreach_add_(counts, 1)
+    return (*lists[:-1], list(copies))

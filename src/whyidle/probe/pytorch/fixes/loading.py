@@ -1,13 +1,16 @@
 """Fixes that rebind the arguments of the training loader."""
 
 import copy
-import functools
+import sys
+import weakref
 from typing import Any, Dict, List, Optional
 
 import torch
-from torch.utils.data import BatchSampler, dataloader
+from torch.utils.data import BatchSampler, IterableDataset, _utils, dataloader
 
-from ...fix import ALREADY, Fix
+from ...fix import ALREADY, Fix, first_line
+from ...hooks import came_from_signal_handler
+from ...transparent import wraps
 from ..batches import leaves_of
 from ..identity import Options
 
@@ -45,17 +48,80 @@ def _set(arguments: Arguments, name: str, value: Any, default: Any) -> bool:
 
 
 class Workers(LoaderFix):
+    def install(self) -> None:
+        self._added: Any = weakref.WeakSet()  # The loaders that had no workers.
+        self._had_none = False
+        loader: Any = dataloader.DataLoader
+        loader._get_iterator = self._with_fallback(loader._get_iterator)
+
     def rebind(self, arguments: Arguments) -> bool:
-        if self.value == "0":
+        before, wanted = arguments.get("num_workers") or 0, int(self.value)
+        self._had_none = not before
+        is_untested = self.plan.loader is None and self.plan.trial is None
+        if (
+            is_untested
+            and before < 2 <= wanted
+            and isinstance(arguments["dataset"], IterableDataset)
+        ):
+            self.switch_off("each worker might repeat the whole stream; let whyidle tune check")
+        if self.off:
+            return False
+        if not wanted:
             for name in ("prefetch_factor", "persistent_workers", "multiprocessing_context"):
                 arguments.pop(name, None)
             arguments["timeout"] = 0
-        return _set(arguments, "num_workers", int(self.value), 0)
+        return _set(arguments, "num_workers", wanted, 0)
+
+    def after_building(self, loader: Any) -> bool:
+        if self._had_none and loader.num_workers:
+            self._added.add(loader)
+        return False
+
+    def _with_fallback(self, get_iterator: Any) -> Any:
+        """A dataset that cannot be read in another process shows it by its first batch."""
+
+        @wraps(get_iterator)
+        def first_batch_or_no_workers(loader: Any) -> Any:
+            if loader not in self._added:
+                return get_iterator(loader)
+            self._added.discard(loader)
+            states = [(g, g.get_state()) for g in (torch.default_generator, loader.generator) if g]
+            try:
+                return _with_first_batch_ready(get_iterator(loader))
+            except Exception as error:
+                if came_from_signal_handler(error):
+                    raise
+                self.switch_off("the dataset fails in a worker, with " + first_line(error))
+            for generator, state in states:
+                generator.set_state(state)
+            vars(loader).update(num_workers=0, prefetch_factor=None, persistent_workers=False)
+            return get_iterator(loader)
+
+        return first_batch_or_no_workers
 
     def holds_for(self, loader: Options) -> Optional[str]:
         if loader.workers == int(self.value):
             return None
         return "the training loader still has %d workers" % loader.workers
+
+
+def _with_first_batch_ready(iterator: Any) -> Any:
+    try:
+        first = iterator._next_data()
+    except StopIteration:
+        return iterator
+    except Exception:
+        iterator._shutdown_workers()
+        raise
+    # Set on the instance, it holds no reference to it, and so keeps no workers alive.
+    alive = weakref.ref(iterator)
+
+    def hand_over() -> Any:
+        del alive()._next_data  # type: ignore[union-attr]
+        return first
+
+    iterator._next_data = hand_over
+    return iterator
 
 
 class Prefetch(LoaderFix):
@@ -85,6 +151,12 @@ class BatchSize(LoaderFix):
 
     def rebind(self, arguments: Arguments) -> bool:
         size, sampler = int(self.value), arguments.get("batch_sampler")
+        dataset = arguments["dataset"]
+        drops = arguments.get("drop_last") or getattr(sampler, "drop_last", False)
+        drawn = getattr(sampler, "sampler", None) or arguments.get("sampler") or dataset
+        if drops and hasattr(drawn, "__len__") and len(drawn) < size:
+            self.switch_off("the loader would drop its only batch")
+            return False
         if type(sampler) is BatchSampler and sampler.batch_size != size:
             arguments["batch_sampler"] = copy.copy(sampler)
             arguments["batch_sampler"].batch_size = size
@@ -108,7 +180,7 @@ class PinMemory(LoaderFix):
         iterator: Any = dataloader._BaseDataLoaderIter
         fetch = iterator.__next__
 
-        @functools.wraps(fetch)
+        @wraps(fetch)
         def remembering(source: Any) -> Any:
             batch = fetch(source)
             if source._pin_memory:
@@ -117,16 +189,15 @@ class PinMemory(LoaderFix):
 
         if torch.cuda.device_count():
             iterator.__next__ = remembering
+            torch.Tensor.pin_memory = _if_pinnable(torch.Tensor.pin_memory)  # type: ignore[method-assign]
             for name in ("to", "cuda"):
                 setattr(torch.Tensor, name, self._without_blocking(getattr(torch.Tensor, name)))
 
     def _without_blocking(self, original: Any) -> Any:
-        is_compiling = self.loop.hooks.is_compiling
-
-        @functools.wraps(original)
+        @wraps(original, self.loop.hooks.is_compiling)
         def copy_to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             flag_is_free = not kwargs.get("non_blocking") and bool not in map(type, args)
-            if not is_compiling() and flag_is_free and any(t is tensor for t in self._latest):
+            if flag_is_free and any(t is tensor for t in self._latest):
                 kwargs["non_blocking"] = self._copied_without_blocking = True
             return original(tensor, *args, **kwargs)
 
@@ -140,3 +211,16 @@ class PinMemory(LoaderFix):
         if not self.loop.settings.uses_gpu():
             return "pinning needs a GPU"
         return None if any(t.is_pinned() for t in self._latest) else "no batch arrived pinned"
+
+
+def _if_pinnable(pin: Any) -> Any:
+    """A batch that is sparse, or on the GPU already, goes through as it is."""
+
+    @wraps(pin)
+    def pin_memory(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        by_loader = sys._getframe(2).f_globals.get("__name__") == _utils.pin_memory.__name__
+        if by_loader and (tensor.device.type != "cpu" or tensor.layout != torch.strided):
+            return tensor
+        return pin(tensor, *args, **kwargs)
+
+    return pin_memory

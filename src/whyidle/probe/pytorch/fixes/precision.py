@@ -1,43 +1,49 @@
 """Autocast around the model's call alone: around a whole run, its cached weights go stale."""
 
 import contextlib
-import functools
-from typing import Any, List, Optional
+from typing import Any, Optional
 
 import torch
 from torch.utils._pytree import tree_map
 
-from ...fix import ALREADY, Fix
-from .roots import Call
+from ...fix import ALREADY
+from ...ranks import is_one_of_several
+from .loss_scaling import LossScaling
+from .roots import Call, ModelFix
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-FIRST_SCALE = 2.0**12
-STEPS_BEFORE_GROWTH = 2000
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-class Autocast(Fix):
+class Autocast(ModelFix):
     def install(self) -> None:
+        super().install()
         self._type = TYPES[self.value]
         self._state: Optional[str] = "the training loop calls no module that has weights"
-        self._scaling = LossScaling() if self.value == "fp16" else None
-        self.loop.fixes.roots.search()
+        self._scaling = LossScaling(lambda: self.switch_off("it overflows even with no scaling"))
 
-    def after_first_step(self) -> None:
-        self.loop.fixes.roots.wrappers.append(self._cast)
+    def _scale_losses(self, module: Any) -> None:
+        weights = list(module.parameters())
+        if is_one_of_several() and id(module) not in self.loop.fixes.roots.replicated:
+            self.switch_off("ranks can keep one loss scale only under DistributedDataParallel")
+        elif any(getattr(each, name, None) for each in weights for name in _GRADIENT_HOOKS):
+            self.switch_off("the job's hooks on its gradients would see them scaled")
+        else:
+            self._scaling.models.add(module)
+            # It stays even if this rank gives up, since the others go on scaling.
+            self._scaling.install()
 
-    def _cast(self, module: Any, call: Call) -> Call:
+    def changed_call(self, module: Any, call: Call) -> Call:
         device = next(module.parameters()).device.type
         unread = True
+        if self.loop.fixes.roots.under_autocast:
+            self._state = ALREADY
+            return call
+        if self.value == "fp16":
+            self._scale_losses(module)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             nonlocal unread
-            if not torch.is_grad_enabled():
-                return call(*args, **kwargs)
-            if _is_on(device):
-                self._state = self._state and ALREADY
-                return call(*args, **kwargs)
-            if self._scaling is not None:
-                self._scaling.install()
             reading, unread = self._reading_back() if unread else contextlib.ExitStack(), False
             with reading, torch.autocast(device, self._type):
                 result = call(*args, **kwargs)
@@ -62,72 +68,7 @@ class Autocast(Fix):
         return value.float() if is_narrow else value
 
     def obstacle(self) -> Optional[str]:
-        self.stack = self.loop.fixes.roots.stack
         weight = self.loop.updates.weight()
         if weight is not None and weight.dtype != torch.float32:
             return "the weights are not float32"
         return self._state
-
-
-def _is_on(device: str) -> bool:
-    if device == "cpu":
-        return bool(torch.is_autocast_cpu_enabled())
-    return bool(torch.is_autocast_enabled())
-
-
-class LossScaling:
-    """Scales within `backward` alone, so the job only ever sees true gradients, as clipping needs.
-
-    After an overflow the gradients are None, and optimizers skip those.
-    """
-
-    def __init__(self) -> None:
-        self._installed = False
-        self._scale = FIRST_SCALE
-        self._clean_passes = 0
-
-    def install(self) -> None:
-        if self._installed:
-            return
-        self._installed = True
-        original = torch.Tensor.backward
-
-        @functools.wraps(original)
-        def backward(loss: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
-            weights = _leaves(loss)
-            accumulated = [each.grad for each in weights if each.grad is not None]
-            if accumulated:
-                torch._foreach_mul_(accumulated, self._scale)
-            seed = torch.ones_like(loss) if gradient is None else gradient
-            original(loss, seed * self._scale, *args, **kwargs)  # type: ignore[no-untyped-call]
-            self._unscale([each for each in weights if each.grad is not None])
-
-        torch.Tensor.backward = backward  # type: ignore[assignment,method-assign]
-
-    def _unscale(self, weights: List[Any]) -> None:
-        if not weights:
-            return
-        gradients = [each.grad for each in weights]
-        torch._foreach_mul_(gradients, 1 / self._scale)
-        norms = [norm.to(gradients[0].device) for norm in torch._foreach_norm(gradients)]
-        if torch.stack(norms).isfinite().all():
-            self._clean_passes += 1
-            if self._clean_passes % STEPS_BEFORE_GROWTH == 0:
-                self._scale *= 2
-            return
-        self._scale, self._clean_passes = self._scale / 2, 0
-        for weight in weights:
-            weight.grad = None
-
-
-def _leaves(loss: Any) -> List[Any]:
-    """Every tensor that this loss's backward pass adds a gradient to."""
-    seen, waiting, leaves = set(), [loss.grad_fn], []
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-            waiting.extend(following for following, _ in node.next_functions)
-    return leaves

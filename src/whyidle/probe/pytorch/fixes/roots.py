@@ -8,7 +8,10 @@ from typing import Any, Callable, Dict, List
 
 import torch
 
+from ...fix import Fix, first_line
+from ...hooks import came_from_signal_handler
 from ...stacks import NO_STACK
+from ...transparent import wraps
 
 Call = Callable[..., Any]
 MOST_ROOTS = 32
@@ -18,6 +21,8 @@ class Roots:
     def __init__(self, loop: Any) -> None:
         self.stack = NO_STACK  # Where the largest one is called.
         self.wrappers: List[Callable[[Any, Call], Call]] = []
+        self.replicated: List[int] = []  # Of the modules inside a DistributedDataParallel.
+        self.under_autocast = False
         self._loop = loop
         self._found: Dict[int, Any] = {}
         self._most_weights = 0
@@ -40,6 +45,7 @@ class Roots:
                 self._found[id(module)] = module
             if weights > self._most_weights:
                 self._most_weights, self.stack = weights, watch.here()
+        self.under_autocast |= torch._C._is_any_autocast_enabled()
         self._depth += 1
         return True
 
@@ -51,9 +57,51 @@ class Roots:
             return
         torch.nn.Module.__call__ = self._plain_call  # type: ignore[method-assign]
         for module in self._found.values():
+            # Its own Python arms the all-reduce, and must run once in each step.
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+                self.replicated.append(id(module.module))
+                module = module.module
             # Without the partial, Dynamo skips a root whose class is torch's own.
             call: Call = module._compiled_call_impl or functools.partial(module._call_impl)
             for wrapper in self.wrappers:
                 call = wrapper(module, call)
             module._compiled_call_impl = call
         self._found.clear()
+
+
+class ModelFix(Fix):
+    """Changes how the model is called in training. Evaluation, which no trial has seen, stays."""
+
+    def install(self) -> None:
+        self.loop.fixes.roots.search()
+
+    def after_first_step(self) -> None:
+        self.stack = self.loop.fixes.roots.stack
+        self.loop.fixes.roots.wrappers.append(self._guarded)
+
+    def changed_call(self, module: Any, call: Call) -> Call:
+        raise NotImplementedError
+
+    def _guarded(self, module: Any, call: Call) -> Call:
+        try:
+            changed = self.changed_call(module, call)
+        except Exception as error:
+            self.switch_off(first_line(error))
+            return call
+
+        @wraps(call, self.loop.hooks.is_compiling)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if self.off or not torch.is_grad_enabled():
+                return call(*args, **kwargs)
+            try:
+                return changed(*args, **kwargs)
+            except Exception as error:
+                # A checkpoint ends its recomputation by raising.
+                if came_from_signal_handler(error) or "StopRecomputation" in type(error).__name__:
+                    raise
+                reason = first_line(error)
+            result = call(*args, **kwargs)  # If this raises too, the error is the job's own.
+            self.switch_off(reason)
+            return result
+
+        return run

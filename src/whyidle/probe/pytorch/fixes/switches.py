@@ -1,12 +1,14 @@
 """Fixes that flip one of torch's process-wide settings."""
 
-import functools
 from typing import Any, Optional
 
 import torch
 
 from ...fix import ALREADY, Fix
 from ...stacks import NO_STACK
+from ...thinning import Thinned
+from ...tidying import RareCalls
+from ...transparent import wraps
 
 
 class _Switch(Fix):
@@ -47,13 +49,19 @@ class Threads(_Switch):
 
 class Tf32(_Switch):
     def read(self) -> bool:
-        return torch.get_float32_matmul_precision() != "highest"
+        # Once the job has used either of torch's two settings, the other's getter may raise.
+        matmul: Any = torch.backends.cuda.matmul
+        if hasattr(torch.backends, "fp32_precision"):
+            return bool(matmul.fp32_precision == "tf32")
+        return bool(matmul.allow_tf32)
 
     def write(self, value: bool) -> None:
-        torch.set_float32_matmul_precision("high" if value else "highest")
+        if self.read() != value:
+            torch.backends.cuda.matmul.allow_tf32 = value  # This keeps both settings in step.
 
     def obstacle(self) -> Optional[str]:
-        if not self.loop.settings.uses_gpu() or torch.cuda.get_device_capability() < (8, 0):
+        gpu = self.loop.settings.gpu()
+        if gpu is None or torch.cuda.get_device_capability(gpu) < (8, 0):
             return "TF32 needs a GPU of compute capability 8.0 or more"
         return super().obstacle()
 
@@ -71,13 +79,19 @@ class CudnnBenchmark(_Switch):
         return super().obstacle()
 
 
+class EmptyCache(RareCalls):
+    def install(self) -> None:
+        self.thinned = Thinned(torch.cuda, "empty_cache")
+        torch.cuda.memory.empty_cache = torch.cuda.empty_cache
+
+
 class DebugOff(Fix):
     _held_off = False
 
     def install(self) -> None:
         original = torch.set_anomaly_enabled
 
-        @functools.wraps(original)
+        @wraps(original)
         def set_anomaly_enabled(enabled: bool, *args: Any, **kwargs: Any) -> None:
             if enabled and not self._held_off:
                 self._held_off, self.stack = True, self.loop.watch.here()

@@ -12,7 +12,7 @@ from ...plan import SEED
 from ...stop import stop_job
 from ...stretch import Stretch
 from .data import MOST_BATCHES, Reads
-from .losses import Losses
+from .losses import Losses, checksum
 
 
 class Trial:
@@ -28,6 +28,7 @@ class Trial:
         self._dataset_states: Dict[int, int] = {}
         self._dataset_changes = False
         self._events: List[Any] = []
+        self._gpu: Optional[int] = None
 
     def install(self) -> None:
         hooks = self._loop.hooks
@@ -60,9 +61,9 @@ class Trial:
             self._begin()
         elif self._stretch.begun:
             if self._events:
-                self._events[1].record()
+                self._events[1].record(torch.cuda.current_stream(self._gpu))
             if self._stretch.is_over():
-                self._loop.hooks.attempt("window", self._loop.window.close)
+                self._loop.settle_device()
                 self.end(stopped=True)
                 stop_job(watch.journal)
 
@@ -70,12 +71,13 @@ class Trial:
         options = self._loop.loaders.training_options()
         self._loader = options._asdict() if options else None
         self._loop.fixes.read_back()
-        if self._loop.settings.uses_gpu():
-            torch.cuda.synchronize()
+        self._gpu = self._loop.settings.gpu()
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
             # The last step is not known in advance, so each one leaves a mark in the GPU's queue.
             self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
             for event in self._events:
-                event.record()
+                event.record(torch.cuda.current_stream(self._gpu))
         self._late_at_start = self._late_batches()
         self._stretch.begin()
 
@@ -89,11 +91,12 @@ class Trial:
             "dataset_changes": self._dataset_changes,
         }
         if self._events:
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self._gpu)
             facts["device_ns"] = int(self._events[0].elapsed_time(self._events[1]) * 1e6)
-            facts["peak_bytes"] = torch.cuda.max_memory_allocated()
+            facts["peak_bytes"] = torch.cuda.max_memory_allocated(self._gpu)
         facts["losses"] = self.losses.by_step(watch.steps)
         facts["weights_moved"] = self.losses.weights_moved(weight)
+        facts["weights_checksum"] = checksum(self._loop.updates.weights())
         if stopped:  # Otherwise the job has let go of its loader and its model by now.
             self._loop.fixes.read_back()
         watch.journal.write("trial", facts)

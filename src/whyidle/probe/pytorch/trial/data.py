@@ -1,7 +1,6 @@
 """Journals what each loader reads, wherever it reads it, so that two trials can be compared."""
 
 import contextlib
-import functools
 import os
 import random
 import stat
@@ -13,6 +12,7 @@ from torch.utils.data._utils import fetch, worker
 
 from ...digest import digest
 from ...hooks import Args, Hooks
+from ...transparent import wraps
 from ...watch import Watch
 
 SAMPLES_PER_BATCH = 8
@@ -47,7 +47,7 @@ class Reads:
         worker.WorkerInfo.__getattribute__ = noting_id  # type: ignore[method-assign]
 
     def _checked(self, original: Any) -> Any:
-        @functools.wraps(original)
+        @wraps(original)
         def checked(fetcher: Any, indices: Any) -> Any:
             dataset = fetcher.dataset
             count = self._batches[id(dataset)] = self._batches.get(id(dataset), 0) + 1

@@ -4,6 +4,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 import torch
 
+from ...digest import digest
 from ...hooks import Args, Hooks
 
 MOST_LOSSES = 200000
@@ -27,7 +28,7 @@ class Losses:
         loss, self._unscaled = outputs if self._unscaled is None else self._unscaled, None
         loss = loss[0] if isinstance(loss, (tuple, list)) else loss
         if isinstance(loss, torch.Tensor) and loss.numel() == 1 and len(self._losses) < MOST_LOSSES:
-            self._losses.append((step, loss.detach().clone()))
+            self._losses.append((step, _local(loss).clone()))
 
     def by_step(self, steps: int) -> List[Optional[str]]:
         """As text, since JSON has no NaN. A step's backward passes add up."""
@@ -47,6 +48,17 @@ class Losses:
         return now.shape != self._first_weights.shape or not torch.equal(now, self._first_weights)
 
 
+def checksum(weights: List[Any]) -> Optional[int]:
+    """Replicas that agree have the same one."""
+    return digest([_some_of(each).cpu() for each in weights]) if weights else None
+
+
+def _local(tensor: Any) -> Any:
+    """Reading a sharded tensor whole would run a collective that the other ranks do not."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def _some_of(weight: Any) -> Any:
-    values = weight.detach().reshape(-1)
+    values = _local(weight).reshape(-1)
     return values[:: len(values) // VALUES_COMPARED | 1]

@@ -4,12 +4,15 @@ import signal
 import threading
 from typing import Any, Callable
 
+from .transparent import wraps
 
-class Doorbell:
+
+class ThreadCallback:
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
         self._thread = 0
         self._local = threading.local()
+        self._getsignal = signal.getsignal
 
     def install(self) -> None:
         """Call this on the thread that is to run the action."""
@@ -18,21 +21,29 @@ class Doorbell:
             self._local.last_act = _OnDrop(self._action)
         elif signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
             # A signal wakes even a thread in join(), and this one is harmless if it comes late.
-            signal.signal(signal.SIGURG, self._answer)
+            signal.signal(signal.SIGURG, self._handle)
+            self._getsignal = signal.getsignal
+            signal.getsignal = wraps(signal.getsignal)(self._handler_without_ours)
 
-    def _answer(self, _number: int, _frame: Any) -> None:
+    def _handle(self, _number: int, _frame: Any) -> None:
         self._action()
 
-    def _is_listening(self) -> bool:
-        return bool(signal.getsignal(signal.SIGURG) == self._answer)
+    def _handler_without_ours(self, signalnum: int) -> Any:
+        handler = self._getsignal(signalnum)
+        return signal.SIG_DFL if handler == self._handle else handler
 
-    def ring(self) -> None:
+    def _is_listening(self) -> bool:
+        return bool(self._getsignal(signal.SIGURG) == self._handle)
+
+    def request(self) -> None:
         if self._is_listening():
             signal.pthread_kill(self._thread, signal.SIGURG)
 
     def remove(self) -> None:
         if self._is_listening():
             signal.signal(signal.SIGURG, signal.SIG_DFL)
+        if getattr(signal.getsignal, "__wrapped__", None) is self._getsignal:
+            signal.getsignal = self._getsignal
 
 
 class _OnDrop:

@@ -9,21 +9,22 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Protection
-from whyidle.probe.protect import trackers
+from whyidle.probe.protect import incidents, trackers
 from whyidle.probe.protect.shadow import SYSTEM_FOLDERS, Shadow
-from whyidle.tune.confinement import mount_points
-from whyidle.tune.supervisor import CONFINED, NOT_CONFINED, last_word
+from whyidle.sandbox import overlays
+from whyidle.sandbox.confinement import is_privileged
+from whyidle.sandbox.supervisor import CONFINED, NOT_CONFINED, last_word
 
-_OPEN = "The network and /dev/shm stay open, though known trackers are off."
+_OPEN = "Trackers are off and Python's HTTP uploads refused; other traffic and /dev/shm stay open."
 _DIVERTED = "Python's writes go to a scratch copy, as do others' to small files in this folder"
 METHODS = {
-    "overlay": "Writes in this folder, and Python's anywhere, go to a scratch copy; read-only "
-    f"mounts refuse the rest. {_OPEN}",
+    "overlay": "Writes in this folder and in those that the job is pointed at, and Python's "
+    f"anywhere, go to a scratch copy; read-only mounts refuse the rest. {_OPEN}",
     "landlock": f"{_DIVERTED}; Landlock refuses the rest, except changes of mode or date. {_OPEN}",
     "mounts": f"{_DIVERTED}; read-only mounts refuse the rest. {_OPEN}",
 }
@@ -35,20 +36,23 @@ MOST_ENTRIES_IN_FOLDER = 200
 LARGEST_FILE_COPIED_BYTES = 4 * 2**20
 MOST_BYTES_COPIED = 64 * 2**20
 
-LONGEST_TMPDIR = 40
 
 CACHE_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "TORCH_HOME")
 COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 class Workspace:
-    def __init__(self, base: Path) -> None:
+    def __init__(self, base: Path, temporary: Path, allowed_hosts: Sequence[str]) -> None:
         self.scratch = base / "s"
         self.journals, self.log = self.scratch / "root.journals", self.scratch / "root.log"
         self.method = "none"
         self._project = os.getcwd()
+        self._allowed_hosts = [each.lower() for each in allowed_hosts]
+        self._overlays: dict[str, str] = {}
         self._canary = base / "canary"
         self._canary.touch()
+        self._temporary = temporary
+        self._temporary.symlink_to(self.scratch / "root.tmp")
         self.scratch.mkdir()
 
     @property
@@ -57,41 +61,55 @@ class Workspace:
 
     @property
     def protection(self) -> Protection:
-        overlaid = self._project if self.method == "overlay" else None
-        return Protection(str(self.scratch), overlaid, self.method != "none")
+        diverts = self.method != "none"
+        return Protection(str(self.scratch), list(self._overlays), diverts, self._allowed_hosts)
+
+    def incidents(self) -> list[str]:
+        """Of the last trial. Each completes "whyidle's protection ..."."""
+        with contextlib.suppress(FileNotFoundError):
+            text = self.without_shadow((self.scratch / incidents.FILE_NAME).read_bytes())
+            return list(dict.fromkeys(text.decode(errors="replace").splitlines()))
+        return []
 
     def without_shadow(self, text: bytes) -> bytes:
         """Paths as the user knows them."""
         return text.replace(os.fsencode(self.scratch / "root") + b"/", b"/")
 
-    def choose_method(self) -> None:
+    def choose_method(self, command: Sequence[str]) -> None:
+        _load_gpu_driver()
         refusals = []
         for self.method in METHODS:
-            refusal = self._obstacle()
-            if refusal is None:
-                self.clear()
-                answer = last_word(self._supervise([], "/", {}).communicate()[0])
-                if answer == CONFINED:
-                    return
-                refusal = answer.removeprefix(NOT_CONFINED)
+            self._overlays = self._wanted_overlays(command) if self.method == "overlay" else {}
+            if (refusal := self._try_method()) is None:
+                return
             refusals.append(f"{self.method}: {refusal}")
         raise InputError(
             f"Trials cannot be kept from changing your files here ({'; '.join(refusals)}). Work in "
             "a copy whose outputs you can lose, and pass --unprotected."
         )
 
-    def _obstacle(self) -> str | None:
-        project = Path(self._project)
-        if self.method != "overlay":
-            is_system = f"{project}/".startswith(SYSTEM_FOLDERS)
-            return "this folder is among the devices, which stay writable" if is_system else None
-        # An overlay would hide these, or hold itself.
-        inner = [self.scratch, *(Path(point) for point in mount_points() if point != self._project)]
-        if any(each.is_relative_to(project) for each in inner):
-            return "this folder holds a mount or the temporary folder"
-        owner = project.stat()
-        if os.geteuid() and (owner.st_uid, owner.st_gid) != (os.geteuid(), os.getegid()):
-            return "this folder has another owner"
+    def _wanted_overlays(self, command: Sequence[str]) -> dict[str, str]:
+        folders = overlays.choose(Path(self._project), command, is_privileged())
+        wanted = {folder: f"root.{number}" for number, folder in enumerate(folders)}
+        # These keep their changes, so that a download happens once and not in every trial.
+        caches = {os.path.realpath(path) for path in _caches().values()}
+        for number, cache in enumerate(caches):
+            if _is_within(cache, folders) and not _is_within(self._project, [cache]):
+                wanted[cache] = f"cache.{number}"
+        return wanted
+
+    def _try_method(self) -> str | None:
+        """Gives what keeps it from working here."""
+        if f"{self._project}/".startswith(SYSTEM_FOLDERS):
+            return "this folder is among the devices, which stay writable"
+        self.clear()
+        answer = last_word(self._supervise([], "/", {}).communicate()[0])
+        if not answer.startswith(CONFINED):
+            return answer.removeprefix(NOT_CONFINED)
+        overlaid = json.loads(answer.removeprefix(CONFINED))
+        self._overlays = {folder: self._overlays[folder] for folder in overlaid}
+        if self.method == "overlay" and not _is_within(self._project, overlaid):
+            return "this folder holds a mount, or files of another owner or group"
         return None
 
     def clear(self) -> None:
@@ -103,6 +121,8 @@ class Workspace:
 
     def start(self, command: Sequence[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
         variables = variables | trackers.variables(str(self.scratch))
+        for name in trackers.DROPPED_VARIABLES:
+            variables.pop(name, None)
         variables.setdefault("PYTHONHASHSEED", "0")
         if self.method == "none":
             (self.scratch / "root").mkdir()
@@ -125,18 +145,21 @@ class Workspace:
 
     def _private_folders(self, shadow: Shadow) -> dict[str, str]:
         """Compiled code writes in these too, so their very names must lead into the scratch."""
-        temporary = self.scratch / "root.tmp"
-        temporary.mkdir()
-        variables = {"TMPDIR": str(temporary)}
-        variables |= {name: str(self.scratch / name.lower()) for name in COMPILE_CACHES}
-        caches = {name: os.environ[name] for name in CACHE_FOLDERS if os.environ.get(name)}
-        home = os.path.expanduser("~")
-        if os.access(home, os.X_OK) and os.path.realpath(home) != self.protection.overlaid:
+        (self.scratch / "root.tmp").mkdir()
+        variables = {name: str(self.scratch / name.lower()) for name in COMPILE_CACHES}
+        if not self._is_overlaid(tempfile.gettempdir()):
+            variables["TMPDIR"] = str(self._temporary)
+        caches = {name: path for name, path in _caches().items() if not self._is_overlaid(path)}
+        home, usual_cache = os.path.expanduser("~"), caches.pop("~", None)
+        if usual_cache and os.access(home, os.X_OK) and not self._is_overlaid(home):
             variables["HOME"] = shadow.for_writing(home)
-            link = Path(shadow.for_writing(os.path.join(home, ".cache"), follow=False))
+            link = Path(shadow.for_writing(usual_cache, follow=False))
             _remove(link)
-            link.symlink_to(self._lasting_mirror(shadow, "cache", os.path.join(home, ".cache")))
+            link.symlink_to(self._lasting_mirror(shadow, "cache", usual_cache))
         return variables | {n: self._lasting_mirror(shadow, n, path) for n, path in caches.items()}
+
+    def _is_overlaid(self, path: str) -> bool:
+        return _is_within(os.path.realpath(path), self._overlays)
 
     def _lasting_mirror(self, shadow: Shadow, name: str, source: str) -> str:
         """So that a download or a preprocessing pass happens once, and not in every trial."""
@@ -154,7 +177,7 @@ class Workspace:
         orders = {
             "method": self.method,
             "scratch": str(self.scratch),
-            "overlaid": self.protection.overlaid,
+            "overlays": self._overlays,
             "canary": str(self._canary),
             "log": str(self.log),
             "command": list(command),
@@ -163,7 +186,7 @@ class Workspace:
         }
         package_home = str(Path(__file__).parents[2])
         supervisor = subprocess.Popen(
-            [sys.executable, "-m", "whyidle.tune.supervisor"],
+            [sys.executable, "-m", "whyidle.sandbox.supervisor"],
             cwd=self.scratch,
             env=os.environ | {"PYTHONPATH": os.pathsep.join([*sys.path[1:], package_home])},
             stdin=subprocess.PIPE,
@@ -178,17 +201,33 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def open_workspace(unprotected: bool) -> Iterator[Workspace]:
-    # Loader workers put a socket under it, whose whole path must fit in 107 bytes.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TMPDIR else "/tmp"
-    base = Path(tempfile.mkdtemp(prefix="whyidle-", dir=parent)).resolve()
-    try:
-        workspace = Workspace(base)
-        if not unprotected:
-            workspace.choose_method()
-        yield workspace
-    finally:
-        _remove(base)
+def open_workspace(allowed_hosts: Sequence[str] = ()) -> Iterator[Workspace]:
+    """It protects nothing until its method is chosen."""
+    with contextlib.ExitStack() as cleanup:
+        base = short = Path(tempfile.mkdtemp(prefix="whyidle-")).resolve()
+        cleanup.callback(_remove, base)
+        # Loader workers and Ray put sockets under TMPDIR, whose whole path must fit in 107 bytes.
+        if base.parent != Path("/tmp"):
+            with contextlib.suppress(OSError):
+                short = Path(tempfile.mkdtemp(prefix="whyidle-", dir="/tmp"))
+                cleanup.callback(_remove, short)
+        yield Workspace(base, short / "t", allowed_hosts)
+
+
+def _caches() -> dict[str, str]:
+    named = {name: os.environ[name] for name in CACHE_FOLDERS if os.environ.get(name)}
+    return named | {"~": os.path.expanduser("~/.cache")}
+
+
+def _is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(map(Path(path).is_relative_to, folders))
+
+
+def _load_gpu_driver() -> None:
+    """CUDA runs this setuid helper on first use after a boot, which a confined job cannot."""
+    if os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/nvidia-uvm"):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=30)
 
 
 def _remove(path: Path) -> None:

@@ -1,15 +1,13 @@
-"""Fixes for time spent freeing memory."""
+"""Fixes for time spent freeing memory, whatever the framework."""
 
 import gc
 from typing import Optional
 
-import torch
-
-from ...fix import Fix
-from ...thinning import Thinned
+from .fix import Fix
+from .thinning import Thinned
 
 
-class _Rare(Fix):
+class RareCalls(Fix):
     thinned: Optional[Thinned] = None
 
     def after_first_step(self) -> None:
@@ -23,7 +21,7 @@ class _Rare(Fix):
         return None
 
 
-class Collections(_Rare):
+class Collections(RareCalls):
     def install(self) -> None:
         self.thinned = self.plan.collections
 
@@ -36,9 +34,3 @@ class Collections(_Rare):
         if self.value == "freeze":
             return None if gc.get_freeze_count() else "the job unfreezes its objects"
         return super().obstacle()
-
-
-class EmptyCache(_Rare):
-    def install(self) -> None:
-        self.thinned = Thinned(torch.cuda, "empty_cache")
-        torch.cuda.memory.empty_cache = torch.cuda.empty_cache

@@ -16,9 +16,9 @@ from typing import Any
 
 import psutil
 
-from whyidle.tune import confinement
+from whyidle.sandbox import confinement
 
-CONFINED, NOT_CONFINED, NOT_STARTED = "all set", "not confined: ", "not started: "
+CONFINED, NOT_CONFINED, NOT_STARTED = "confined: ", "not confined: ", "not started: "
 TRACKER_PATIENCE_S = 1.0
 
 
@@ -27,18 +27,22 @@ def last_word(output: bytes) -> str:
     return output.decode(errors="replace").strip().rpartition("\n")[2]
 
 
-def _confine(orders: dict[str, Any]) -> None:
+def _confine(orders: dict[str, Any]) -> list[str]:
+    """Gives the folders that were overlaid."""
     if orders["method"] == "none":
-        return
-    if orders["method"] == "landlock":
-        confinement.landlock(orders["scratch"])
-    else:
-        confinement.read_only_mounts(orders["scratch"], orders["overlaid"])
-    with contextlib.suppress(OSError):
-        Path(orders["canary"]).write_text("written")
-    if Path(orders["canary"]).read_text():
-        Path(orders["canary"]).write_text("")
-        raise OSError(0, "a write got through")
+        return []
+    overlaid = []
+    with open(orders["canary"], "rb") as canary:
+        if orders["method"] == "landlock":
+            confinement.landlock(orders["scratch"])
+        else:
+            overlaid = confinement.read_only_mounts(orders["scratch"], orders["overlays"])
+        with contextlib.suppress(OSError):
+            Path(orders["canary"]).write_text("written")
+        if canary.read():
+            Path(orders["canary"]).write_text("")
+            raise OSError(0, "a write got through")
+    return overlaid
 
 
 def _end_descendants() -> None:
@@ -63,12 +67,12 @@ def main() -> int:
         # If a trial's batch exhausts the memory, the kernel should end it and nothing else.
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        _confine(orders)
+        overlaid = _confine(orders)
     except OSError as error:
         print(NOT_CONFINED + str(error.strerror))
         return 1
     if not orders["command"]:
-        print(CONFINED)
+        print(CONFINED + json.dumps(overlaid))
         return 0
     try:
         with open(orders["log"], "wb") as log:

@@ -1,0 +1,19 @@
+"""JSON for text that came from the system, where a path need not be UTF-8."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+_UNDECODED_BYTE = re.compile("[\ud800-\udfff]")
+
+
+def valid_unicode(text: str) -> str:
+    return _UNDECODED_BYTE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def to_json(value: Any, enc_hook: Callable[[Any], Any] | None = None) -> bytes:
+    plain = msgspec.to_builtins(value, enc_hook=enc_hook, str_keys=True)
+    return msgspec.json.encode(json.loads(valid_unicode(json.dumps(plain, ensure_ascii=False))))

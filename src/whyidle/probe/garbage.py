@@ -1,0 +1,67 @@
+"""Times garbage collections, and knows the line of those that the job forces."""
+
+import functools
+import gc
+import itertools
+import operator
+import sys
+from collections import deque
+from typing import Any, Callable, Deque
+
+from . import patches
+from .clock import now_ns
+from .stacks import NO_STACK
+from .transparent import wraps
+
+LONG_COLLECTION_NS = 1000000
+MOST_STAMPS = 8192
+
+
+class CollectionTimer:
+    """Any thread's collection holds the GIL, and so stops the training thread too."""
+
+    def __init__(self, on_long: Callable[[int, int, int], None]) -> None:
+        self._on_long = on_long  # Gets its start, its end and its stack.
+        self._stamps_ns: Deque[int] = deque(maxlen=MOST_STAMPS)  # A start is negative.
+        self._total_ns = self._start_ns = 0
+        self._forced_at = NO_STACK
+
+    def install(self, here: Callable[[], int]) -> None:
+        patches.append(gc.callbacks, self._callback())
+        original = gc.collect
+
+        @wraps(original)
+        def collect(*args: Any, **kwargs: Any) -> Any:
+            self.total_ns()
+            self._forced_at = here()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.total_ns()
+                self._forced_at = NO_STACK
+
+        for module in list(sys.modules.values()):
+            if type(module) is type(sys) and vars(module).get("collect") is original:
+                patches.replace(module, "collect", collect)
+
+    def _callback(self) -> Any:
+        """Made of built-ins alone. In Python code, the handler of a signal that came during the
+        collection would run, and the collector discards what a callback raises: Ctrl-C, say.
+        """
+        signed_ns = map(operator.mul, iter(now_ns, None), itertools.cycle((-1, 1)))
+        stamp = property(functools.partial(next, map(self._stamps_ns.append, signed_ns)))
+        # Formatting reads the property, and ignores the callback's own arguments.
+        return functools.partial("{0.stamp}".format, type("Clock", (), {"stamp": stamp})())
+
+    def total_ns(self) -> int:
+        while self._stamps_ns:
+            try:
+                stamp_ns = self._stamps_ns.popleft()
+            except IndexError:  # Another thread has taken it.
+                break
+            start_ns, self._start_ns = self._start_ns, max(-stamp_ns, 0)
+            if start_ns and stamp_ns > 0:
+                self._total_ns += stamp_ns - start_ns
+                if stamp_ns - start_ns > LONG_COLLECTION_NS:
+                    self._on_long(start_ns, stamp_ns, self._forced_at)
+        return self._total_ns

@@ -1,0 +1,1 @@
+"""Keeps trials from the user's files and services."""

@@ -1,0 +1,186 @@
+"""A fix changes no more than its risk level says, and gives up where it cannot cope."""
+
+import sys
+
+import pytest
+from planted import TINY, WITH_OPTIMIZER
+
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+
+def gave_up(outcome):
+    """The notes, by fix."""
+    notes = [note for note in outcome.report["notes"] if "switched itself off" in note]
+    return {note.split()[0]: note for note in notes}
+
+
+def test_fused_optimizers_learn_and_save_as_the_plain_ones(shell):
+    job = """
+        import torch
+        from torch import nn, optim
+        for make in (
+            lambda weights: optim.SGD(weights, 0.01, momentum=0.9),
+            lambda weights: optim.Adam(weights, 0.01, amsgrad=True),
+            lambda weights: optim.AdamW(weights, 0.01, foreach=True),
+            lambda weights: optim.Adagrad(weights, 0.01),
+        ):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.Linear(64, 64))
+            optimizer, scaler = make(model.parameters()), torch.amp.GradScaler("cpu")
+            for step in range(12):
+                model.requires_grad_(True) if step == 6 else None
+                optimizer.zero_grad()
+                loss = model(torch.randn(8, 64)).square().mean()
+                scaler.scale(loss if step else loss * float("inf")).backward()
+                junk = [torch.full((64, 64), 1e6) for _ in range(20)]  # To dirty freed memory.
+                del junk
+                scaler.step(optimizer)
+                scaler.update()
+            print(*(each.norm().item() for each in model.parameters()))
+            # Lightning asks this before it clips.
+            print(int(getattr(optimizer, "_step_supports_amp_scaling", False)))
+            print(int(bool(optimizer.state_dict()["param_groups"][0]["fused"])))
+        table = nn.Embedding(9, 4, sparse=True)
+        table(torch.tensor([1])).sum().backward()
+        optim.SGD(table.parameters(), 0.1).step()
+    """
+    applied = shell.applying("fused_optimizer=true", job)
+    plain = shell.execute(sys.executable, "job.py")
+    assert applied.in_force == {"fused_optimizer=true"}
+    expected = pytest.approx([float(each) for each in plain.stdout.split()], rel=1e-4)
+    assert [float(each) for each in applied.stdout.split()] == expected
+
+
+def test_a_compiler_that_fails_leaves_the_job_running(shell):
+    broken = """
+        import functools, time, torch
+        def backend(*_):
+            raise OSError("no C++ compiler")
+        torch.compile = functools.partial(torch.compile, backend=backend)
+    """
+    loop = "for _ in range(30): step()\ntime.sleep(3)"
+    outcome = shell.applying("compile=true", broken, WITH_OPTIMIZER, loop)
+    assert "in step 2: BackendCompilerFailed" in gave_up(outcome)["compile=true"]
+    assert "whyidle: compile=true switched itself off" in outcome.stderr
+    assert outcome.report["throughput"]["steps"] == 30 and not outcome.in_force
+
+
+def test_fixes_give_up_at_what_they_cannot_handle(shell):
+    job = """
+        import os
+        class Local(TensorDataset):
+            owner = os.getpid()
+            def __getitem__(self, index):
+                assert os.getpid() == self.owner, "this connection belongs to another process"
+                return x[index]
+        class WithNumPy(nn.Linear):
+            def forward(self, batch):
+                out = super().forward(batch)
+                return out / out.detach().numpy().std()
+        model, order = WithNumPy(8, 8), []
+        for _ in range(2):
+            for batch in DataLoader(Local(x), 4, True, drop_last=True):
+                model(batch).square().mean().backward()
+                model.bias.data -= model.bias.grad
+                order.append(batch.sum().item())
+        print(order, model.bias.tolist())
+    """
+    fixes = "workers=1 autocast=bf16 batch_size=64"
+    outcome = shell.applying(fixes, TINY, job)
+    assert gave_up(outcome).keys() == set(fixes.split()), outcome.report["notes"]
+    assert outcome.stdout == shell.execute(sys.executable, "job.py").stdout
+
+
+def test_workers_leave_an_untested_stream_alone_and_the_jobs_own_error_is_its_own(shell):
+    job = """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(x)
+        for count, batch in enumerate(DataLoader(Stream(), 2), 1):
+            model(batch).square().mean().backward()
+            model[2].bias.data -= 1
+        try:
+            model(torch.ones(3))
+        except RuntimeError as error:
+            print(count, error.__context__)
+    """
+    outcome = shell.applying("workers=2 autocast=bf16", TINY, job)
+    assert outcome.stdout == "8 None\n"
+    assert gave_up(outcome).keys() == {"workers=2"} and outcome.in_force == {"autocast=bf16"}
+
+
+def test_fp16_gives_up_on_a_model_that_overflows_by_itself(shell):
+    job = """
+        for _ in range(20):
+            step(1e6 * x)
+        print(all(each.isfinite().all() for each in model.parameters()))
+    """
+    frozen = WITH_OPTIMIZER.replace("lr=0.01", "lr=0")
+    outcome = shell.applying("autocast=fp16", frozen, job)
+    assert outcome.stdout == "True\n" and "overflows" in gave_up(outcome)["autocast=fp16"]
+
+
+REPLICAS = """
+    import contextlib, os, sys, torch
+    from torch import distributed, nn
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    replica = nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(rank)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+"""
+
+
+def test_ranks_keep_one_loss_scale_when_one_overflows_while_accumulating(shell):
+    loop = """
+        for step in range(8):
+            optimizer.zero_grad()
+            for part in range(2):
+                with contextlib.nullcontext() if part else replica.no_sync():
+                    loss = replica(torch.randn(2, 4)).square().mean()
+                    (loss * (1000 if (step, part, rank) == (3, 0, 1) else 1)).backward()
+            optimizer.step()
+        os.write(1, b"%r\\n" % model.weight.tolist())
+    """
+    shell.write('fixes = ["autocast=fp16"]', name="whyidle.toml")
+    job = shell.write(REPLICAS, loop)
+    outcome = shell.python(*TORCHRUN, job, flags=["--light", "--apply", "."])
+    first, second = outcome.stdout.splitlines()
+    assert first == second and "nan" not in first and outcome.in_force == {"autocast=fp16"}
+
+
+def test_a_trial_whose_replicas_drift_apart_is_rejected(shell):
+    loop = """
+        import time
+        while True:
+            optimizer.zero_grad()
+            (model if sys.argv[1] == "alone" else replica)(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+            time.sleep(0.02)
+    """
+    job = [sys.executable, *TORCHRUN, shell.write(REPLICAS, loop), "{mode}"]
+    outcome = shell.whyidle(
+        "tune", "--vary", "mode=together,alone", "-o", "report.json", "--", *job
+    )
+    (trial,) = outcome.report["trials"]
+    assert trial["outcome"] == "rejected" and "drift apart" in trial["reason"], outcome.stderr
+
+
+@pytest.mark.slow
+def test_a_trial_of_sharded_weights_runs_no_collective_of_its_own(shell):
+    job = """
+        import time, torch
+        from torch.distributed.fsdp import fully_shard
+        torch.distributed.init_process_group("gloo")
+        model = fully_shard(torch.nn.Linear(128, 128))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        while True:
+            optimizer.zero_grad()
+            model(torch.randn(2, 128)).square().mean().backward()
+            optimizer.step()
+    """
+    command = ["--try", "gc=freeze", "--budget", "90s", "--", sys.executable, *TORCHRUN]
+    outcome = shell.whyidle("tune", "-o", "report.json", *command, shell.write(job))
+    assert outcome.report["trials"][0]["outcome"] not in ("failed", "rejected"), outcome.stderr
