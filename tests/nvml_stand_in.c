@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum { OK = 0, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9, LOST = 15 };
-enum { MIG = 1, COUNTERS = 2, TOTAL_MIB = 16000 };
+enum { MIG = 1, COUNTERS = 2, TOTAL_MIB = 16000, RESERVED_MIB = 400 };
 typedef unsigned long long u64;
 typedef struct { int busy, used, events, flags, pids[4], count; } Gpu;
 typedef struct { unsigned pid; u64 memory; unsigned instance, part; } Process;
@@ -59,7 +59,14 @@ int nvmlDeviceGetUtilizationRates(size_t handle, unsigned *rates) {
 }
 int nvmlDeviceGetMemoryInfo(size_t handle, u64 *bytes) {
     GPU;
-    bytes[0] = (u64)TOTAL_MIB << 20, bytes[2] = (u64)gpu.used << 20, bytes[1] = bytes[0] - bytes[2];
+    bytes[0] = (u64)TOTAL_MIB << 20, bytes[2] = (u64)(gpu.used + RESERVED_MIB) << 20;
+    bytes[1] = bytes[0] - bytes[2];
+    return OK;
+}
+int nvmlDeviceGetMemoryInfo_v2(size_t handle, u64 *bytes) { /* After a version number. */
+    GPU;
+    bytes[1] = (u64)TOTAL_MIB << 20, bytes[2] = (u64)RESERVED_MIB << 20, bytes[4] = (u64)gpu.used << 20;
+    bytes[3] = bytes[1] - bytes[2] - bytes[4];
     return OK;
 }
 int nvmlDeviceGetPowerUsage(size_t handle, unsigned *mw) { GPU; *mw = 120000; return OK; }

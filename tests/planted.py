@@ -1,5 +1,6 @@
 """Checks shared by the planted faults on the CPU and on CUDA."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ FAULTS = sorted((JOBS / "faults").glob("*.py"))
 GPU_FAULTS = sorted((JOBS / "gpu_faults").glob("*.py"))
 GRAPH_FAULTS = sorted((JOBS / "graph_faults").glob("*.py"))
 HEALTHY = sorted((JOBS / "healthy").glob("*.py"))
+# The planted jobs compute in float32 on any GPU.
+ALWAYS_POSSIBLE = ["no-tensor-cores"]
 
 TINY = """
 import torch
@@ -44,14 +47,19 @@ def assert_found(outcome, job):
     assert outcome.code == 0, outcome.stderr
     assert outcome.report["verdict"] == rule_of(job), outcome.stderr
     blamed = [n for n, line in enumerate(job.read_text().splitlines(), 1) if "# blame" in line]
-    if blamed:
-        first = outcome.report["findings"][0]["where"][0]
-        assert first["file"] == str(job) and first["line"] in blamed, outcome.stderr
+    finding = outcome.report["findings"][0]
+    first = finding["where"][0]
+    assert first["file"] == str(job) and first["line"] in blamed, outcome.stderr
+    assert finding["advice"] and (finding["share"] is None or finding["share"] >= 0.1)
     ledger = outcome.report["devices"][0]["ledger"]
     assert sum(ledger["causes_ms"].values()) == pytest.approx(ledger["span_ms"])
+    assert ledger["span_ms"] == pytest.approx(outcome.report["throughput"]["step_ms"], rel=0.001)
 
 
 def assert_not_found(outcome, job):
     assert outcome.code == 0, outcome.stderr
     assert "compute" in outcome.report["devices"][0]["ledger"]["causes_ms"], outcome.stderr
-    assert rule_of(job) not in outcome.rules, outcome.stderr
+    # Any other finding would be false too, but for those that the job names.
+    also = re.findall(r"^# When fixed, also: (.*)", job.read_text(), re.MULTILINE)
+    allowed = {*", ".join(also).split(", "), *ALWAYS_POSSIBLE} - {rule_of(job)}
+    assert set(outcome.rules) <= allowed, outcome.stderr

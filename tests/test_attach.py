@@ -1,4 +1,5 @@
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -35,10 +36,12 @@ def running(shell, *arguments):
 
 
 def attach(shell, job, *prefix, seconds=3):
-    flags = ["--seconds", seconds, "--save", "run", "-o", "report.json"]
-    outcome = shell.execute(*prefix, *WHYIDLE, "attach", job.pid, *flags)
-    if not prefix and "ptrace permission" in outcome.stdout:
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if not prefix and os.geteuid() and scope.exists() and int(scope.read_text()):
         pytest.skip("this user may not read another process")
+    flags = ["--seconds", seconds, "--save", "run", "-o", "report.json", "-o", "report.html"]
+    outcome = shell.execute(*prefix, *WHYIDLE, "attach", job.pid, *flags)
+    assert outcome.code == 0 and (shell.folder / "report.html").read_text(), outcome.stderr
     return outcome
 
 

@@ -255,3 +255,36 @@ def test_tokens_of_an_evaluation_before_training_are_not_taken_for_a_steps(shell
     )
     assert outcome.per_step("samples_per_s") == pytest.approx(4)
     assert outcome.report["throughput"]["tokens_per_s"] is None
+
+
+def test_workers_of_a_fork_server_belong_to_their_trainer(shell):
+    """From Python 3.14 that is the default, and their parent is then the server."""
+    job = """
+        import json, os, pathlib, torch
+        if __name__ == "__main__":
+            server = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+            list(torch.utils.data.DataLoader([1], **server))
+            journals = pathlib.Path(os.environ["WHYIDLE_JOURNAL"]).glob("*.jsonl")
+            records = [json.loads(line) for each in journals for line in each.open()]
+            parents = [each[1]["parent_pid"] for each in records if each[0] == "process"]
+            print(parents == [os.getpid()])
+    """
+    assert shell.script(job).stdout == "True\n"
+
+
+@pytest.mark.parametrize("runner", ["threading.Thread", "multiprocessing.Process"])
+def test_no_step_is_lost_where_no_exit_handler_runs(shell, runner):
+    job = f"""
+        import multiprocessing, os, threading, torch
+        def train():
+            weight = torch.ones(1, requires_grad=True)
+            optimizer = torch.optim.SGD([weight], 0.1)
+            for _ in range(120):
+                weight.sum().backward()
+                optimizer.step()
+        trainer = {runner}(target=train)
+        trainer.start()
+        trainer.join()
+        os._exit(0)
+    """
+    assert shell.script(job, flags=["--light"]).report["throughput"]["steps"] == 120

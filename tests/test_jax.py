@@ -22,7 +22,7 @@ def test_queued_steps_are_neither_taken_for_fast_nor_waited_for(shell):
     ahead, true_ms = map(float, outcome.stdout.split())
     assert ahead >= 30
     assert outcome.report["throughput"]["steps"] == 45
-    assert 0.4 < outcome.report["throughput"]["step_ms"] / true_ms < 2
+    assert outcome.report["throughput"]["step_ms"] == pytest.approx(true_ms, rel=0.3)
 
 
 def test_host_work_behind_a_busy_device_costs_nothing(shell):

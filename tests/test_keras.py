@@ -81,12 +81,15 @@ def test_two_virtual_devices_add_up(shell):
 
 def test_fixes_take_effect(shell):
     fixes = "batch_size=20 steps_per_execution=5 jit_compile=true mixed_precision=fp16 debug=off"
+    fixes += " gc=rare"
     outcome = shell.applying(
         fixes,
         MODEL,
         """
+        import gc
+        tidy = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: [gc.collect(), gc.collect()])
         model.compile("adam", "mse", run_eagerly=True)
-        history = model.fit(ids, y, 8, epochs=7, verbose=0).history["loss"]
+        history = model.fit(ids, y, 8, epochs=7, verbose=0, callbacks=[tidy]).history["loss"]
         print(history[-1] < history[0], type(model.optimizer).__name__)
         print(*(layer.compute_dtype for layer in model.layers[-2:]))
         """,

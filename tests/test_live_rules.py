@@ -8,12 +8,27 @@ from whyidle import api
 from whyidle.collect.host import quota_cores
 from whyidle.model import recording as model
 from whyidle.model.cause import Cause
+from whyidle.model.sensors import GpuSamples, GpuSensors, Machine
 from whyidle.model.timeline import HostKind
+from whyidle.rules.examine import Examined
+from whyidle.rules.findings import find
+from whyidle.rules.rule import Claim, Group
 
 US = 1000
 
 
-def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},), machine=None):
+def gpu_run(
+    body,
+    step_us,
+    input_us=0,
+    loader=None,
+    cores=8,
+    readings=({},),
+    machine=None,
+    *,
+    in_workers=None,
+    device_step_us=None,
+):
     """A traced step and five profiled ones, made by `body`, then 40 unprofiled ones."""
     recording = Trace().steps(body, 6).recording()
     host = recording.processes[0].timeline.host
@@ -32,7 +47,7 @@ def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},), mac
         spans=model.Spans.from_rows(spans),
         restarts=model.Spans.from_rows([]),
         samples=model.Samples.from_rows([]),
-        worker_samples=model.Samples.from_rows([]),
+        worker_samples=in_workers or model.Samples.from_rows([]),
         worker_batch_ns=None,
         loaders=[loader] if loader else [],
         readings=[
@@ -41,6 +56,8 @@ def gpu_run(body, step_us, input_us=0, loader=None, cores=8, readings=({},), mac
         ],
         training_stacks=[],
         feeding_stacks=[],
+        device_ends=device_step_us
+        and model.DeviceEnds(edges, US * device_step_us * np.arange(len(edges))),
     )
     recording.job = model.Job(["python"], 0, cores, model.HostSamples.from_rows([]), 0)
     recording.job.machine = machine
@@ -106,6 +123,36 @@ def test_workers_are_advised_only_where_they_can_help(facts, cores, fixes):
     assert report.findings[0].share == pytest.approx(0.75, abs=0.03)
     assert report.findings[0].fixes == fixes
     assert ("workers" in advice(report)) == bool(fixes)
+
+
+def test_workers_that_queue_for_two_cores_are_not_doubled():
+    """They are off the CPU for most of the time, as workers that wait for a disk are."""
+    in_workers = model.Samples.from_rows([(n, 1000, 300, 0, -1, 1, 1) for n in range(50)])
+    report = gpu_run(fetch_then_compute, 4010, 3000, loader(workers=4), 2, in_workers=in_workers)
+    assert (rules(report), report.findings[0].fixes) == (["slow-input"], [])
+
+
+def test_findings_are_ranked_by_what_they_could_gain():
+    def found(rule, share, gain):
+        return rule, None, Claim("", [], [], {}, {Cause.SYNC: share}, gain=(1, gain))
+
+    claims = [found("host-sync", 0.6, 1.12), found("slow-input", 0.3, 3.1)]
+    claims.append(("cpu-oversubscribed", None, Claim("", [], [], {}, estimate=0.05)))
+    ranked = find([Examined([], None, None, False, [], claims=claims)], Group([], None, []))
+    assert [each.rule.name for each in ranked] == ["slow-input", "host-sync", "cpu-oversubscribed"]
+
+
+def test_a_gpu_is_the_jobs_by_its_number_where_torch_gives_no_uuid():
+    gpus = [GpuSensors(n, GpuSamples.from_rows([(0, 9, *7 * [-1])])) for n in range(3)]
+    facts = [{"visible_devices": "2,1"}]
+    report = gpu_run(lambda trace: trace.launch(1000), 1000, readings=facts, machine=Machine(gpus))
+    assert [(each.id, each.sensors.index) for each in report.devices] == [("cuda:0", 2)]
+
+
+def test_steps_are_timed_by_the_device_where_the_host_runs_ahead():
+    report = gpu_run(lambda trace: trace.launch(4300), step_us=710, device_step_us=4300)
+    assert report.throughput.step_ms == pytest.approx(4.3, rel=0.01)
+    assert shares(report)["compute"] > 0.98
 
 
 def test_workers_on_a_stream_come_with_a_warning():

@@ -76,7 +76,7 @@ def test_textgenrnn(shell):
     outcome = shell.run("sh", "run.sh", 128, 180, 2)
     steps, step_ms = re.findall(r"(\d+)/\1 \[=+\] - \d+s (\d+)ms/step", outcome.stdout)[-1]
     assert outcome.report["throughput"]["steps"] == 2 * int(steps), outcome.stderr
-    print("textgenrnn", step_ms, outcome.report["throughput"])
+    assert outcome.report["throughput"]["step_ms"] == pytest.approx(int(step_ms), rel=0.1)
     assert outcome.per_step("samples_per_s") == pytest.approx(128)
     assert "slow-input" not in outcome.rules and "switched off" not in outcome.stderr
     slowed = shell.write(
@@ -102,7 +102,7 @@ def test_tensor2tensor(shell):
     logged = re.findall(r"INFO:tensorflow:global_step/sec: ([\d.]+)", outcome.stderr)
     step_ms = statistics.mean(1000 / float(rate) for rate in logged[2:])
     assert outcome.report["throughput"]["steps"] == 80, outcome.stderr
-    print("tensor2tensor", step_ms, outcome.report["throughput"])
+    assert outcome.report["throughput"]["step_ms"] == pytest.approx(step_ms, rel=0.1)
     assert "slow-input" not in outcome.rules and "switched off" not in outcome.stderr
     (shell.folder / "slowed").mkdir()
     shell.write(

@@ -17,7 +17,7 @@ def assert_rank_1_is_late(outcome):
     waits_ms = [each["collectives"]["waiting_ms"] for each in outcome.report["devices"]]
     assert waits_ms[0] > 40 and waits_ms[0] > 3 * waits_ms[1]
     assert outcome.report["throughput"]["steps"] == 40
-    assert outcome.per_step("samples_per_s") == pytest.approx(2 * 768, rel=0.1)
+    assert outcome.per_step("samples_per_s") == pytest.approx(2 * 768, rel=0.01)
 
 
 def test_a_slow_loader_under_spawn(shell):
@@ -27,16 +27,19 @@ def test_a_slow_loader_under_spawn(shell):
 def test_balanced_ranks_get_no_straggler_and_scale(shell):
     outcome = shell.python(*TORCHRUN, JOB, "none", flags=["--save", "two"])
     assert "straggler" not in outcome.rules and len(outcome.report["devices"]) == 2, outcome.stderr
-    shell.python(*TORCHRUN[:-1], JOB, "none", flags=["--save", "one"])
+    alone = shell.python(*TORCHRUN[:-1], JOB, "none", flags=["--save", "one"])
     compared = shell.whyidle("compare", "one", "two", "-o", "report.json").report
     assert compared["devices"] == [1, 2]
-    assert compared["scaling_efficiency"] == pytest.approx(compared["speedup"] / 2, abs=0.001)
+    # Against each run's own step time: two ranks take twice the samples in a step.
+    steps_ms = [each.report["throughput"]["step_ms"] for each in (alone, outcome)]
+    assert compared["scaling_efficiency"] == pytest.approx(steps_ms[0] / steps_ms[1], rel=0.02)
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("gc", "gc"), ("uneven", "uneven-batches")])
 def test_a_late_rank_that_changes(shell, fault, cause):
     outcome = shell.python(*TORCHRUN, JOB, fault)
-    (late,) = [each for each in outcome.report["findings"] if each["rule"] == "straggler"]
+    late = outcome.report["findings"][0]
+    assert late["rule"] == "straggler" and late["share"] > 0.1, outcome.stderr
     assert (late["evidence"]["cause"], late["evidence"]["late_rank"]) == (cause, None)
     assert ("gc.collect" if fault == "gc" else "DataLoader") in late["where"][0]["code"]
 

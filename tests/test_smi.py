@@ -1,9 +1,11 @@
 """nvidia-smi's text, clean and as it arrives."""
 
 import re
+import tracemalloc
 
 import pytest
 
+import whyidle
 from whyidle import api
 from whyidle.model.errors import InputError
 from whyidle.readers import smi
@@ -211,3 +213,15 @@ def test_every_corpus_file_is_read_right_or_refused(corpus):
                 pytest.approx(sum(numbers) / len(numbers) / 100, abs=1e-4) if numbers else None
             )
             assert share == expected, file
+
+
+def test_a_long_log_is_read_across_its_blocks_in_little_memory(tmp_path):
+    log = tmp_path / "log.csv"
+    rows = (f"{n % 2}, Tesla T4, {n // 2 % 2 * 50 + n % 2} %, 900 MiB\n" for n in range(300_000))
+    log.write_text("index, name, utilization.gpu [%], memory.used [MiB]\n" + "".join(rows))
+    tracemalloc.start()
+    report = whyidle.explain(log)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    read = [(each.utilization, each.sensors.readings) for each in report.devices]
+    assert read == [(0.25, 150_000), (0.26, 150_000)] and peak_bytes < 6 * log.stat().st_size

@@ -84,9 +84,10 @@ class Ceilings:
             )
         return 1 / (1 - min(saved, LARGEST_SHARE))
 
-    def busiest(self) -> float | None:
+    def busiest(self, without_latency: bool) -> float | None:
         """The share of the time that the GPU would work if the host took no time at all."""
         if self._replay is None:
             return None
-        outcome = self._replay.run(dict.fromkeys(HOST_CAUSES, 1.0))
+        removal = dict.fromkeys(HOST_CAUSES, 1.0) | {Cause.QUEUED: float(without_latency)}
+        outcome = self._replay.run(removal)
         return max(outcome.busy_ns / outcome.span_ns, self._ledger.share(*WORKING))

@@ -5,7 +5,7 @@ import numpy as np
 from whyidle.account.host import RUNTIME_KINDS, between_calls, is_blocking, thread_track
 from whyidle.account.track import Track, nesting_depth
 from whyidle.model.cause import Cause
-from whyidle.model.columns import ABSENT
+from whyidle.model.columns import ABSENT, Ints, Mask
 from whyidle.model.timeline import MAIN_THREAD, HostEvents, HostKind, Timeline
 
 # Most stretches between two operator boundaries do no arithmetic, so their median gauges this
@@ -16,6 +16,8 @@ FIXED_COST_RANGE_NS = (4_000, 16_000)
 # may take far longer, and a larger batch would get that time for free.
 TINY_INPUT_ELEMENTS = 8192
 TINY_FIXED_COST_NS = 100_000
+SHORTEST_PREEMPTION_NS = 500_000
+MOST_PREEMPTED = 0.2
 OPERATION_COST_NS = 8_000  # Of a graph runtime, which has no Python between operations.
 
 
@@ -31,12 +33,33 @@ def cpu_track(timeline: Timeline, known: Track) -> Track:
         fixed_ns = int(np.clip(FIXED_COST_IN_MEDIANS * median_ns, *FIXED_COST_RANGE_NS))
         tiny = _in_tiny_operator(timeline, operators).at(starts_ns) == 1
         working_ns = starts_ns + np.where(tiny, TINY_FIXED_COST_NS, fixed_ns)
+        if timeline.shapes:
+            preempted = _were_preempted(operators, starts_ns, ends_ns, working_ns)
+            working_ns = np.where(preempted, ends_ns, working_ns)
         track = track.paint(working_ns, ends_ns, Cause.COMPUTE, (Cause.DISPATCH,))
     collectives = host.take(host.kind == HostKind.COLLECTIVE)
     track = track.paint(
         collectives.start_ns, collectives.end_ns, Cause.COMMUNICATION, (Cause.PYTHON,)
     )
     return known.filled_from(track)
+
+
+def _were_preempted(
+    operators: HostEvents, starts_ns: Ints, ends_ns: Ints, working_ns: Ints
+) -> Mask:
+    """The long stretches that are short nearly every other time that the same two operators meet.
+
+    Another process had the core there. As arithmetic, that would make a busy machine look healthy.
+    """
+    kinds = 2 * (operators.name * (operators.shape.max() + 2) + operators.shape + 1)
+    times_ns = np.concatenate((operators.start_ns, operators.end_ns))
+    order = np.argsort(times_ns, kind="stable")
+    edges = np.unique(np.concatenate((kinds, kinds + 1)), return_inverse=True)[1][order]
+    first, last = (edges[np.searchsorted(times_ns[order], ns)] for ns in (starts_ns, ends_ns))
+    group = np.unique(first * len(edges) + last, return_inverse=True)[1]
+    is_long: Mask = ends_ns > working_ns + SHORTEST_PREEMPTION_NS
+    is_rare = np.bincount(group, is_long) <= MOST_PREEMPTED * np.bincount(group)
+    return is_long & is_rare[group]  # type: ignore[no-any-return]
 
 
 def runtime_track(timeline: Timeline, known: Track, cpu: int | None) -> Track:

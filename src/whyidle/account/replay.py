@@ -125,13 +125,16 @@ class Replay:
         waited = waited * np.where(self._is_copy, kept[DeviceKind.COPY], 1)
         # Nothing before the first event is known, so it starts when it did, by the host's clock.
         origin_ns = float(self._without(removal, work.start_ns[:1])[0])
+        # A CUDA graph takes out the latency of launches, but not the gap between two kernels.
+        latency_ns = np.maximum(self._delays_ns - USUAL_GAP_NS, 0)
+        delays_ns = self._delays_ns - latency_ns * removal.get(Cause.QUEUED, 0)
         columns = (
-            launch_ns + self._delays_ns[0],
+            launch_ns + delays_ns[0],
             self._after_wait,
             self._earlier,
-            self._delays_ns[1],
+            delays_ns[1],
             self._other,
-            self._delays_ns[2],
+            delays_ns[2],
             lengths_ns,
         )
         # A view hands out one number at a time, where a list would hold millions at once.

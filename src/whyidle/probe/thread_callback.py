@@ -11,14 +11,14 @@ class ThreadCallback:
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
         self._thread = 0
-        self._local = threading.local()
+        self._at_end = AtThreadEnd(action)
         self._getsignal = signal.getsignal
 
     def install(self) -> None:
         """Call this on the thread that is to run the action."""
         self._thread = threading.get_ident()
         if threading.current_thread() is not threading.main_thread():
-            self._local.last_act = _OnDrop(self._action)
+            self._at_end.install()
         elif signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
             # A signal wakes even a thread in join(), and this one is harmless if it comes late.
             signal.signal(signal.SIGURG, self._handle)
@@ -46,11 +46,24 @@ class ThreadCallback:
             signal.getsignal = self._getsignal
 
 
+class AtThreadEnd:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        self._local = threading.local()
+
+    def install(self) -> None:
+        """For the calling thread, once."""
+        if not hasattr(self._local, "last_act"):
+            self._local.last_act = _OnDrop(self._action)
+
+
 class _OnDrop:
     """A thread drops its thread-local values itself, as it ends."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
+        self._thread = threading.get_ident()
 
     def __del__(self) -> None:
-        self._action()
+        if threading.get_ident() == self._thread:  # Not so after a fork, or as Python exits.
+            self._action()

@@ -88,7 +88,7 @@ def _check(case: Case) -> tuple[Peer, list[tuple[Rule, Claim]]]:
     )
     ceiling = None
     if account.profiled and not account.doubts:
-        most_busy = ceilings.busiest()
+        most_busy = ceilings.busiest(without_latency=Cause.QUEUED in taken)
         busy = ledger.share(*WORKING) - sum(taken.get(cause, 0) for cause in WORKING)
         busy_then = together and most_busy and min(together * busy, most_busy)
         ceiling = Ceiling(*(each and round(each, 3) for each in (together, busy_then, most_busy)))

@@ -1,6 +1,8 @@
 from collections import Counter
 
+from whyidle.account.track import union
 from whyidle.model.cause import WORKING, Cause
+from whyidle.model.columns import ABSENT
 from whyidle.rules.places import at
 from whyidle.rules.rule import Case, Claim, Rule
 
@@ -10,12 +12,14 @@ LEAST_SHARE = 0.30
 LEAST_SHARE_AS_MAIN_CAUSE = 0.20
 LEAST_IDLE = 0.35
 STEPS_PER_EXECUTION = 32
+LONGEST_LATENCY_NS = 30_000
 
 
 def check(case: Case) -> Claim | None:
-    ledger, share = case.account.ledger, case.share(Cause.DISPATCH)
+    ledger, latency = case.account.ledger, _launch_latency_share(case)
+    share = case.share(Cause.DISPATCH) + latency
     assert ledger is not None
-    others = [cause for cause in Cause if cause not in (*WORKING, Cause.DISPATCH)]
+    others = [cause for cause in Cause if cause not in (*WORKING, Cause.DISPATCH, Cause.QUEUED)]
     is_main_cause = 1 - ledger.share(*WORKING) >= LEAST_IDLE and all(
         ledger.share(cause) < share for cause in others
     )
@@ -33,7 +37,7 @@ def check(case: Case) -> Claim | None:
         # The backward pass only repeats these operators, so its line would tell nothing.
         case.where(dict(Counter(operators.stacks if operators else ()))),
         {"forward_operators_per_step": per_step},
-        {Cause.DISPATCH: share},
+        {Cause.DISPATCH: share - latency} | ({Cause.QUEUED: latency} if latency else {}),
         fixes=["compile=true", "fused_optimizer=true"],
     )
     if not case.is_torch:
@@ -45,7 +49,7 @@ def check(case: Case) -> Claim | None:
         claim.advice.insert(0, "Replay the step as a CUDA graph, with whyidle.feed.GraphedStep.")
         claim.fixes.insert(0, "cuda_graph=true")
     # An earlier rule that took most of the dispatch found a cost per sample.
-    if share > ledger.share(Cause.DISPATCH) / 2:
+    if share - latency > ledger.share(Cause.DISPATCH) / 2:
         claim.advice.insert(
             0 if case.settings.compiles_step else 1,
             "Try a larger batch, and compare samples or tokens per second. It changes learning, "
@@ -54,6 +58,23 @@ def check(case: Case) -> Claim | None:
     if case.run is None:
         case.notes.append("The profiler slows the host, so a trace overstates dispatch.")
     return claim
+
+
+def _launch_latency_share(case: Case) -> float:
+    """The queued time of kernels that the host launched only just before they ran.
+
+    A host that keeps a few microseconds ahead hides its dispatch behind the launches' latency.
+    """
+    account, timeline = case.account, case.timeline
+    if timeline is None or account.work is None or account.track is None:
+        return 0
+    work = account.work.take(account.work.launch != ABSENT)
+    launched_ns = timeline.host.end_ns[work.launch]
+    is_late = work.start_ns - launched_ns < LONGEST_LATENCY_NS
+    queued = account.track.holds(Cause.QUEUED)
+    latency_ns = queued.between(*union(launched_ns[is_late], work.start_ns[is_late])).sum()
+    all_ns = account.track.totals_ns(*account.judged_ns).get(Cause.QUEUED, 0)
+    return case.share(Cause.QUEUED) * min(int(latency_ns) / max(all_ns, 1), 1)
 
 
 def _advise_on_graph(case: Case, claim: Claim) -> None:
@@ -81,7 +102,8 @@ RULE = Rule(
     "launch-bound",
     "starting many small operators",
     problem="The device finishes each operator before the host can start the next.",
-    evidence="Dispatch takes 30% of the step; or, where it is the main reason for idleness, 20% "
+    evidence="Dispatch, with the latency of launches that come only just in time, takes 30% of "
+    "the step; or, where it is the main reason for idleness, 20% "
     "with the Python between the operators. Short kernels alone prove nothing.",
     remedy="A larger batch, which changes learning; torch.compile; CUDA graphs; a fused optimizer; "
     "`steps_per_execution` and `jit_compile` in Keras. A small model may never fill a large GPU: "

@@ -6,5 +6,5 @@ model, optimizer = classifier()
 x, y = batch(8192)
 for _ in range(40):
     with torch.autocast("cuda", torch.float16, enabled=FIXED):
-        loss = nn.functional.cross_entropy(model(x), y)
+        loss = nn.functional.cross_entropy(model(x), y)  # blame
     update(optimizer, loss)

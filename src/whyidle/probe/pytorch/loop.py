@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from typing import Any, Optional
 
 from ..clock import now_ns
@@ -9,6 +10,7 @@ from ..hooks import Hooks
 from ..journal import Journal
 from ..plan import Plan
 from ..stop import stop_job
+from ..thread_callback import AtThreadEnd
 from ..watch import PARTIAL, WARM_UP_STEPS, Watch
 from .cruise import NOBODY, Cruise
 from .device_clock import DeviceClock
@@ -44,6 +46,7 @@ class Loop:
         )
         self.graph_steps = GraphSteps(watch, hooks, self.cruise.land, self.after_replay)
         watch.check_for_stall = self.check_for_stall
+        self._at_thread_end = AtThreadEnd(self._write_what_is_known)
         self.fixes: Any = None
         self.trial: Any = None
 
@@ -95,6 +98,7 @@ class Loop:
             self.forwards.arm()
         if not watch.steps:
             watch.introduce("trainer")
+            self._expect_no_exit_handlers()
         watch.end_step(end_ns, inferred)
         self.forwards.skip_next_batch = False
         if end_ns >= self.settings.next_reading_ns:
@@ -136,6 +140,20 @@ class Loop:
         if stalled and self.cruise.on:
             self.forwards.arm()  # Perhaps an evaluation that never called eval().
         return stalled
+
+    def _expect_no_exit_handlers(self) -> None:
+        """Ray kills a worker once its training thread ends, and multiprocessing skips atexit."""
+        if threading.current_thread() is not threading.main_thread():
+            self._at_thread_end.install()
+        multiprocessing = sys.modules.get("multiprocessing.util")
+        if multiprocessing is not None:
+            multiprocessing.Finalize(None, self._write_what_is_known, exitpriority=0)
+
+    def _write_what_is_known(self) -> None:
+        if self.watch.active and self.watch.is_training_thread():
+            self.hooks.attempt("exit", self.cruise.land)
+            if self.trial is not None:
+                self.hooks.attempt("trial", self.trial.end, False)
 
     def settle_device(self) -> None:
         """Call this when the job is about to end."""

@@ -22,7 +22,7 @@ class Trial:
         self._loop = loop
         self._terms = terms
         self._stretch = Stretch(loop.watch, terms)
-        self._late_at_start = 0
+        self._late_at_start = self._ended_at_step = 0
         self._loader: Optional[Dict[str, Any]] = None
         self._batches: List[int] = []
         self._dataset_states: Dict[int, int] = {}
@@ -82,6 +82,9 @@ class Trial:
         self._stretch.begin()
 
     def end(self, stopped: bool) -> None:
+        if self._ended_at_step == self._loop.watch.steps:
+            return
+        self._ended_at_step = self._loop.watch.steps
         watch, weight = self._loop.watch, self._loop.updates.weight()
         facts: Dict[str, Any] = {
             "drained_batches": self._late_batches() - self._late_at_start if stopped else 0,
