@@ -40,6 +40,10 @@ def test_fused_optimizers_learn_and_save_as_the_plain_ones(shell):
             # Lightning asks this before it clips.
             print(int(getattr(optimizer, "_step_supports_amp_scaling", False)))
             print(int(bool(optimizer.state_dict()["param_groups"][0]["fused"])))
+        narrow = torch.ones(40, dtype=torch.bfloat16, requires_grad=True)
+        narrow.sum().backward()
+        optim.SGD([narrow], 0.5).step()
+        print(narrow.sum().item())
         table = nn.Embedding(9, 4, sparse=True)
         table(torch.tensor([1])).sum().backward()
         optim.SGD(table.parameters(), 0.1).step()
@@ -107,6 +111,20 @@ def test_workers_leave_an_untested_stream_alone_and_the_jobs_own_error_is_its_ow
     outcome = shell.applying("workers=2 autocast=bf16", TINY, job)
     assert outcome.stdout == "8 None\n"
     assert gave_up(outcome).keys() == {"workers=2"} and outcome.in_force == {"autocast=bf16"}
+
+
+def test_an_unused_iterator_costs_no_batch_and_a_gradient_penalty_is_not_compiled(shell):
+    job = """
+        loader = DataLoader(x, 4)
+        iter(loader)
+        for count, batch in enumerate(loader, 1):
+            (slope,) = torch.autograd.grad(model(batch).sum(), model[0].bias, create_graph=True)
+            slope.norm().backward()
+            optimizer.step()
+        print(count)
+    """
+    outcome = shell.applying("workers=1 persistent_workers=true compile=true", WITH_OPTIMIZER, job)
+    assert outcome.stdout == "4\n" and "differentiates" in gave_up(outcome)["compile=true"]
 
 
 def test_fp16_gives_up_on_a_model_that_overflows_by_itself(shell):

@@ -45,7 +45,8 @@ def test_steps_ends_a_shell_script_before_any_save_code(shell):
         """
         import atexit, multiprocessing, tempfile
         scratch, draft = tempfile.TemporaryDirectory(), tempfile.NamedTemporaryFile()
-        tempfile.mkdtemp(prefix="kept-"), tempfile.NamedTemporaryFile(prefix="kept-", delete=False)
+        (detached := tempfile.TemporaryDirectory(prefix="kept-"))._finalizer.detach()
+        tempfile.NamedTemporaryFile(prefix="kept-", delete=False)
         atexit.register(open, "atexit.pt", "w")
         try:
             for n, batch in enumerate(DataLoader(torch.randn(9999, 8), 4, num_workers=2)):

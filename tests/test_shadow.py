@@ -258,7 +258,8 @@ clients = [
     lambda *request: asyncio.run(by_httpx(*request)),
 ]
 for send in clients:
-    for request in ("GET /data", "POST /v1/completions", "PUT /a", "DELETE /a", "POST /a?uploads"):
+    changes = ["PUT /a", "DELETE /a", "POST /generated?uploads", "POST /channels/1/messages"]
+    for request in ("GET /data", "POST /v1/completions", *changes):
         try:
             send(request.split()[0], url + request.split()[1], {})
         except Exception:

@@ -63,8 +63,20 @@ def to_each_process(pid, number):
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize(
     ("send", "arguments"),
-    [(os.kill, []), (os.killpg, []), (to_each_process, []), (os.killpg, ["own-group"])],
-    ids=["to whyidle", "to the group", "to each process", "to a group that the job has left"],
+    [
+        (os.kill, []),
+        (os.killpg, []),
+        (to_each_process, []),
+        (os.killpg, ["own-group"]),
+        (to_each_process, ["own-group"]),
+    ],
+    ids=[
+        "to whyidle",
+        "to the group",
+        "to each process",
+        "to a group that the job has left",
+        "to each process, after it has left",
+    ],
 )
 def test_each_signal_arrives_once(shell, send, arguments):
     with watched(shell, shell.write(COUNTING), *arguments) as run:

@@ -225,3 +225,11 @@ def test_a_long_log_is_read_across_its_blocks_in_little_memory(tmp_path):
     tracemalloc.stop()
     read = [(each.utilization, each.sensors.readings) for each in report.devices]
     assert read == [(0.25, 150_000), (0.26, 150_000)] and peak_bytes < 6 * log.stat().st_size
+
+
+def test_a_log_that_was_split_is_read_whole(tmp_path):
+    first, second = tmp_path / "log.1", tmp_path / "log.2"
+    first.write_text("index, utilization.gpu [%]\n" + "0, 100 %\n" * 10)
+    second.write_text("0, 0 %\n" * 30)
+    (device,) = whyidle.explain(first, second).devices
+    assert (device.utilization, device.sensors.readings) == (0.25, 40)

@@ -1,7 +1,7 @@
 """The rules that need a GPU, and advice that must be withheld, on traces with known answers."""
 
 import pytest
-from traces import A100, Trace, advice, rules
+from traces import A100, Trace, advice, rules, shares
 
 from whyidle import api
 
@@ -107,3 +107,29 @@ def test_stacks_give_the_line_and_the_users_caller():
     assert finding.rule == "python-overhead"
     places = [(place.file, place.line, place.role, place.code) for place in finding.where]
     assert places == [("toolkit/score.py", 40, "time", None), ("train.py", 7, "caller", None)]
+
+
+@pytest.mark.parametrize(("long_every", "computing"), [(50, False), (1, True)])
+def test_an_operator_that_is_long_only_rarely_was_preempted(long_every, computing):
+    trace = Trace(gpu=None)
+
+    def step(trace):
+        for number in range(200):
+            length = 5 if number % long_every else 4000
+            trace.add("cpu_op", "aten::mul", trace.now, length, **{"Input Dims": [[16, 8]]})
+            trace.now += length + 2
+
+    report = trace.steps(step).report()
+    assert (shares(report).get("compute", 0) > 0.5) == computing
+
+
+def test_launches_that_come_only_just_in_time_are_launch_bound():
+    """The host's dispatch then hides behind each launch's latency, which counts as queued."""
+
+    def step(trace):
+        for _ in range(200):
+            trace.launch(3, dispatch=8, latency=5)
+
+    report = Trace().steps(step).report()
+    assert shares(report)["queued"] > 0.5 and rules(report) == ["launch-bound"]
+    assert report.findings[0].at_most > 1.5

@@ -54,7 +54,10 @@ class Trace:
         return self
 
     def json(self):
-        head = {"deviceProperties": [self.gpu], "distributedInfo": {"rank": self.rank}}
+        head = {
+            "deviceProperties": [self.gpu] if self.gpu else [],
+            "distributedInfo": {"rank": self.rank},
+        }
         return json.dumps(head | {"traceEvents": self.events}).encode()
 
     def recording(self):

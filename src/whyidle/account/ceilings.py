@@ -76,6 +76,8 @@ class Ceilings:
             removal = {
                 c: min(share / max(self._ledger.share(c), 1e-9), 1) for c, share in shares.items()
             }
+            if Cause.QUEUED in removal:  # The dispatch that the latency hides goes with it.
+                removal[Cause.DISPATCH] = max(removal.get(Cause.DISPATCH, 0), removal[Cause.QUEUED])
             speed, before_ns = self._baseline
             after_ns = self._replay.run(self._with_speed(removal, speed)).span_ns
             saved = sum(shares.get(cause, 0) for cause in self._timed)

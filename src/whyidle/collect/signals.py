@@ -1,7 +1,7 @@
 """Passes on to the job each signal that was sent to whyidle and not to the job as well.
 
 A signal does not say whether it was sent to one process or to many, as by a terminal, `killpg`,
-Slurm or `pkill`. So a witness stands beside the job, and gets what all such senders send.
+Slurm or `pkill`. So witnesses stand beside the job, and get what all such senders send.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ from collections.abc import Sequence
 NAMES = "HUP INT QUIT ABRT USR1 USR2 ALRM TERM CONT URG XCPU VTALRM PROF WINCH IO PWR"
 # For a sender that goes through the processes one by one.
 SETTLING_S = 0.05
-# What only the witness got is forgotten this often.
+SPACING_S = 0.005  # Or the kernel would merge two of a kind.
+# What only a witness got is forgotten this often.
 FORGETTING_S = 1.0
 # It was born with every signal blocked. Asked with a byte, it names those that have come.
 _WITNESS = """import os, _signal
@@ -51,53 +52,69 @@ class SignalRelay:
 
     def begin(self, job: "subprocess.Popen[bytes]", command: Sequence[str]) -> None:
         self._catch({n for n in self._numbers if signal.getsignal(n) == signal.SIG_IGN})
-        self._job, self._witness, self._ended = job, None, False
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            with contextlib.suppress(OSError):
-                # With the job's arguments, so that `pkill -f` finds both or neither.
-                python = [os.path.realpath(sys.executable), "-I", "-S", "-c", _WITNESS]
-                pipe = subprocess.PIPE
-                witness = subprocess.Popen([*python, *command], 0, stdin=pipe, stdout=pipe)
-                self._witness = self._cleanup.enter_context(witness)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._job, self._ended = job, False
+        # What the second one gets was sent to the processes one by one, wherever they are.
+        self._in_group, self._apart = self._witness(command, False), self._witness(command, True)
         thread = threading.Thread(target=self._relay, daemon=True)
         thread.start()
         self._cleanup.callback(thread.join)
         self._cleanup.callback(self._end)
+
+    def _witness(self, command: Sequence[str], apart: bool) -> "subprocess.Popen[bytes] | None":
+        """It has the job's arguments, so that `pkill -f` finds both or neither."""
+        python, pipe = (
+            [os.path.realpath(sys.executable), "-I", "-S", "-c", _WITNESS],
+            subprocess.PIPE,
+        )
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            started = subprocess.Popen(
+                [*python, *command], 0, None, pipe, pipe, start_new_session=apart
+            )
+            return self._cleanup.enter_context(started)
+        except OSError:
+            return None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _end(self) -> None:
         self._ended = True
         os.write(self._wakeup, b"\0")
 
     def _relay(self) -> None:
-        late: set[int] = set()
+        witnesses = (self._in_group, self._apart)
+        late: list[set[int]] = [set(), set()]
         while not self._ended:
             if select.select([self._arrivals], [], [], FORGETTING_S)[0] and not self._ended:
                 time.sleep(SETTLING_S)
-            witnessed, arrived = late | self._witnessed(), self._arrived()
+            seen = [
+                before | _signals_of(each) for before, each in zip(late, witnesses, strict=True)
+            ]
+            arrived = self._arrived()
             # These may have come on either side of our own reading.
-            late = self._witnessed() if arrived else set()
-            for number in sorted(arrived & self._numbers):
-                self._pass_on(number, number in witnessed | late)
+            late = [_signals_of(each) if arrived else set() for each in witnesses]
+            for number in (each for each in arrived if each in self._numbers):
+                if number not in seen[1] | late[1]:
+                    self._pass_on(number, number in seen[0] | late[0])
 
-    def _arrived(self) -> set[int]:
+    def _arrived(self) -> bytes:
         with contextlib.suppress(BlockingIOError):
-            return set(os.read(self._arrivals, 4096))
-        return set()
-
-    def _witnessed(self) -> set[int]:
-        if self._witness and self._witness.stdin and self._witness.stdout:
-            with contextlib.suppress(OSError):
-                self._witness.stdin.write(b"?")
-                return set(self._witness.stdout.read(4096))
-        return set()
+            return os.read(self._arrivals, 4096)
+        return b""
 
     def _pass_on(self, number: int, was_sent_to_group: bool) -> None:
         with contextlib.suppress(OSError):
             if not was_sent_to_group:
                 self._job.send_signal(number)
+                time.sleep(SPACING_S)
             elif self._job.returncode is None and os.getpgid(self._job.pid) != os.getpgrp():
                 # Started by a shell, the job would have led the group that it has now left.
                 os.killpg(self._job.pid, number)
+
+
+def _signals_of(witness: "subprocess.Popen[bytes] | None") -> set[int]:
+    if witness and witness.stdin and witness.stdout:
+        with contextlib.suppress(OSError):
+            witness.stdin.write(b"?")
+            return set(witness.stdout.read(4096))
+    return set()

@@ -10,17 +10,19 @@ _NAME = re.compile(
     r"(?<![\w./-])(?P<name>-{0,2}[A-Za-z_][\w.-]*)(?P<joint>=| +(?!-))(?=(?P<value>\S+))"
 )
 _SECRET_NAME = re.compile(
-    r"(secret|passw(or)?d|passphrase|credentials?|(api|access|auth)(key|token))$"
+    r"(secret|passw(or)?d|passphrase|credentials?|webhook|(api|access|auth)key)$"
+    r"|(^|_)(pass|pwd|auth)$"
     r"|(^|(^|_)(api|access|private|secret|auth|license|wandb|comet|openai|account)_)key$"
-    r"|(^|_)token$"
 )
-# Tokens of a vocabulary, and switches.
-_NOT_SECRET = re.compile(
-    r"(^|_)(pad|padding|eos|bos|unk|mask|sep|cls|class|start|end|stop|special|placeholder|"
-    r"initializer|first|last|next|per|by|max|min|no|use|use_auth)_token$"
+# These name a field or a vocabulary's token as often as a secret, so the value decides.
+_UNCLEAR_NAME = re.compile(r"(key|token|hook)$")
+_FIELD_OR_TOKEN = re.compile(
+    r"[a-z_./]{0,24}|[a-z_./]{0,4}\d{1,2}|-?\d{1,6}|[<\[].*[>\]]|True|False"
 )
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
-_LIKE_A_KEY = re.compile(r"(?![/.~]).*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{7}")
+_PLAIN_VARIABLE = re.compile(r"(CUDA|NCCL|GLOO|OMP|MKL|XLA|TF|(PY)?TORCH)_|PYTHON")
+# Letters and digits run together, but for a path or a name such as resnet50.
+_LIKE_A_KEY = re.compile(r"(?![/.~]|[a-z]+\d{2,3}$).*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{7}")
 _URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*:)[^\s/@]+(?=@)")
 _ASSIGNED_SECRET = re.compile(
     r"""((?:token|[_-]key|apikey|secret|password)["']?\s*[=:]\s*["']?|\bkey\s*=\s*["'])[^\s"',)]+""",
@@ -29,31 +31,30 @@ _ASSIGNED_SECRET = re.compile(
 
 
 def without_secrets(command: Sequence[str]) -> list[str]:
-    """Values go by their names. A variable set ahead of the program also goes by its looks."""
-    result, sets_variables = [], True
+    result = []
     for previous, argument in zip(["", *command], command, strict=False):
-        sets_variables = previous in ("env", "-c", "-e") or (sets_variables and "=" in previous)
-        is_value = previous.startswith("-") and "=" not in previous and argument[:1] != "-"
-        if is_value and _is_secret(previous):
+        is_value = previous.startswith("-") and "=" not in previous and argument[:2] != "--"
+        if is_value and _is_secret(previous, argument):
             result.append(HIDDEN)
         else:
-            result.append(_URL_PASSWORD.sub(rf"\1{HIDDEN}", _hidden_in(argument, sets_variables)))
+            result.append(_URL_PASSWORD.sub(rf"\1{HIDDEN}", _hidden_in(argument)))
     return result
 
 
-def _is_secret(name: str) -> bool:
+def _is_secret(name: str, value: str) -> bool:
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
-    is_variable = _VARIABLE.fullmatch(name) and words.endswith("_key")
-    return bool((_SECRET_NAME.search(words) or is_variable) and not _NOT_SECRET.search(words))
+    if _SECRET_NAME.search(words):
+        return True
+    if _VARIABLE.fullmatch(name) and not _PLAIN_VARIABLE.match(name) and _LIKE_A_KEY.match(value):
+        return True
+    is_login = re.search(r"(^|(hf|hub|auth|access|api|github)_?)token$", words)
+    return bool(is_login or (_UNCLEAR_NAME.search(words) and not _FIELD_OR_TOKEN.fullmatch(value)))
 
 
-def _hidden_in(argument: str, sets_variables: bool) -> str:
+def _hidden_in(argument: str) -> str:
     for match in reversed(list(_NAME.finditer(argument))):
         name, (start, end) = match["name"], match.span("value")
-        if match["joint"] != "=" and not name.startswith("-"):
-            continue
-        suspect = sets_variables and _VARIABLE.fullmatch(name) and _LIKE_A_KEY.match(match["value"])
-        if suspect or _is_secret(name):
+        if (match["joint"] == "=" or name.startswith("-")) and _is_secret(name, match["value"]):
             argument = argument[:start] + HIDDEN + argument[end:]
     return argument
 

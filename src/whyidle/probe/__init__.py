@@ -22,9 +22,9 @@ def install(folder: str) -> None:
         plan.begin()
 
     if os.environ.get("WHYIDLE_STEPS"):
-        from .temporary import note_for_launcher
+        from .temporary import note_socket_folders
 
-        after_import("tempfile", lambda module: note_for_launcher(folder, module))
+        after_import("multiprocessing.util", lambda module: note_socket_folders(folder, module))
 
     def watch(module: object) -> None:
         from .frameworks import Frameworks

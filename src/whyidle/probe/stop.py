@@ -9,6 +9,7 @@ import sys
 import time
 
 from .journal import Journal
+from .temporary import note_those_in_use
 
 LAUNCHER_PATIENCE_S = 60
 
@@ -26,6 +27,8 @@ def stop_job(journal: Journal) -> None:
                 os.kill(child.pid, signal.SIGKILL)
         # Unlinks the queues' semaphores, which would otherwise be reported as leaked.
         multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+    with contextlib.suppress(Exception):
+        note_those_in_use(journal.folder)
     try:
         journal.write("stopped")
         # Exiting now would let a shell script go on to its next command, so the launcher ends

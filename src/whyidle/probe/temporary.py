@@ -1,42 +1,42 @@
-"""Notes the temporary files that Python would remove at exit, for a job that is ended early."""
+"""Notes the temporary files that Python would remove at exit, for a job that is ended early.
+
+Each gets a link in the journal's folder, and the launcher removes them once the job is gone.
+"""
 
 import contextlib
 import os
 import sys
 from typing import Any
 
-from .transparent import wraps
-
 LINK_PREFIX = "temporary-"
 
 
-def note_for_launcher(folder: str, tempfile: Any) -> None:
-    """Each gets a link in the journal's folder, for as long as the job leaves it to Python."""
+def _note(folder: str, path: Any) -> None:
+    with contextlib.suppress(OSError):
+        link = LINK_PREFIX + os.path.basename(os.fsdecode(path))
+        os.symlink(os.path.abspath(path), os.path.join(folder, link))
 
-    def note(path: Any) -> None:
-        with contextlib.suppress(OSError):
-            link = LINK_PREFIX + os.path.basename(os.fsdecode(path))
-            os.symlink(os.path.abspath(path), os.path.join(folder, link))
 
-    def noting(build: Any, is_removed: Any) -> Any:
-        @wraps(build)
-        def init(made: Any, *args: Any, **kwargs: Any) -> None:
-            build(made, *args, **kwargs)
-            if is_removed(made):
-                note(made.name)
+def note_socket_folders(folder: str, util: Any) -> None:
+    """multiprocessing makes one in each worker, and workers are killed without warning."""
+    original = util.get_temp_dir
 
-        return init
-
-    directory, closer = tempfile.TemporaryDirectory, tempfile._TemporaryFileCloser
-    directory.__init__ = noting(directory.__init__, lambda made: getattr(made, "_delete", True))
-    closer.__init__ = noting(closer.__init__, lambda made: made.delete)
-    make_folder = tempfile.mkdtemp
-
-    @wraps(make_folder)
-    def mkdtemp(*args: Any, **kwargs: Any) -> Any:
-        path = make_folder(*args, **kwargs)
-        if sys._getframe(2).f_globals.get("__name__") == "multiprocessing.util":
-            note(path)
+    def get_temp_dir() -> Any:
+        path = original()
+        _note(folder, path)
         return path
 
-    tempfile.mkdtemp = mkdtemp
+    util.get_temp_dir = get_temp_dir
+
+
+def note_those_in_use(folder: str) -> None:
+    """Only now is it known which of them the job has chosen to keep."""
+    import gc
+
+    tempfile: Any = sys.modules.get("tempfile")
+    for each in gc.get_objects() if tempfile else ():
+        if type(each) is tempfile.TemporaryDirectory:
+            if each._finalizer.alive and getattr(each, "_delete", True):
+                _note(folder, each.name)
+        elif type(each) is tempfile._TemporaryFileCloser and each.delete and not each.close_called:
+            _note(folder, each.name)

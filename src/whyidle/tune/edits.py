@@ -39,8 +39,9 @@ CLASHES = {
 }
 ADVICE = {
     "workers=0": "Pass num_workers=0, and no persistent_workers, prefetch_factor or timeout.",
-    "fused_optimizer": "Pass fused=True. Fused SGD with momentum is unsafe beside a GradScaler or "
-    "layers that are unfrozen later, and Lightning's mixed precision cannot clip a fused one.",
+    "fused_optimizer": "Pass fused=True. Fused SGD is unsafe on a CPU's 16-bit weights, and with "
+    "momentum beside a GradScaler or "
+    "layers that are unfrozen later; and Lightning's mixed precision cannot clip a fused one.",
     "pin_memory": "Pass pin_memory=True, and non_blocking=True where a batch goes to the GPU.",
     "threads": "Call torch.set_num_threads({value}) before training.",
     "debug": "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING.",

@@ -66,7 +66,10 @@ def tune(
         try:
             search.run()
         except OutOfTimeError:
-            notes.append(f"The budget ended while {doing[-1]}. Give a larger --budget.")
+            ending = f"ended while {doing[-1]}"
+            if runner.left_s > 0:
+                ending = f"is too short to prove more, at {runner.run_s:.0f} s a run"
+            notes.append(f"The budget {ending}. Give a larger --budget.")
         except KeyboardInterrupt:
             notes.append(f"The tuning was interrupted while {doing[-1]}, so more may be gained.")
         except UnrunnableError as error:

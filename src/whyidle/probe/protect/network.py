@@ -13,8 +13,9 @@ _REQUEST = re.compile(rb"(PUT|PATCH|DELETE|POST) ([^\s?]+)\S* HTTP/1\.[01]\r\n")
 _HOST = re.compile(rb"\r\nhost: *(\[[^\]]+\]|[^\s:]+)", re.IGNORECASE)
 # Logging in, searching and asking a model are POSTs that change nothing. By the end of the URL:
 _ONLY_READS = re.compile(
-    r"([/:]((access_?)?token|login|authenticate|generate\w*|search|query|list|completions|messages"
-    r"|embed\w*|predict|infer|score|rerank|tokenize)/?|/paths-info/[^/]+|^sts\.[^/]+/)$",
+    r"([/:]((access_?)?token|login|authenticate|search|query|list|completions|v1/messages|embed"
+    r"|embeddings|generate(Content|_stream)?|predict|infer|score|rerank|tokenize)/?"
+    r"|/paths-info/[^/]+|^sts\.[^/]+/)$",
     re.IGNORECASE,
 )
 # Cloud clients get their credentials with a PUT.
@@ -23,7 +24,9 @@ _CREDENTIALS = "/latest/api/token"
 
 def install(scratch: str, allowed_hosts: Sequence[str]) -> None:
     def check(connection: Any, data: Any) -> None:
-        if not isinstance(data, (bytes, bytearray, memoryview)) or bytes(data[:1]) not in b"PD":
+        if not isinstance(data, (bytes, bytearray, memoryview)) or getattr(data, "ndim", 1) != 1:
+            return
+        if bytes(data[:1]) not in (b"P", b"D"):
             return
         head = bytes(data[:HEAD_BYTES])
         request, named = _REQUEST.match(head), _HOST.search(head)

@@ -41,7 +41,7 @@ class Updates:
         self.reset()
 
     def reset(self) -> None:
-        self.in_backward = False
+        self.in_backward = self.differentiates_twice = False
         # The id of the optimizer, while there has been just one call of one in a step.
         self.sole_optimizer = NOBODY
         self._is_sole = True
@@ -172,6 +172,7 @@ class Updates:
             return None
         if not self._watch.is_training_thread():
             self._watch.adopt_thread()
+        self.differentiates_twice |= len(args) > 3 and args[3] is True  # create_graph
         accumulates = kwargs.get("accumulate_grad", True)
         # Beside an optimizer, grad() computes penalties or attacks, and updates nothing.
         infers = self._lead is None and (accumulates or not self._optimizer_built)

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -80,6 +81,10 @@ def _pieces(file: Source) -> Iterator[bytes]:
 
 
 def read(texts: Sequence[Text], stacks: Stacks) -> Recording:
+    for earlier, later in itertools.pairwise(texts):
+        if earlier.log.has_header and not later.log.has_header:  # A log that was split.
+            later.log.continue_from(earlier.log)
+            later.rest = "".join(later.log.take(later.rest.splitlines(keepends=True)))
     text = "\n".join(each.rest for each in texts)
     machine = Machine([], True, top=host_tools.read_top(text), iostat=host_tools.read_iostat(text))
     found = []

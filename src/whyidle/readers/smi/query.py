@@ -60,6 +60,13 @@ class Log:
     _names: list[str] = field(default_factory=list)
     _delimiter: str = ","
 
+    @property
+    def has_header(self) -> bool:
+        return bool(self._header)
+
+    def continue_from(self, earlier: "Log") -> None:
+        self._read_header(earlier._header)
+
     def take(self, lines: list[str]) -> list[str]:
         """Keeps the lines that are rows of a CSV, and gives back the others."""
         others: list[str] = []

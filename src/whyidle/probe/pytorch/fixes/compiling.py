@@ -15,7 +15,9 @@ class Compile(ModelFix):
 
     def after_first_step(self) -> None:
         self._was_compiled = _graphs() > 0
-        if not self._was_compiled:
+        if self.loop.updates.differentiates_twice:
+            self.switch_off("the job differentiates its gradients, which compiled code cannot")
+        elif not self._was_compiled:
             super().after_first_step()
             self.loop.fixes.roots.wrappers.append(self._observed)
 
@@ -43,6 +45,8 @@ class Compile(ModelFix):
         # So that a backward pass that cannot be compiled fails here, where there is a way back.
         if hasattr(config, "force_non_lazy_backward_lowering"):
             config.force_non_lazy_backward_lowering = True
+        if hasattr(config, "donated_buffer"):
+            config.donated_buffer = False  # Or a backward pass with retain_graph raises.
 
         def run(*args: Any, **kwargs: Any) -> Any:
             result = compiled(*args, **kwargs)

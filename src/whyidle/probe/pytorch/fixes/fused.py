@@ -65,14 +65,21 @@ def _hindrance(name: str, lists: Any, options: Dict[str, Any]) -> Optional[str]:
         return "it has no fused form on this device"
     if not all(each.device == device and each.is_floating_point() for each in weights):
         return "its weights are complex, or on several devices"
+    # That kernel leaves most of a 16-bit tensor as it was.
+    if name == "sgd" and device.type == "cpu" and any(each.element_size() < 4 for each in weights):
+        return "it has no sound fused form for 16-bit weights on a CPU"
     # The fused kernel would take uninitialised memory for the missing momentum.
     if name == "sgd" and options.get("momentum") and any(each is None for each in lists[2]):
         return "some weights have had no gradient yet"
-    strides = [each.stride() for each in weights]
+    layouts = _layouts(weights)
     for tensors in lists[1:] if name == "sgd" else lists[1:-1]:
-        if tensors and tensors[0] is not None and [each.stride() for each in tensors] != strides:
-            return "its gradients or its state are laid out otherwise than its weights"
+        if tensors and tensors[0] is not None and _layouts(tensors) != layouts:
+            return "its gradients or its state differ from its weights in type or layout"
     return None
+
+
+def _layouts(tensors: List[Any]) -> List[Any]:
+    return [(each.dtype, each.stride()) for each in tensors]
 
 
 def _with_counts_on_device(lists: Any) -> Any:

@@ -113,14 +113,19 @@ def _with_first_batch_ready(iterator: Any) -> Any:
     except Exception:
         iterator._shutdown_workers()
         raise
-    # Set on the instance, it holds no reference to it, and so keeps no workers alive.
-    alive = weakref.ref(iterator)
+    alive = weakref.ref(iterator)  # A cycle would keep an abandoned iterator's workers alive.
+
+    def as_it_was() -> Any:
+        original: Any = alive()
+        del original._next_data, original._reset
+        return original
 
     def hand_over() -> Any:
-        del alive()._next_data  # type: ignore[union-attr]
+        as_it_was()
         return first
 
     iterator._next_data = hand_over
+    iterator._reset = lambda *args, **kwargs: as_it_was()._reset(*args, **kwargs)
     return iterator
 
 
