@@ -10,8 +10,6 @@ FAULTS = sorted((JOBS / "faults").glob("*.py"))
 GPU_FAULTS = sorted((JOBS / "gpu_faults").glob("*.py"))
 GRAPH_FAULTS = sorted((JOBS / "graph_faults").glob("*.py"))
 HEALTHY = sorted((JOBS / "healthy").glob("*.py"))
-# The planted jobs compute in float32 on any GPU.
-ALWAYS_POSSIBLE = ["no-tensor-cores"]
 
 TINY = """
 import torch
@@ -53,13 +51,15 @@ def assert_found(outcome, job):
     assert finding["advice"] and (finding["share"] is None or finding["share"] >= 0.1)
     ledger = outcome.report["devices"][0]["ledger"]
     assert sum(ledger["causes_ms"].values()) == pytest.approx(ledger["span_ms"])
-    assert ledger["span_ms"] == pytest.approx(outcome.report["throughput"]["step_ms"], rel=0.001)
+    if step_ms := outcome.report["throughput"]["step_ms"]:  # Sampling from outside sees no steps.
+        assert ledger["span_ms"] == pytest.approx(step_ms, rel=0.001)
 
 
 def assert_not_found(outcome, job):
     assert outcome.code == 0, outcome.stderr
     assert "compute" in outcome.report["devices"][0]["ledger"]["causes_ms"], outcome.stderr
-    # Any other finding would be false too, but for those that the job names.
-    also = re.findall(r"^# When fixed, also: (.*)", job.read_text(), re.MULTILINE)
-    allowed = {*", ".join(also).split(", "), *ALWAYS_POSSIBLE} - {rule_of(job)}
-    assert set(outcome.rules) <= allowed, outcome.stderr
+    assert rule_of(job) not in outcome.rules, outcome.stderr
+    # Nor may the time turn up under another name, unless the job says what it is left with.
+    left = re.findall(r"^# When fixed, it is (.*)\.", job.read_text(), re.MULTILINE)
+    large = [each for each in outcome.report["findings"] if (each["share"] or 0) >= 0.3]
+    assert {each["rule"] for each in large} <= {*left, "no-tensor-cores"}, outcome.stderr

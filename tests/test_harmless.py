@@ -158,16 +158,18 @@ def test_the_thread_that_opened_the_window_ends_and_another_trains_on(shell):
         def train():
             for _ in range(14):
                 step()
-            print(torch.autograd._profiler_enabled())
 
         thread = threading.Thread(target=train)
         thread.start()
         thread.join()
         train()
+        with torch.profiler.profile() as theirs:
+            step()
+        theirs.export_chrome_trace("theirs.json")
         """,
     )
-    assert outcome.stdout.split() == ["True", "False"]
-    assert outcome.report["throughput"]["steps"] == 28
+    assert optimizer_steps_in(shell.folder / "theirs.json") == 1
+    assert outcome.report["throughput"]["steps"] == 29
 
 
 def test_another_thread_trains_and_profiles_while_the_opener_waits(shell):

@@ -127,10 +127,10 @@ def test_the_jobs_gpu_is_found_by_uuid_whatever_cuda_numbers_it(uuid, utilizatio
     from whyidle.model.sensors import GpuSamples, GpuSensors, Machine
 
     def gpu(index, percent):
-        rows = [(0, percent, *[-1] * 7)]
+        rows = [(at_ms * 1_000_000, percent, *[-1] * 7) for at_ms in range(0, 4000, 100)]
         return GpuSensors(index, GpuSamples.from_rows(rows), uuid=f"GPU-{index}")
 
     machine = Machine([gpu(0, 10), gpu(1, 90)])
-    report = gpu_run(small_kernels, 1000, readings=({"device_uuid": uuid},), machine=machine)
+    report = gpu_run(small_kernels, 50_000, readings=({"device_uuid": uuid},), machine=machine)
     assert (report.devices[0].id, report.devices[0].utilization) == ("cuda:0", utilization)
     assert report.verdict != "not-on-gpu"

@@ -76,6 +76,7 @@ def test_a_pipeline_that_is_read_inside_the_step(shell):
         step = tf.function(lambda batches: optimizer.apply(gradients(next(batches))))
         for _ in range(40):
             step(iterator)
+        time.sleep(1)  # TensorFlow deadlocks if it frees an iterator whose Python is still running.
     """
     plain = shell.script(MODEL, source)
     first = plain.report["findings"][0]

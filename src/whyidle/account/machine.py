@@ -26,16 +26,12 @@ class GpuView:
     used_by_job: bool | None
     accounts: list[Account] = field(default_factory=list)
     swing: Swing | None = None
+    was_read: bool = False  # Whether the driver gave its utilisation, disturbed or not.
 
     @property
     def utilization(self) -> float | None:
         percent = mean(self.samples.utilization_percent)
         return None if percent is None else percent / 100
-
-    @property
-    def was_read(self) -> bool:
-        """Whether the driver gives its utilisation at all."""
-        return bool((self.gpu.samples.utilization_percent >= 0).any())
 
     @property
     def memory_share(self) -> float | None:
@@ -64,6 +60,7 @@ def gpu_views(recording: Recording, accounts: list[Account]) -> list[GpuView]:
         view = GpuView(f"cuda:{gpu.index}", gpu, gpu.samples.take(inside), None)
         if not len(view.samples):
             view.samples = gpu.samples.take(np.arange(len(at_ns))[-1:])
+        view.was_read = view.utilization is not None
         view.accounts = [each for each in accounts if _trains_on(each, gpu, len(machine.gpus))]
         for account in view.accounts:
             view.samples = _without_disturbed_readings(view.samples, account)

@@ -1,3 +1,4 @@
+# When fixed, it is launch-bound.
 import random
 
 import torch

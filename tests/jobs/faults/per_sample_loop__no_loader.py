@@ -1,3 +1,4 @@
+# When fixed, it is launch-bound.
 import torch
 from common import DEVICE, FIXED, batch, update
 from torch import nn

@@ -79,13 +79,11 @@ def capturing(graph: Any, device: Any, pool: Any = None) -> Iterator[None]:
 @contextlib.contextmanager
 def random_state_kept(device: Any) -> Iterator[None]:
     """By the offset: setting a GPU's whole state makes cuDNN free what a graph may point to."""
-    generator = torch.cuda.default_generators[device.index]
-    offset = generator.get_offset()
-    try:
-        with torch.random.fork_rng([]):
-            yield
-    finally:
-        generator.set_offset(offset)
+    with torch.random.fork_rng([]), contextlib.ExitStack() as restore:
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+            restore.callback(generator.set_offset, generator.get_offset())
+        yield
 
 
 def recurrent_dropout_in(module: Any) -> Optional[str]:
