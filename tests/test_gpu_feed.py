@@ -71,6 +71,30 @@ def test_a_step_that_waits_for_the_gpu_falls_back():
     assert step.replays == 0 and losses[-1] < losses[0]
 
 
+@pytest.mark.parametrize(
+    ("factor", "reason"),
+    [
+        (lambda calls: 1 + len(calls) / 10, "other results"),
+        (lambda calls: torch.cuda.synchronize() or 1, "recording it failed"),
+    ],
+)
+def test_a_step_that_no_graph_can_stand_for_goes_on_eagerly(factor, reason):
+    calls = []
+
+    def wrap(job):
+        job["step"](job["batches"][0])  # As after a resume, Adam counts its steps on the host.
+
+        def step(x):
+            calls.append(x)
+            return job["step"](x * factor(calls))
+
+        return GraphedStep(step, job["model"], job["optimizer"])
+
+    with pytest.warns(UserWarning, match=reason):
+        step, losses, _ = train(wrap)
+    assert step.replays <= 2 and losses[-1] < losses[0]
+
+
 def test_prefetch_and_means_never_wait():
     batches = [{"x": torch.full((2**20,), float(n))} for n in range(50)]
     means, slow = RunningMeans(), nn.Linear(4096, 4096).cuda()

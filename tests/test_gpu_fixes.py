@@ -135,8 +135,30 @@ def test_a_graph_never_changes_what_an_awkward_model_learns(shell, forward, betw
     outcome = shell.applying("cuda_graph=true", AWKWARD.format(forward=forward, between=between))
     plain = [float(each) for each in shell.execute(sys.executable, "job.py").stdout.split()]
     assert [float(each) for each in outcome.stdout.split()] == pytest.approx(plain, abs=1e-5)
-    (note,) = [each for each in outcome.report["notes"] if "cuda_graph" in each]
+    (note,) = [each for each in outcome.report["notes"] if "cuda_graph=" in each]
     assert (reason or "In force") in note
+
+
+def test_a_graph_that_misses_a_global_is_dropped_at_its_next_check(shell):
+    source = AWKWARD.format(forward=f"{PLAIN} * (1 + step / 30)", between="")
+    outcome = shell.applying("cuda_graph=true", source)
+    assert not outcome.in_force and "other results" in " ".join(outcome.report["notes"])
+
+
+def test_launches_are_unblocked_in_a_loop_that_updates_by_hand(shell):
+    shell.env["CUDA_LAUNCH_BLOCKING"] = "1"
+    source = """
+        import os, torch
+        weight = torch.ones(8, device="cuda", requires_grad=True)
+        for _ in range(40):
+            weight.square().sum().backward()
+            weight.data -= 0.01 * weight.grad
+            weight.grad = None
+        print(os.environ.get("CUDA_LAUNCH_BLOCKING") == "1")
+    """
+    outcome = shell.applying("debug=off", source)
+    assert outcome.in_force == {"debug=off"} and outcome.stdout == "False\n"
+    assert outcome.report["throughput"]["steps"] == 40
 
 
 def test_a_graph_leaves_a_model_that_talks_to_other_ranks_alone(shell):

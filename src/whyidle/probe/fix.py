@@ -8,7 +8,7 @@ from .stacks import NO_STACK
 ALREADY = "the job has that setting already"
 NOT_FITTED = "the job does not train through Model.fit"
 SWITCHED_OFF = "switched itself off"  # The journal's readers look for these words.
-READ_BACK_STEPS = (4, 64, 1024)
+READ_BACK_STEPS = (4, 16, 64, 256, 1024)
 
 
 class Fix:

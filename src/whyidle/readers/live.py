@@ -83,7 +83,10 @@ def _one_job(trainers: list[Journal], notes: list[str]) -> list[tuple[int, Journ
 def _fix_notes(trainer: Journal) -> list[str]:
     latest = {f"{name}={value}": obstacle for name, value, obstacle, _ in trainer.records["fix"]}
     working = [fix for fix, obstacle in latest.items() if not obstacle]
-    return [f"In force: {', '.join(working)}."] * bool(working) + [
+    notes = [f"In force: {', '.join(working)}."] * bool(working)
+    if "cuda_graph=true" in working:
+        notes.append("cuda_graph records and checks its graphs, which counts as compiling.")
+    return notes + [
         f"{fix} {'' if obstacle.startswith(SWITCHED_OFF) else 'had no effect: '}{obstacle}."
         for fix, obstacle in latest.items()
         if obstacle

@@ -16,7 +16,7 @@ LONGEST_LATENCY_NS = 30_000
 
 
 def check(case: Case) -> Claim | None:
-    ledger, latency = case.account.ledger, _launch_latency_share(case)
+    ledger, latency = case.account.ledger, launch_latency_share(case)
     share = case.share(Cause.DISPATCH) + latency
     assert ledger is not None
     others = [cause for cause in Cause if cause not in (*WORKING, Cause.DISPATCH, Cause.QUEUED)]
@@ -60,7 +60,7 @@ def check(case: Case) -> Claim | None:
     return claim
 
 
-def _launch_latency_share(case: Case) -> float:
+def launch_latency_share(case: Case) -> float:
     """The queued time of kernels that the host launched only just before they ran.
 
     A host that keeps a few microseconds ahead hides its dispatch behind the launches' latency.
@@ -74,7 +74,9 @@ def _launch_latency_share(case: Case) -> float:
     queued = account.track.holds(Cause.QUEUED)
     latency_ns = queued.between(*union(launched_ns[is_late], work.start_ns[is_late])).sum()
     all_ns = account.track.totals_ns(*account.judged_ns).get(Cause.QUEUED, 0)
-    return case.share(Cause.QUEUED) * min(int(latency_ns) / max(all_ns, 1), 1)
+    assert account.ledger is not None
+    rest = account.ledger.share(Cause.QUEUED) * (1 - min(int(latency_ns) / max(all_ns, 1), 1))
+    return max(case.share(Cause.QUEUED) - rest, 0)
 
 
 def _advise_on_graph(case: Case, claim: Claim) -> None:

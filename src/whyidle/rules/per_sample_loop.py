@@ -7,6 +7,7 @@ from whyidle.account.result import Operators
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT
 from whyidle.model.recording import Spied
+from whyidle.rules.launch_bound import launch_latency_share
 from whyidle.rules.rule import Case, Claim, Rule
 
 SMALLEST_BATCH = 4
@@ -49,7 +50,9 @@ def check(case: Case) -> Claim | None:
     issued = sum(len(calls[site]) for site in loops)
     # The backward pass repeats each forward operator, so the loop has the same part in both.
     takes = {Cause.DISPATCH: case.share(Cause.DISPATCH) * issued / len(operators.events)}
-    weights = {site: takes[Cause.DISPATCH] * len(calls[site]) / issued for site in loops}
+    if latency := launch_latency_share(case):
+        takes[Cause.QUEUED] = latency * issued / len(operators.events)
+    weights = {site: sum(takes.values()) * len(calls[site]) / issued for site in loops}
     repeated = loops | _run_as_often(case, issued / len(loops))
     for cause in (Cause.PYTHON, Cause.SYNC):
         lines = case.lines(cause)

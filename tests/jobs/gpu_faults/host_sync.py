@@ -3,8 +3,9 @@ from common import FIXED, update
 from torch import nn
 
 layers = nn.ModuleList(nn.Linear(4096, 4096) for _ in range(8)).cuda().half()
-optimizer = torch.optim.SGD(layers.parameters(), lr=1e-3)
-x = torch.randn(2048, 4096, device="cuda").half()
+layers[:-1].requires_grad_(False)
+optimizer = torch.optim.SGD(layers[-1].parameters(), lr=1e-3)
+x = torch.randn(8192, 4096, device="cuda").half()
 for _ in range(40):
     hidden, peaks = x, []
     for layer in layers:
