@@ -103,9 +103,14 @@ class Log:
         if not lines:
             return []
         width = len(self._names)
-        rows = [_cells(line, self._delimiter) for line in lines]
-        rows = [row if len(row) == width else [""] * width for row in rows]
-        cells: Cells = dict(zip(self._names, zip(*rows, strict=True), strict=True))
+        # Each line has enough cells, so if the sum is right, one split does for them all.
+        text = self._delimiter.join(lines)
+        flat = text.split(self._delimiter)
+        last_cells = map(str.strip, flat[width - 1 :: width])
+        if '"' in text or len(flat) != width * len(lines) or not all(last_cells):
+            rows = (_cells(line, self._delimiter) for line in lines)
+            flat = [cell for row in rows for cell in (row if len(row) == width else [""] * width)]
+        cells: Cells = {name: flat[place::width] for place, name in enumerate(self._names)}
         figures = [column for name, column in cells.items() if _HEADER.match(name)]
         fits = np.all(
             [_converted(_is_figure, each) for each in figures or [cells[self._names[0]]]], 0
@@ -127,6 +132,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return cells
 
 
+@functools.lru_cache(2**15)
 def _is_figure(cell: str) -> bool:
     return whole(cell) is not None or cell.strip().startswith(("[", "N/A"))
 
