@@ -59,7 +59,7 @@ def _were_preempted(
     group = np.unique(first * len(edges) + last, return_inverse=True)[1]
     is_long: Mask = ends_ns > working_ns + SHORTEST_PREEMPTION_NS
     is_rare = np.bincount(group, is_long) <= MOST_PREEMPTED * np.bincount(group)
-    return is_long & is_rare[group]  # type: ignore[no-any-return]
+    return is_long & is_rare[group]
 
 
 def runtime_track(timeline: Timeline, known: Track, cpu: int | None) -> Track:
