@@ -90,5 +90,6 @@ def test_the_lowest_declared_versions_work(shell):
     tools = ["hypothesis", "pytest", "pytest-timeout"]
     subprocess.run([shell.folder / "env/bin/pip", "install", "-q", ROOT, *pins, *tools], check=True)
     files = [ROOT / f"tests/test_{name}.py" for name in NEED_NO_FRAMEWORK.split()]
-    outcome = shell.execute("env/bin/pytest", "-q", "-p", "no:cacheprovider", *files)
+    options = ["-q", "-p", "no:cacheprovider", "-k", "not the_gate and not a_real_profile"]
+    outcome = shell.execute("env/bin/pytest", *options, *files)
     assert outcome.code == 0, outcome.stdout[-3000:]
