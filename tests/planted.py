@@ -61,5 +61,6 @@ def assert_not_found(outcome, job):
     assert rule_of(job) not in outcome.rules, outcome.stderr
     # Nor may the time turn up under another name, unless the job says what it is left with.
     left = re.findall(r"^# When fixed, it is (.*)\.", job.read_text(), re.MULTILINE)
+    left = " or ".join(left).split(" or ")
     large = [each for each in outcome.report["findings"] if (each["share"] or 0) >= 0.3]
     assert {each["rule"] for each in large} <= {*left, "no-tensor-cores"}, outcome.stderr

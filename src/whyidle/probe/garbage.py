@@ -48,8 +48,10 @@ class CollectionTimer:
         """Made of built-ins alone. In Python code, the handler of a signal that came during the
         collection would run, and the collector discards what a callback raises: Ctrl-C, say.
         """
-        signed_ns = map(operator.mul, iter(now_ns, None), itertools.cycle((-1, 1)))
-        stamp = property(functools.partial(next, map(self._stamps_ns.append, signed_ns)))
+        signed_ns = map(operator.xor, iter(now_ns, None), itertools.cycle((-1, 0)))
+        # Multiplying large integers runs signal handlers too, as does converting to a string.
+        empty_strings = map({None: ""}.get, map(self._stamps_ns.append, signed_ns))
+        stamp = property(functools.partial(next, empty_strings))
         # Formatting reads the property, and ignores the callback's own arguments.
         return functools.partial("{0.stamp}".format, type("Clock", (), {"stamp": stamp})())
 

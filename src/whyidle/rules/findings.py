@@ -45,6 +45,8 @@ def find(parts: list[Examined], group: Group) -> list[Found]:
 def _is_symptom(other: Found, found: Found, devices: int) -> bool:
     if other.rule.name not in found.rule.outranks:
         return False
+    if found.finding.at_most is None and not found.rule.check_ranks:
+        return True  # A loss that could not be measured is not a small one.
     # What is lost by far more than this explains is no symptom of it. Among ranks, that is so
     # only of what every rank loses.
     is_general = not found.rule.check_ranks or len(other.finding.ranks) == devices

@@ -28,6 +28,9 @@ def choose(project: Path, command: Sequence[str], privileged: bool) -> list[str]
         places += [*map(str, Path("/").iterdir()), *map(str, points)]
     chosen: list[Path] = []
     refused: set[Path] = set()
+    # A wide folder is examined only near its top, which may not reach the project's own files.
+    if not (privileged or all(map(_is_own, _entries(project)))):
+        refused = {project, *project.parents}
     for place in [project, *(Path(os.path.realpath(each)) for each in places)]:
         is_system = _within(place, SYSTEM_FOLDERS) and place != project
         if is_system or _within(place, [*ALWAYS_WRITABLE, *chosen]) or len(chosen) >= MOST_FOLDERS:

@@ -1,4 +1,4 @@
-# When fixed, it is launch-bound.
+# When fixed, it is launch-bound or slow-input.
 import random
 
 import torch

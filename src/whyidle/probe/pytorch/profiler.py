@@ -50,6 +50,16 @@ class Profiler:
                 self.session.__exit__(None, None, None)
                 self.session.export_chrome_trace(os.fsencode(trace_path))
 
+    def disown(self) -> None:
+        """In a forked child, Kineto's destructor joins a thread of the parent's, and aborts.
+
+        So once Python has ended, the child flushes C's streams and exits before the destructors.
+        """
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "on_exit"):
+            libc.on_exit(libc._exit, None)
+            libc.on_exit(libc.fcloseall, None)
+
     def _on_its_gpu(self) -> Any:
         """The profiler synchronises the current device, and would start CUDA on the wrong one."""
         return contextlib.ExitStack() if self._gpu is None else torch.cuda.device(self._gpu)

@@ -192,6 +192,7 @@ class Window:
         self._lock = threading.RLock()
         if self._profiler is not None:
             self.busy = False
+            self._profiler.disown()
         if self._open:
             self._open = False
             self._watch.tracer.stop()
