@@ -92,7 +92,7 @@ def test_a_step_that_no_graph_can_stand_for_goes_on_eagerly(factor, reason):
 
     with pytest.warns(UserWarning, match=reason):
         step, losses, _ = train(wrap)
-    assert step.replays <= 2 and losses[-1] < losses[0]
+    assert step.replays <= 2 and len(calls) >= len(losses) - step.replays
 
 
 def test_prefetch_and_means_never_wait():

@@ -1,4 +1,3 @@
-# When fixed, it is launch-bound or slow-input.
 import random
 
 import torch

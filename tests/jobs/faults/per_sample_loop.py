@@ -1,4 +1,3 @@
-# When fixed, it is launch-bound or slow-input.
 import torch
 from common import DEVICE, FIXED, update
 from torch import nn

@@ -1,4 +1,3 @@
-# When fixed, it is launch-bound.
 import torch
 from common import DEVICE, FIXED, batch, update
 from torch import nn
