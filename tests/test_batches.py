@@ -3,7 +3,7 @@ from collections import namedtuple
 import pytest
 import torch
 
-from whyidle.probe.pytorch.batches import BatchCounter
+from whyidle.probe.adapters.pytorch.batches import BatchCounter
 
 LENGTHS = torch.tensor([3, 10, 5, 6])
 REAL = torch.arange(10) < LENGTHS[:, None]

@@ -10,7 +10,7 @@ from planted import TINY
 from torch import nn
 
 from whyidle.feed import GraphedStep, Prefetch, RunningMeans
-from whyidle.probe.pytorch.nested import tensors_in
+from whyidle.probe.fixes.pytorch.nested import tensors_in
 
 Pair = namedtuple("Pair", "left right")
 

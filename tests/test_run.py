@@ -161,7 +161,7 @@ def test_the_probe_loads_in_every_python(shell, python):
 import sys
 if sys.version_info >= (3, 6):
     import glob
-    import _whyidle_probe.hooks, _whyidle_probe.stop, _whyidle_probe.heap
+    import _whyidle_probe.probe, _whyidle_probe.adapters.graph_runtime
     for path in glob.glob({str(probe / "**" / "*.py")!r}, recursive=True):
         compile(open(path, encoding="utf-8").read(), path, "exec")
 print("ran")

@@ -139,7 +139,7 @@ class _Commentary:
             self._next_line_s = 3 * elapsed_s
             seen = f"{progress.steps:,} steps" if progress.steps else "no training step yet"
             self._say(f"{seen} after {elapsed_s:.0f} s")
-        if self._judged or self._first_step_s is None or progress.any_stopped:
+        if self._judged or self._first_step_s is None or progress.stopped:
             return
         enough_steps = progress.steps > (progress.steps_at_window_end or STEPS_WITHOUT_WINDOW) + 2
         if enough_steps and elapsed_s - self._first_step_s >= EARLY_VERDICT_S:

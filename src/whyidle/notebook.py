@@ -15,7 +15,7 @@ from whyidle.model import storage
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.report import Report
-from whyidle.probe.frameworks import Frameworks
+from whyidle.probe.probe import Probe
 from whyidle.readers import live
 from whyidle.reports import screen
 
@@ -48,8 +48,8 @@ class Run:
         self._ended.clear()
         self._sampler = threading.Thread(target=self._sample, name="whyidle", daemon=True)
         self._sampler.start()
-        self._frameworks = Frameworks(self._folder.name, None, self._light)
-        self._frameworks.install()
+        self._probe = Probe(self._folder.name, None, self._light)
+        self._probe.install()
         return self
 
     def _sample(self) -> None:
@@ -59,7 +59,7 @@ class Run:
     def __exit__(self, error_kind: object, *_error: object) -> None:
         try:
             with self._folder as folder, self._sensors:
-                self._frameworks.remove()
+                self._probe.remove()
                 self._ended.set()
                 self._sampler.join()
                 self._sensors.host.sample()

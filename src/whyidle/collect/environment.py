@@ -17,7 +17,7 @@ from whyidle.collect.nvml import open_driver
 from whyidle.model.checkup import FRAMEWORKS, Attempt, Environment
 from whyidle.model.errors import InputError
 
-SCRIPT = Path(__file__).parents[1] / "probe" / "try_gpu.py"
+SCRIPT = Path(__file__).parents[1] / "probe" / "adapters" / "try_gpu.py"
 PATIENCE_S = 180
 LOG_BYTES = 20_000
 # By default TensorFlow and JAX take all of a GPU's memory, which a running job may need.

@@ -23,7 +23,7 @@ from whyidle.collect.signals import SignalRelay
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Plan
 from whyidle.model.recording import Job
-from whyidle.probe import temporary
+from whyidle.probe.core import temporary
 
 BOOT_FILE = Path(__file__).resolve().parents[1] / "probe" / "boot" / "sitecustomize.py"
 POLL_S = 0.2

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from whyidle.probe.token_batches import Budget
+from whyidle.probe.fixes.token_batches import Budget
 
 TooLong = Literal["error", "alone", "skip"]
 Lengths = NDArray[np.int32]

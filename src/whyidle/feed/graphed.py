@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from whyidle.probe.pytorch import replay
-from whyidle.probe.pytorch.nested import map_tensors, tensors_in
+from whyidle.probe.fixes.pytorch import replay
+from whyidle.probe.fixes.pytorch.nested import map_tensors, tensors_in
 
 R = TypeVar("R")
 # A graph is checked at its first replay, and then again after this many times as many.

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from whyidle.feed import checks
-from whyidle.probe.pytorch.nested import map_tensors, tensors_in
+from whyidle.probe.fixes.pytorch.nested import map_tensors, tensors_in
 
 T = TypeVar("T")
 # A source that blocks for longer is left to end by itself.

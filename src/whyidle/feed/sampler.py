@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from whyidle.feed import checks
-from whyidle.probe import token_batches
+from whyidle.probe.fixes import token_batches
 
 T = TypeVar("T")
 STATE_VERSION = 1

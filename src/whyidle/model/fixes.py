@@ -9,7 +9,6 @@ from whyidle.model.errors import InputError
 
 Risk = Literal["exact", "numerics", "optimisation"]
 RISKS: tuple[Risk, ...] = ("exact", "numerics", "optimisation")
-SWITCHED_OFF = "switched itself off"  # How the probe begins the reason of a fix that gave up.
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from whyidle.model.columns import ABSENT, Ints, Table
 from whyidle.model.sensors import Machine
 from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import Timeline
+from whyidle.model.trial import FixState, TrialFacts
 
 
 class Phase(IntEnum):
@@ -157,6 +158,8 @@ class Run(msgspec.Struct):
     feeding_stacks: list[int]  # Lines whose results are passed to the model.
     epoch_starts_ns: list[int] = []
     device_ends: DeviceEnds | None = None
+    fixes: list[FixState] = []
+    trial: TrialFacts | None = None
 
     @property
     def settings(self) -> Settings:

@@ -2,36 +2,34 @@
 
 import os
 
-from .imports import after_import
+from .adapters import ADAPTERS
+from .core.imports import after_import
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every Python in the job.
 if TYPE_CHECKING:
-    from .frameworks import Frameworks
-
-NAMES = ("torch", "tensorflow", "jax", "keras", "tf_keras")
+    from .probe import Probe
 
 
 def install(folder: str) -> None:
     """Wait for a framework. A process that imports none pays for nothing else."""
     plan, plan_path = None, os.path.join(folder, "plan.json")
-    started: "list[Frameworks]" = []
+    started: "list[Probe]" = []
     if os.path.exists(plan_path):
         from .plan import Plan
 
-        plan = Plan.read(plan_path)
-        plan.begin()
+        plan = Plan(plan_path)
 
     if os.environ.get("WHYIDLE_STEPS"):
-        from .temporary import note_socket_folders
+        from .core.temporary import note_socket_folders
 
         after_import("multiprocessing.util", lambda module: note_socket_folders(folder, module))
 
     def watch(module: object) -> None:
-        from .frameworks import Frameworks
+        from .probe import Probe
 
         if not started:
-            started.append(Frameworks(folder, plan, bool(os.environ.get("WHYIDLE_LIGHT"))))
+            started.append(Probe(folder, plan, bool(os.environ.get("WHYIDLE_LIGHT"))))
         started[0].watch(module)
 
-    for name in NAMES:
+    for name in ADAPTERS:
         after_import(name, watch)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from whyidle.model.fixes import KINDS, SWITCHED_OFF, Risk, riskiest, within
+from whyidle.model.fixes import KINDS, Risk, riskiest, within
 from whyidle.model.plan import Stretch
 from whyidle.model.report import Report
 from whyidle.model.setup import Setup
@@ -108,11 +108,9 @@ class Contest:
     def _objection(self, entry: Entry, result: Measurement) -> str | None:
         """The checks that come before speed: effect, data and loss."""
         plain, twin, trial = self.examined.plain, self.examined.diagnosis, entry.trial
-        for name in entry.change.fixes:
-            if name in result.obstacles:
-                obstacle = result.obstacles[name]
-                gave_up = obstacle.startswith(SWITCHED_OFF)
-                return f"{name} {obstacle}" if gave_up else f"{name} had no effect: {obstacle}"
+        for fix in result.run.fixes:
+            if fix.obstacle and fix.name in entry.change.fixes:
+                return fix.describe(fix.name)
         if fault := data_checks.data_fault(plain, twin, result):
             return fault
         own_risk = riskiest(

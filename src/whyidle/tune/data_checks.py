@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from whyidle.model.fixes import Risk
-from whyidle.tune.measurement import Measurement, Read
+from whyidle.model.trial import BatchRead
+from whyidle.tune.measurement import Measurement
 
 MOST_WRONG_SHARE = 0.02
 SAME_SIZE = 0.05
@@ -18,7 +19,8 @@ SAME_FIRST_LOSS = 0.02
 def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str | None:
     before, after = plain.loader, trial.loader
     if plain.run.settings.graph_runtime:
-        return _graph_fault(plain, twin, trial) if "workers" in trial.fix_places else None
+        has_workers = any(fix.name == "workers" for fix in trial.run.fixes)
+        return _graph_fault(plain, twin, trial) if has_workers else None
     if before is None or after is None or not after.workers:
         return None
     if after.persistent and not before.persistent and trial.facts.dataset_changes:
@@ -26,11 +28,11 @@ def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str
     if after.workers == before.workers:
         return None
     if before.workers < 2 <= after.workers:
-        if any(read.shares_file for read in trial.reads):
+        if any(read.shares_file for read in trial.facts.reads):
             return "the workers share one open file and corrupt each other's reads; open it in each"
-        if after.streams and _repeats_stream(plain.reads, trial.reads):
+        if after.streams and _repeats_stream(plain.facts.reads, trial.facts.reads):
             return "the dataset does not split its stream by worker, so each one duplicates it"
-    if _repeats_draws(trial.reads) and not _repeats_draws(plain.reads):
+    if _repeats_draws(trial.facts.reads) and not _repeats_draws(plain.facts.reads):
         return "each worker gets a copy of the dataset's random generator, and repeats its draws"
     if not after.streams and (share := _changed_share(plain, twin, trial)) > MOST_WRONG_SHARE:
         return f"{share:.0%} of the samples read by workers differ from those read without the fix"
@@ -60,7 +62,7 @@ def measured_risk(plain: Measurement, twin: Measurement, trial: Measurement, fla
         if not np.isclose(trial.losses[0], plain.losses[0], SAME_FIRST_LOSS, 3 * wobble):
             return "optimisation"
     # The check itself made random augmentation agree. In a real run, workers draw their own.
-    draws = any(read.seed is not None or read.own_generator for read in trial.reads)
+    draws = any(read.seed is not None or read.own_generator for read in trial.facts.reads)
     if not same_loader and (draws or not same_batches):
         return "numerics"
     if not same_batches and _agree(plain.facts.batches, twin.facts.batches):
@@ -81,7 +83,7 @@ def _agree(first: list[int] | list[float], second: list[int] | list[float]) -> b
     return all(one == other for one, other in zip(first, second, strict=False))
 
 
-def _checksums(reads: list[Read]) -> dict[tuple[int, int | None], set[int]]:
+def _checksums(reads: list[BatchRead]) -> dict[tuple[int, int | None], set[int]]:
     checksums = defaultdict(set)
     for read in reads:
         for key, checksum in read.samples or ():
@@ -90,20 +92,22 @@ def _checksums(reads: list[Read]) -> dict[tuple[int, int | None], set[int]]:
 
 
 def _changed_share(plain: Measurement, twin: Measurement, trial: Measurement) -> float:
-    if any(read.own_generator for read in plain.reads) or (plain.loader and plain.loader.streams):
+    if any(read.own_generator for read in plain.facts.reads) or (
+        plain.loader and plain.loader.streams
+    ):
         return 0
-    first, second, tried = (_checksums(each.reads) for each in (plain, twin, trial))
+    first, second, tried = (_checksums(each.facts.reads) for each in (plain, twin, trial))
     stable = [key for key in first if len(first[key]) == 1 and first[key] == second.get(key)]
     compared = [key for key in stable if key in tried]
     return sum(not first[key] <= tried[key] for key in compared) / max(len(compared), 1)
 
 
-def _repeats_draws(reads: list[Read]) -> bool:
+def _repeats_draws(reads: list[BatchRead]) -> bool:
     starts = {(read.own_generator, read.pid) for read in reads if read.worker is not None}
     return any(count > 1 for count in Counter(state for state, _ in starts if state).values())
 
 
-def _repeats_stream(plain: list[Read], trial: list[Read]) -> bool:
+def _repeats_stream(plain: list[BatchRead], trial: list[BatchRead]) -> bool:
     # Shuffling or augmenting hides the repeats, but a stream that never asks cannot be split.
     if not any(read.asked_for_id for read in trial):
         return True
@@ -114,6 +118,6 @@ def _repeats_stream(plain: list[Read], trial: list[Read]) -> bool:
     return _repeated_share(first_epoch) > _repeated_share(plain[: len(first_epoch) // 4]) + 0.25
 
 
-def _repeated_share(reads: list[Read]) -> float:
+def _repeated_share(reads: list[BatchRead]) -> float:
     checksums = [checksum for read in reads for _, checksum in read.samples or ()]
     return 1 - len(set(checksums)) / len(checksums) if checksums else 0

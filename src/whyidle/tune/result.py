@@ -6,6 +6,7 @@ from whyidle.model.fixes import RISKS
 from whyidle.model.report import Finding
 from whyidle.model.setup import Setup
 from whyidle.model.tuning import Trial, Tuning
+from whyidle.rules import places
 from whyidle.tune.edits import edits_for
 from whyidle.tune.search import Search
 
@@ -29,7 +30,9 @@ def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
     if best and best.screening:
         flags = Setup(flags=best.setup.flags).labels
         changed = [each for each in flags if each not in first.incumbent.setup.labels]
-        edits = edits_for(best.setup, changed, best.screening.fix_places, first.plain.run.settings)
+        stacks = best.screening.recording.stacks
+        lines = {fix.name: places.setting(stacks, fix.stack) for fix in best.screening.run.fixes}
+        edits = edits_for(best.setup, changed, lines, first.plain.run.settings)
     notes = [*first.report.notes, *notes]
     notes += [UNREAD_FLAGS] * bool(search.request.varied)
     notes += [SHORT_RUN] * any(

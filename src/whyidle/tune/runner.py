@@ -91,8 +91,8 @@ class Runner:
         for journal in workspace.journals.glob("*.jsonl"):
             journal.write_bytes(workspace.without_shadow(journal.read_bytes()))
         recording = live.read(workspace.journals, sensors.job())
-        measurement = measure(workspace.journals, recording)
-        if supervisor.returncode and (measurement is None or measurement.ended_itself):
+        measurement = measure(recording)
+        if supervisor.returncode and (measurement is None or not measurement.facts.stopped):
             return self._crash(supervisor.returncode)
         if measurement is None:
             reason = recording.obstacle or "it ended after too few steps to time"

@@ -39,7 +39,7 @@ def plan_stretch(diagnosis: Measurement, step_s: float) -> Stretch:
         if epoch and epoch * step_s <= LONGEST_SHORT_EPOCH_S:
             multiple = epoch
     count = multiple * math.ceil(wanted / multiple)
-    if diagnosis.ended_itself:
+    if not diagnosis.facts.stopped:
         available = len(steps) - warm_up - 1
         count = min(count, available // multiple * multiple or available)
     return Stretch(warm_up, count, most_s=3 * count * step_s + 2)

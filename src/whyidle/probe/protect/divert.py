@@ -10,7 +10,7 @@ from os import access, lstat, readlink, scandir
 from os import stat as status_of
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
-from ..imports import after_import
+from ..core.imports import after_import
 from . import incidents
 from .shadow import Shadow, physical
 

@@ -5,7 +5,7 @@ import contextlib
 import re
 from typing import Any, Callable, Sequence
 
-from ..imports import after_import
+from ..core.imports import after_import
 from . import incidents
 
 HEAD_BYTES = 8192

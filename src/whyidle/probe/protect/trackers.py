@@ -5,7 +5,7 @@ import functools
 import os
 from typing import Any, Dict, Sequence
 
-from ..imports import after_import
+from ..core.imports import after_import
 from . import network
 
 # These name things on a server, which the scratch store lacks.

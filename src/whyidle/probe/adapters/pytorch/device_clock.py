@@ -1,0 +1,46 @@
+"""Notes when the GPU finishes a step. The host may be steps ahead, and is never made to wait."""
+
+import time
+from collections import deque
+from typing import Any, Deque, Tuple
+
+import torch
+
+from ...core import records
+from ...core.watch import Watch
+
+# At the job's end. A GPU that has hung must not keep the job from exiting.
+LAST_STEPS_PATIENCE_S = 2.0
+
+
+class DeviceClock:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._inherited: Any = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._inherited = dict(vars(self))  # A forked child cannot destroy its parent's events.
+        self._pending: Deque[Tuple[int, Any]] = deque()  # A step's end on the host, and its event.
+        self._last: Any = None
+        self._last_ns = 0
+
+    def mark(self, end_ns: int, gpu: int) -> None:
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(gpu))
+        self._pending.append((end_ns, event))
+        self._read_finished()
+
+    def finish(self) -> None:
+        until_s = time.monotonic() + LAST_STEPS_PATIENCE_S
+        while self._read_finished() and time.monotonic() < until_s:
+            time.sleep(0.001)
+
+    def _read_finished(self) -> bool:
+        """Whether any are left."""
+        while self._pending and self._pending[0][1].query():
+            end_ns, event = self._pending.popleft()
+            self._last_ns += int(self._last.elapsed_time(event) * 1e6) if self._last else 0
+            self._last = event
+            self._watch.journal.write_numbers(records.DeviceEnd, [(end_ns, self._last_ns)])
+        return bool(self._pending)

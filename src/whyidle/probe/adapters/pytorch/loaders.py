@@ -1,0 +1,255 @@
+"""Times DataLoaders, and tells training's fetches from evaluation's by what follows them."""
+
+import functools
+import inspect
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+import torch
+from torch.utils.data import dataloader
+
+from ...core import patches, records
+from ...core.clock import now_ns
+from ...core.hooks import RAISED, Args
+from ...core.stacks import NO_STACK
+from ...core.transparent import hide_frames
+from ...core.watch import PROFILED, TRACED, Counts, Entered
+from ...core.weak import WeakMap
+from .batches import BatchCounter
+from .updates import is_dynamo_compiling
+from .workers import watch_workers
+
+MOST_REMEMBERED = 64
+NOBODY = 0
+
+
+class _Loader:
+    """What we know of one DataLoader, kept off the object so that it is never pickled."""
+
+    def __init__(self, loader: Any, built_at: int) -> None:
+        # For fixes and trials: the loader may be gone before its epoch is.
+        self.options: Any = None
+        self.built_at = built_at
+        self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        self.workers = loader.num_workers
+        self.persistent = getattr(loader, "persistent_workers", False)
+        self.queue_depth = self.workers * (getattr(loader, "prefetch_factor", None) or 2)
+        self.kind = type(loader)
+        self.streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        self.counter = BatchCounter()
+        self.trains = False
+        self.epoch_batches = 0  # Known once an epoch has ended.
+        self.position = 0
+        self.iterator = NOBODY  # Its id, once the training thread has had a batch from it.
+        self.used_at = NO_STACK
+
+    def describe(self) -> Dict[str, Any]:
+        parameters = inspect.signature(self.kind).parameters.values()
+        return {
+            "workers": self.workers,
+            "persistent": self.persistent,
+            "streams": self.streams,
+            "workers_settable": any(
+                each.name == "num_workers" or each.kind == each.VAR_KEYWORD for each in parameters
+            ),
+            "built_at": self.built_at,
+            "used_at": self.used_at,
+        }
+
+
+class _Fetches:
+    """Fetches from one loader whose purpose is not known yet."""
+
+    def __init__(self, entered: Entered) -> None:
+        self.entered = entered
+        self.end_ns = entered[0]
+        self.own_ns = 0
+        self.batches = 0
+        self.restart_ns = 0
+        self.counts = Counts()
+
+
+class Loaders:
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self._watch = loop.watch
+        self._hooks = loop.hooks
+        self.read_options: Callable[[Any], Any] = lambda loader: None
+        self.reset()
+
+    def reset(self) -> None:
+        self.pending: Dict[Tuple[_Loader, bool], _Fetches] = {}
+        self.gave_tensors = False
+        self.fast_iterator = NOBODY  # An id: a reference would keep abandoned workers alive.
+        self.training: Optional[_Loader] = None
+        self.replaced_training_loader = False
+        self._built_at: Dict[int, int] = {}
+        self._known = WeakMap()  # Loaders and their iterators.
+        self._described: List[Dict[str, Any]] = []
+
+    def install(self) -> None:
+        patch, loader = self._hooks.patch, dataloader.DataLoader
+        patch("loader", loader, "__init__", self._before_init)
+        patch("loader", loader, "__iter__", self._before_iter, self._after_iter)
+        iterator: Any = dataloader._BaseDataLoaderIter
+        patches.replace(iterator, "__next__", self._around_fetch(iterator.__next__))
+        watch_workers(self._watch, self._hooks)
+
+    def _around_fetch(self, bare: Any) -> Any:
+        watch, is_compiling = self._watch, is_dynamo_compiling
+        hooked = self._hooks.wrap("loader", bare, self._before_next, self._after_next)
+
+        @functools.wraps(bare)
+        def fetch(iterator: Any) -> Any:
+            if is_compiling():
+                return bare(iterator)
+            try:
+                if id(iterator) != self.fast_iterator:
+                    return hooked(iterator)
+                watch.depth += 1
+                start_ns = now_ns() - watch.claimed_ns
+                try:
+                    return bare(iterator)
+                finally:
+                    watch.input_ns += now_ns() - watch.claimed_ns - start_ns
+                    watch.depth -= 1
+            except BaseException as error:
+                hide_frames(error)
+                raise
+
+        return fetch
+
+    def _before_init(self, args: Args, kwargs: Dict[str, Any]) -> None:
+        # Trainers rebuild the user's loader around the same dataset. The first line is theirs.
+        dataset = args[1] if len(args) > 1 else kwargs.get("dataset")
+        if len(self._built_at) > MOST_REMEMBERED:
+            self._built_at.clear()
+        self._built_at.setdefault(id(dataset), self._watch.here())
+
+    def _before_iter(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
+        loader, watch = args[0], self._watch
+        if watch.depth:
+            return None
+        known = self._known.get(loader)
+        if known is None:
+            built_at = self._built_at.get(id(loader.dataset), NO_STACK)
+            known = self._known[loader] = _Loader(loader, built_at)
+            known.options = self.read_options(loader)
+        known.used_at = watch.here()
+        known.position, known.iterator = 0, NOBODY
+        if not watch.is_training_thread():
+            return known, None
+        self._loop.leave_fast_path()
+        if watch.steps and (known.trains or known.built_at == self._training_built_at()):
+            watch.journal.write(records.Epoch(now_ns()))
+        if known.workers and getattr(loader, "_iterator", None) is None:
+            self._loop.window.close()  # A forked worker would inherit the running profiler.
+            watch.sampler.stop()
+        return known, watch.enter()
+
+    def _after_iter(self, token: Tuple[_Loader, Optional[Entered]], iterator: Any) -> None:
+        known, entered = token
+        if entered is not None:
+            self._add(known, entered, starts_or_ends_epoch=True)
+            self._watch.keep_sampling()
+        if iterator is not RAISED:
+            self._known[iterator] = known
+
+    def _before_next(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
+        watch = self._watch
+        if watch.depth or not watch.is_training_thread():
+            return None
+        known = self._known.get(args[0])
+        if known is None:
+            return None
+        self._loop.leave_fast_path()
+        known.iterator = id(args[0])
+        return known, watch.enter()
+
+    def _after_next(self, token: Tuple[_Loader, Entered], batch: Any) -> None:
+        known, entered = token
+        counts = None
+        if batch is RAISED:
+            known.epoch_batches = known.position
+        else:
+            counts = self._hooks.attempt("batch", known.counter.count, batch, known.batch_size)
+        fetches = self._add(known, entered, batch is RAISED or not known.position)
+        known.position += 1
+        fetches.batches += 1
+        if counts is not None:
+            fetches.counts.add(counts)
+
+    def _add(self, known: _Loader, entered: Entered, starts_or_ends_epoch: bool) -> _Fetches:
+        watch = self._watch
+        end_ns, own_ns = watch.leave_unclaimed(entered)
+        key = (known, torch.is_grad_enabled())
+        fetches = self.pending.get(key)
+        if fetches is None:
+            if len(self.pending) > MOST_REMEMBERED:
+                self.pending.clear()
+            fetches = self.pending[key] = _Fetches(entered)
+        fetches.end_ns = end_ns
+        fetches.own_ns += own_ns
+        if starts_or_ends_epoch and known.workers and not known.persistent:
+            fetches.restart_ns += own_ns
+        if watch.phase in (TRACED, PROFILED):
+            watch.journal.write(records.Span("input", entered[0], end_ns, own_ns, known.used_at))
+        return fetches
+
+    def _training_built_at(self) -> Optional[int]:
+        return self.training.built_at if self.training else None
+
+    def training_options(self) -> Any:
+        return self.training.options if self.training else None
+
+    def training_iterator(self) -> Any:
+        wanted = self.training.iterator if self.training else NOBODY
+        return self._known.key_with_id(wanted)
+
+    def _for_evaluation(self) -> List[Tuple[_Loader, bool]]:
+        return [key for key in self.pending if not (key[0].trains and key[1])]
+
+    def next_training_fetch_ns(self) -> int:
+        starts = [each.entered[0] for (known, _), each in self.pending.items() if known.trains]
+        return min(starts, default=0)
+
+    def begin_evaluation(self) -> None:
+        starts = [self.pending[key].entered for key in self._for_evaluation()]
+        start_ns, claimed_ns = min(starts, default=(now_ns(), self._watch.claimed_ns))
+        self._loop.evaluation.begin(start_ns, claimed_ns, self._watch.here())
+
+    def give_to_evaluation(self, ending: bool = False) -> None:
+        """When evaluation is `ending`, a new loader's batch is the next training batch."""
+        for key in self._for_evaluation():
+            if not (ending and key[1] and not key[0].epoch_batches):
+                self._loop.evaluation.extend(self.pending.pop(key).end_ns)
+
+    def settle(self) -> None:
+        """A backward pass has begun, so what is still pending was fetched for training."""
+        watch = self._watch
+        for (known, with_gradients), fetches in self.pending.items():
+            if not with_gradients and not known.trains and fetches.batches > 1 and watch.steps:
+                # The model's calls were hidden, in compiled code perhaps, but this is evaluation.
+                self._loop.evaluation.begin(*fetches.entered, known.used_at)
+                self._loop.evaluation.extend(fetches.end_ns)
+                self._loop.evaluation.close()
+                continue
+            watch.input_ns += fetches.own_ns
+            watch.fetched.add(fetches.counts)
+            if fetches.restart_ns:
+                span = (fetches.entered[0], fetches.end_ns, fetches.restart_ns, known.used_at)
+                watch.journal.write(records.Span("restart", *span))
+            # Before the first step, loaders also serve to build vocabularies and the like.
+            if watch.steps and not known.trains:
+                known.trains = True
+                self._describe(known)
+            if self.training not in (None, known) and watch.steps:
+                self.replaced_training_loader |= self.training.built_at == known.built_at
+            self.training = known
+            self.gave_tensors = known.counter.saw_tensors
+        self.pending.clear()
+
+    def _describe(self, known: _Loader) -> None:
+        facts = known.describe()
+        if facts not in self._described and len(self._described) < MOST_REMEMBERED:
+            self._described.append(facts)
+            self._watch.journal.write(records.Loader(facts))

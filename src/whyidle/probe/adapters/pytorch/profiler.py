@@ -1,0 +1,115 @@
+"""Starts and stops torch's profiler so that the job sees and keeps nothing of it."""
+
+import contextlib
+import ctypes
+import os
+import threading
+import warnings
+from typing import Any, Dict, Iterator, Optional
+
+import torch
+
+# Before this version of CUDA, CUPTI crashes if it is attached again beside CUDA graphs.
+SAFE_TEARDOWN_CUDA = (12, 6)
+
+
+class Profiler:
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        # Kept for good: a range that began under it may end under the job's own profiler.
+        self._session: Any = None
+        self._running = False
+
+    def install(self) -> None:
+        """A profiler of the job's that is warming up cannot be detected, so its start is hooked."""
+        profiler = torch.autograd.profiler
+        for owner, name in (
+            (profiler.profile, "_prepare_trace"),
+            (profiler.emit_nvtx, "__enter__"),
+            (getattr(profiler, "emit_itt", None), "__enter__"),
+            (torch.autograd.profiler_legacy.profile, "__enter__"),
+        ):
+            if owner is not None:
+                self._loop.hooks.patch("window", owner, name, self._loop.window.yield_to_job)
+
+    def can_stop_here(self) -> bool:
+        """Otherwise stopping it crashes the export."""
+        return self._of_all_threads or threading.get_ident() == self._thread
+
+    def start(self, gpu: Optional[int]) -> None:
+        self._gpu = gpu
+        self._thread = threading.get_ident()
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        options: Dict[str, Any] = {"use_kineto": True, "record_shapes": True}
+        if gpu is not None:
+            modern = torch.__version__ >= (2, 4)  # type: ignore[operator]
+            options.update({"use_device": "cuda"} if modern else {"use_cuda": True})
+        if not on_main_thread:
+            # A pool's thread may never run again, and any thread can stop a profiler of them all.
+            with contextlib.suppress(AttributeError, TypeError):
+                config: Any = torch._C._profiler._ExperimentalConfig
+                options["experimental_config"] = config(profile_all_threads=True)
+        self._of_all_threads = "experimental_config" in options
+        self._session = torch.autograd.profiler.profile(**options)
+        # Kineto reports an error, wrongly, when its first use is on another thread.
+        quiet = contextlib.ExitStack() if on_main_thread else _c_stderr_discarded()
+        with _default_variable("KINETO_LOG_LEVEL", "6"), self._on_its_gpu(), quiet:
+            self._session.__enter__()
+        self._running = True
+
+    def stop(self, folder: str, keeps_running: bool) -> None:
+        """CUPTI slows every later launch unless it is torn down, at the next CUDA call."""
+        cuda = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
+        self._running = False
+        # A profiler that starts during the teardown records no kernels.
+        tears_down = keeps_running and self._gpu is not None and cuda >= SAFE_TEARDOWN_CUDA
+        with warnings.catch_warnings(), self._on_its_gpu():
+            warnings.simplefilter("ignore")
+            with _default_variable("TEARDOWN_CUPTI", "1" if tears_down else "0"):
+                self._session.__exit__(None, None, None)
+                self._session.export_chrome_trace(os.fsencode(folder) + b"/kineto.json")
+
+    def reset(self) -> None:
+        """In a forked child, Kineto's destructor joins a thread of the parent's, and aborts.
+
+        So once Python has ended, the child flushes C's streams and exits before the destructors.
+        """
+        libc = ctypes.CDLL(None)
+        if self._session is not None and hasattr(libc, "on_exit"):
+            libc.on_exit(libc._exit, None)
+            libc.on_exit(libc.fcloseall, None)
+        if self._running:
+            torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+
+    def _on_its_gpu(self) -> Any:
+        """The profiler synchronises the current device, and would start CUDA on the wrong one."""
+        return contextlib.ExitStack() if self._gpu is None else torch.cuda.device(self._gpu)
+
+
+@contextlib.contextmanager
+def _default_variable(name: str, value: str) -> Iterator[None]:
+    """For compiled code alone: `os.environ` does not show it."""
+    if name not in os.environ:
+        os.putenv(name, value)
+    try:
+        yield
+    finally:
+        if name not in os.environ:
+            os.unsetenv(name)
+
+
+@contextlib.contextmanager
+def _c_stderr_discarded() -> Iterator[None]:
+    """Only what C's stdio prints meanwhile. Python's own stream is not touched."""
+    libc = ctypes.CDLL(None)
+    libc.fmemopen.restype = ctypes.c_void_p
+    sink = ctypes.c_void_p(libc.fmemopen(None, ctypes.c_size_t(4096), b"w"))
+    if not (sink.value and hasattr(libc, "gnu_get_libc_version")):
+        yield
+        return
+    stream = ctypes.c_void_p.in_dll(libc, "stderr")
+    real, stream.value = stream.value, sink.value
+    try:
+        yield
+    finally:
+        stream.value = real  # The sink stays open, since another thread may be printing to it.

@@ -1,0 +1,158 @@
+"""Journals what each loader reads, wherever it reads it, so that two trials can be compared."""
+
+import contextlib
+import os
+import random
+import stat
+import sys
+from typing import Any, Dict, Iterator, List, Tuple
+
+import torch
+from torch.utils.data._utils import fetch, worker
+
+from ...core import records
+from ...core.digest import digest
+from ...core.hooks import Args, Hooks
+from ...core.transparent import wraps
+from ...core.trial import MOST_BATCHES
+from ...core.watch import Watch
+
+SAMPLES_PER_BATCH = 8
+# A dataset that has drawn no random number in this many batches is left unseeded.
+BATCHES_TESTED_FOR_DRAWS = 2
+
+
+class Reads:
+    def __init__(self, watch: Watch, hooks: Hooks) -> None:
+        self._watch = watch
+        self._hooks = hooks
+        self._inherited: Dict[int, int] = {}
+        self._asked_for_id = False
+        self._batches: Dict[int, int] = {}
+        self._draws: Dict[int, bool] = {}
+
+    def install(self) -> None:
+        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+            fetcher.fetch = self._checked(fetcher.fetch)  # type: ignore[method-assign]
+        self._hooks.patch("data", worker, "_worker_loop", self._become_worker)
+
+    def _become_worker(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
+        self._batches, self._inherited = {}, _open_files()
+        reads = self
+
+        def noting_id(info: Any, name: str) -> Any:
+            if name == "id" and sys._getframe(1).f_code.co_filename != worker.__file__:
+                reads._asked_for_id = True
+            return object.__getattribute__(info, name)
+
+        worker.WorkerInfo.__getattribute__ = noting_id  # type: ignore[method-assign]
+
+    def _checked(self, original: Any) -> Any:
+        @wraps(original)
+        def checked(fetcher: Any, indices: Any) -> Any:
+            dataset = fetcher.dataset
+            count = self._batches[id(dataset)] = self._batches.get(id(dataset), 0) + 1
+            if count > MOST_BATCHES:
+                return original(fetcher, indices)
+            streams = isinstance(fetcher, fetch._IterableDatasetFetcher)
+            info = worker.get_worker_info()
+            facts: Dict[str, Any] = {
+                "dataset": type(dataset).__name__,
+                "worker": info and object.__getattribute__(info, "id"),
+                "pid": os.getpid(),
+            }
+            generators = _generator_states(dataset) if count == 1 else None
+            collate = fetcher.collate_fn
+
+            def collate_noting(samples: Any) -> Any:
+                batched = fetcher.auto_collation
+                pairs = zip(indices, samples) if batched else [(indices, samples)]
+                facts["samples"] = self._hooks.attempt("data", _digests, list(pairs), streams)
+                return collate(samples)
+
+            fetcher.collate_fn = collate_noting
+            seeds = not streams and (count <= BATCHES_TESTED_FOR_DRAWS or self._draws[id(dataset)])
+            try:
+                with self._seeded(dataset, indices, facts) if seeds else contextlib.ExitStack():
+                    batch = original(fetcher, indices)
+            finally:
+                fetcher.collate_fn = collate
+            if generators and generators != _generator_states(dataset):
+                facts["own_generator"] = digest(generators)
+            facts.update(
+                examples=len(dataset) if hasattr(dataset, "__len__") and not streams else None,
+                asked_for_id=self._asked_for_id,
+                shares_file=any(
+                    os.lseek(file, 0, os.SEEK_CUR) != at for file, at in self._inherited.items()
+                ),
+            )
+            self._watch.journal.write(records.BatchRead(facts))
+            return batch
+
+        return checked
+
+    @contextlib.contextmanager
+    def _seeded(self, dataset: Any, indices: Any, facts: Dict[str, Any]) -> Iterator[None]:
+        """Random augmentation then gives the same batch in whichever process it runs."""
+        seed, outer = digest(indices), _global_states()
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed(seed)
+        seeded = _comparable(_global_states())
+        try:
+            yield
+        finally:
+            drew = seeded != _comparable(_global_states())
+            self._draws[id(dataset)] = drew or self._draws.get(id(dataset), False)
+            facts["seed"] = seed if drew else None
+            random.setstate(outer[0])
+            torch.set_rng_state(outer[1])
+            if outer[2] is not None:
+                sys.modules["numpy.random"].set_state(outer[2])
+
+
+def _global_states() -> Tuple[Any, Any, Any]:
+    numpy = sys.modules.get("numpy.random")
+    return random.getstate(), torch.get_rng_state(), numpy and numpy.get_state()
+
+
+def _comparable(states: Tuple[Any, Any, Any]) -> Any:
+    return hash(states[0][1]), digest(states[1][:64]), digest(states[2])
+
+
+def _digests(pairs: List[Tuple[Any, Any]], streams: bool) -> List[Tuple[int, int]]:
+    """Of a few samples, with their keys. The lowest keys recur, however batches are drawn."""
+    if not streams:
+        pairs = [(key if isinstance(key, int) else digest(key), each) for key, each in pairs]
+        pairs.sort(key=lambda pair: pair[0])
+    return [(key or 0, digest(sample)) for key, sample in pairs[:SAMPLES_PER_BATCH]]
+
+
+def _generator_states(holder: Any, depth: int = 0) -> List[str]:
+    """Of the random generators that a dataset owns, which a new worker gets a copy of."""
+    if isinstance(holder, torch.Generator):
+        return [repr(holder.get_state().tolist())]
+    if isinstance(holder, random.Random) and not isinstance(holder, random.SystemRandom):
+        return [repr(holder.getstate())]
+    if type(holder).__module__.startswith("numpy.random"):
+        state = holder.get_state() if hasattr(holder, "get_state") else None
+        return [repr(state or getattr(getattr(holder, "bit_generator", None), "state", None))]
+    if depth > 3 or isinstance(holder, (type, type(sys))):
+        return []
+    members = holder if isinstance(holder, list) else getattr(holder, "__dict__", {}).values()
+    return [s for _, each in zip(range(32), members) for s in _generator_states(each, depth + 1)]
+
+
+def _open_files() -> Dict[int, int]:
+    """Files open for reading, and their positions, which forked workers share with each other."""
+    import fcntl
+
+    positions = {}
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            readable = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if readable and stat.S_ISREG(os.fstat(number).st_mode):
+                positions[number] = os.lseek(number, 0, os.SEEK_CUR)
+    # A duplicate goes on showing the shared position if the worker opens the file anew.
+    return {os.dup(number): position for number, position in positions.items()}

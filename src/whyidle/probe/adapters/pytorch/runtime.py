@@ -1,0 +1,139 @@
+"""Joins PyTorch's hooks into the events of a training loop."""
+
+import threading
+from typing import Any, Dict, Optional
+
+import torch
+
+from ...core.clock import now_ns
+from ...core.loop import Loop
+from ...core.runtime import Runtime
+from ...core.watch import WARM_UP_STEPS
+from .device_clock import DeviceClock
+from .forwards import Forwards
+from .graph_steps import GraphSteps
+from .loaders import NOBODY, Loaders
+from .profiler import Profiler
+from .settings import Settings
+from .updates import Updates
+
+
+class PyTorch(Runtime):
+    has_device_clock = is_eager = True
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self.settings = Settings(loop)
+        self.profiler = Profiler(loop)
+        self.loaders = Loaders(loop)
+        self.forwards = Forwards(loop, self.loaders)
+        self.updates = Updates(loop, self)
+        self.graph_steps = GraphSteps(loop, self.after_replay)
+        self.parts: Any = (self.updates, self.loaders, self.forwards, self.profiler, self.settings)
+        self.device_clock = DeviceClock(loop.watch)
+        self.trial: Any = None
+        self.roots: Any = None  # For the fixes that change how the model is called.
+        loop.on_stall = self.forwards.arm  # Perhaps an evaluation that never called eval().
+        loop.on_restart.append(self._restart)
+
+    def _restart(self) -> None:
+        self._loop.runtime = self
+        self.updates.leave_fast_path()
+        for part in (*self.parts, self.device_clock):
+            part.reset()
+
+    def before_backward(self) -> None:
+        watch = self._loop.watch
+        self.forwards.settle()
+        self.loaders.settle()
+        self.settings.check_backward()
+        watch.backward_passes += 1
+        if watch.steps < WARM_UP_STEPS and watch.backward_passes < 8:
+            watch.note_training_call(takes_batch=False)
+
+    def after_backward(self) -> None:
+        if self._loop.window.wanted_elsewhere:
+            self._loop.window.close()
+        if self._loop.in_detail:
+            self.forwards.arm()
+
+    def after_replay(self) -> None:
+        self._loop.leave_fast_path()
+        self.updates.is_regular = False  # The fast path would not see the replays.
+        self._loop.watch.backward_passes += 1
+        self.loaders.settle()
+        self.after_update(now_ns(), False)
+
+    def after_update(self, end_ns: Optional[int], inferred: bool) -> None:
+        """`end_ns` is None for a second optimizer, whose update belongs to the same step."""
+        if self.graph_steps.capturing:
+            return self.graph_steps.note_update()
+        self.forwards.skip_next_batch = end_ns is None
+        if end_ns is None:
+            return None
+        if not self._loop.watch.backward_passes:
+            self.forwards.settle()
+            self.loaders.settle()
+            self.forwards.arm()
+        return self._loop.end_call(end_ns, inferred)
+
+    def read_settings(self) -> Dict[str, Any]:
+        return self.settings.read(self.updates.weight())
+
+    def after_step(self, end_ns: int) -> None:
+        if self.settings.gpu is not None:
+            self.device_clock.mark(end_ns, self.settings.gpu)
+        if self.trial is not None and self._loop.watch.steps == 1:
+            self.trial.note_weights()
+
+    def drain(self) -> None:
+        if self.settings.gpu is not None:
+            torch.cuda.synchronize(self.settings.gpu)
+
+    def finish_steps(self) -> None:
+        self.device_clock.finish()
+
+    def has_unannounced_update(self) -> bool:
+        return self.updates.has_uncounted_update()
+
+    def enter_fast_path(self) -> bool:
+        if not self.updates.enter_fast_path():
+            return False
+        self.loaders.fast_iterator = self.loaders.training.iterator if self.loaders.training else 0
+        self.forwards.disarm()
+        return True
+
+    def leave_fast_path(self) -> None:
+        self.loaders.fast_iterator = NOBODY
+        self.updates.leave_fast_path()
+        self.forwards.arm()
+
+    def training_loader(self) -> Any:
+        loader = self.loaders.training
+        return loader if loader and loader.workers else None
+
+    def profiler_obstacle(self) -> Optional[str]:
+        if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+            return "another profiler was running"
+        if threading.current_thread().daemon:
+            return "training runs on a daemon thread, which may end without warning"
+        return None
+
+    def can_switch_profiler(self) -> bool:
+        return not self.updates.in_backward  # There its state belongs to the autograd engine.
+
+    def can_stop_profiler_here(self) -> bool:
+        return self.profiler.can_stop_here()
+
+    def start_profiler(self, folder: str) -> None:
+        self.profiler.start(self.settings.gpu)
+
+    def stop_profiler(self, folder: str, keeps_running: bool) -> None:
+        self.profiler.stop(folder, keeps_running)
+
+    def begin_timed_steps(self) -> None:
+        self.after_step(self._loop.watch.step_start_ns)  # Draining has moved that step's end.
+        self.trial.begin()
+
+    def trial_facts(self, stopped: bool) -> Dict[str, Any]:
+        return self.trial.facts(stopped)  # type: ignore[no-any-return]

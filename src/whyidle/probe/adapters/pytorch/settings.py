@@ -1,0 +1,93 @@
+"""Reads the settings that rules ask about, live, since any library may change them."""
+
+import os
+from typing import Any, Dict, Optional
+
+import torch
+
+from ...core.hooks import Args
+from ...core.stacks import NO_STACK
+
+
+class Settings:
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self._watch = loop.watch
+        self.reset()
+
+    def reset(self) -> None:
+        self.gpu: Optional[int] = None  # That the job trains on. It need not be the current one.
+        self._anomaly_detection = False
+        self.set_at: Dict[str, int] = {}
+        self._replicas = 0
+
+    def install(self) -> None:
+        modes = torch.autograd.anomaly_mode
+        patch = self._loop.hooks.patch
+        patch("settings", torch, "set_num_threads", self._before_threads)
+        patch("settings", modes.detect_anomaly, "__enter__", self._before_detection)
+        patch("settings", modes.set_detect_anomaly, "__init__", self._before_detection)
+        patch("settings", torch.nn.DataParallel, "__init__", self._before_replicas, self._count)
+
+    def _before_threads(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
+        self.set_at["threads"] = self._watch.here()
+
+    def _before_detection(self, args: Args, kwargs: Dict[str, Any]) -> None:
+        if kwargs.get("mode", args[1] if len(args) > 1 else True):
+            self.set_at["anomaly_detection"] = self._watch.here()
+
+    def _before_replicas(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
+        self.set_at["data_parallel"] = self._watch.here()
+        return args[0]
+
+    def _count(self, module: Any, _result: Any) -> None:
+        self._replicas = len(getattr(module, "device_ids", ()))
+
+    def check_backward(self) -> None:
+        # As a context manager, anomaly detection is off again by the end of the step.
+        detecting = torch.is_anomaly_enabled()
+        if detecting != self._anomaly_detection:
+            self._anomaly_detection = detecting
+            self._loop.next_reading_ns = 0
+
+    def read(self, weight: Any) -> Dict[str, Any]:
+        facts: Dict[str, Any] = {
+            "framework": "torch " + str(torch.__version__),
+            "gpu_build": bool(torch.version.cuda or getattr(torch.version, "hip", None)),
+            "cuda_build": torch.version.cuda,
+            "threads": torch.get_num_threads(),
+            "threads_at": self.set_at.get("threads", NO_STACK),
+            "anomaly_detection": self._anomaly_detection,
+            "anomaly_detection_at": self.set_at.get("anomaly_detection", NO_STACK),
+            "data_parallel_gpus": self._replicas,
+            "data_parallel_at": self.set_at.get("data_parallel", NO_STACK),
+            "device": "cpu" if weight is None else str(weight.device),
+        }
+        # Any other question would start CUDA in a job that does not use it.
+        started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        uses_gpu = started and torch.cuda.memory_reserved(_gpu_index(weight))
+        self.gpu = _gpu_index(weight) if uses_gpu else None
+        return facts if self.gpu is None else {**facts, **self._read_gpu(self.gpu)}
+
+    def _read_gpu(self, index: int) -> Dict[str, Any]:
+        properties = torch.cuda.get_device_properties(index)
+        return {
+            "device": "cuda:%d" % index,
+            "device_name": properties.name,
+            "device_uuid": _uuid(properties),
+            "launch_blocking": os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+            "allocator_retries": torch.cuda.memory_stats(index).get("num_alloc_retries"),
+            "reserved_bytes": torch.cuda.max_memory_reserved(index),
+            "memory_bytes": properties.total_memory,
+        }
+
+
+def _gpu_index(weight: Any) -> int:
+    on_gpu = weight is not None and weight.is_cuda
+    return int(weight.device.index if on_gpu else torch.cuda.current_device())
+
+
+def _uuid(properties: Any) -> Optional[str]:
+    """Before torch 2.5 there is none, and the launcher goes by process ids."""
+    uuid = getattr(properties, "uuid", None)
+    return None if uuid is None else str(uuid)

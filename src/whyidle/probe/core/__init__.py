@@ -1,0 +1,1 @@
+"""What every framework shares: steps, stack samples, the profiler window, trials, the journal."""

@@ -1,0 +1,64 @@
+"""What the core asks of an adapter. Only the first three have no default."""
+
+from typing import Any, Dict
+
+
+class Runtime:
+    # With one, steps are timed without ever waiting for the device.
+    has_device_clock = False
+    busy_until_ns = 0  # Without one: when the device was last seen at work on the latest step.
+    # Whether Python starts each operator, so that the window can give operators their lines.
+    is_eager = False
+
+    def read_settings(self) -> Dict[str, Any]:
+        raise NotImplementedError
+
+    def start_profiler(self, folder: str) -> None:
+        raise NotImplementedError
+
+    def stop_profiler(self, folder: str, keeps_running: bool) -> None:
+        """`keeps_running` says that the job goes on, and with no profiler of its own."""
+        raise NotImplementedError
+
+    def profiler_obstacle(self) -> Any:
+        """Why no profiler may start now, if so."""
+
+    def can_switch_profiler(self) -> bool:
+        """At the end of this step."""
+        return True
+
+    def can_stop_profiler_here(self) -> bool:
+        return True
+
+    def training_loader(self) -> Any:
+        """If it has workers. The window keeps clear of their restarts."""
+
+    def after_step(self, end_ns: int) -> None:
+        """Of a step that was watched in detail."""
+
+    def is_busy(self) -> bool:
+        return False
+
+    def drain(self) -> None:
+        """Wait for the device."""
+
+    def finish_steps(self) -> None:
+        """The job is ending."""
+        if self.is_busy():
+            self.drain()
+
+    def has_unannounced_update(self) -> bool:
+        return False
+
+    def enter_fast_path(self) -> bool:
+        """Whether it has."""
+        return True
+
+    def leave_fast_path(self) -> None:
+        pass
+
+    def begin_timed_steps(self) -> None:
+        pass
+
+    def trial_facts(self, stopped: bool) -> Dict[str, Any]:
+        return {}

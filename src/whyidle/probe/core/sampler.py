@@ -1,0 +1,159 @@
+"""A thread that looks at another thread's stack now and then, to put lines to time."""
+
+import _thread
+import random
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any, Callable, Dict, Optional, Tuple
+
+from . import records
+from .clock import now_ns, own_cpu_clock
+from .journal import Journal
+from .lines import is_standard
+from .stacks import Stacks, files_on_stack, frames_of_all_threads
+from .transparent import PROBE_FOLDER
+
+DEVICE_AT_WORK = 2  # Beside 1, for a thread that a hook is timing.
+CLOSE_SAMPLES = 300
+SPARSE_INTERVAL_S = 0.1
+STALL_INTERVAL_S = 0.02
+# At the default of 5 ms the sampler only gets the GIL when an operator lets go of it, and so
+# never sees a short stretch of pure Python.
+CLOSE_SWITCH_INTERVAL_S = 0.00005
+
+
+class Sampler:
+    """Samples closely at first, then sparsely for as long as the job runs.
+
+    `status` gives 1 if a hook is timing the thread now, and the total time in collections.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        stacks: Stacks,
+        status: Callable[[], Tuple[int, int]],
+        is_stalled: Callable[[], bool],
+    ) -> None:
+        self.close_interval_s = 0.001
+        self.close_left = 0
+        self.running = False
+        # Given the framework's folders, other threads are sampled whenever this one is held up.
+        self.helper_folders: Callable[[], Tuple[str, ...]] = lambda: ()
+        self._journal = journal
+        self._stacks = stacks
+        self._status = status
+        self._is_stalled = is_stalled
+        self._random = random.Random(0)  # The job's own generator must not advance.
+        self._born_ns = now_ns()
+        self._usual_switch_s: Optional[float] = None
+        self._halt = self._alive = _thread.allocate_lock()
+
+    def start(self) -> None:
+        """Sample the calling thread, from one that `threading` does not list or wait for."""
+        self._halt, self._alive = _thread.allocate_lock(), _thread.allocate_lock()
+        self._halt.acquire()
+        self._alive.acquire()
+        if self.close_left > 0:
+            self._usual_switch_s = sys.getswitchinterval()
+            sys.setswitchinterval(CLOSE_SWITCH_INTERVAL_S)
+        arguments = (_thread.get_ident(), own_cpu_clock(), self._alive)
+        self.running = True
+        # The new thread inherits the mask, and so never takes a signal that is meant for the job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)
+        try:
+            _thread.start_new_thread(self._run, arguments)
+        except RuntimeError as error:  # At the limit on threads.
+            self._alive.release()
+            self._restore_switching()
+            self._journal.note_failure("stack sampling", error)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def stop(self) -> None:
+        if self.running:
+            self.running = False
+            self._halt.release()
+            self._alive.acquire(timeout=1.0)
+            self._journal.flush()
+
+    def _restore_switching(self) -> None:
+        usual, self._usual_switch_s = self._usual_switch_s, None
+        # If the job has set an interval of its own since, that one stays.
+        if usual is not None and abs(sys.getswitchinterval() - CLOSE_SWITCH_INTERVAL_S) < 2e-6:
+            sys.setswitchinterval(usual)
+
+    def _interval_s(self) -> float:
+        if self.close_left > 0:
+            return self.close_interval_s
+        self._restore_switching()
+        # A long run has samples enough, and its journal should stay small.
+        least_s = STALL_INTERVAL_S if self._is_stalled() else SPARSE_INTERVAL_S
+        return min(max(least_s, (now_ns() - self._born_ns) / 2e12), 1.0)
+
+    def _run(self, target: int, cpu_clock: Optional[int], alive: Any) -> None:
+        self._journal.background_thread = _thread.get_ident()
+        try:
+            self._sample(target, cpu_clock)
+        except OSError:
+            pass  # The thread has ended, and its clock with it.
+        except Exception as error:
+            self._journal.note_failure("stack sampling", error)
+        finally:
+            self._journal.background_thread = None  # Another thread may get the same id.
+            self._restore_switching()
+            alive.release()
+
+    def _sample(self, target: int, cpu_clock: Optional[int]) -> None:
+        def cpu_ns() -> int:
+            return 0 if cpu_clock is None else time.clock_gettime_ns(cpu_clock)
+
+        before = (now_ns(), cpu_ns(), self._status()[1])
+        while True:
+            # Random waits cannot fall into step with the job.
+            wait_s = self._interval_s() * self._random.uniform(0.5, 1.5)
+            due_ns = now_ns() + int(wait_s * 1e9)
+            if self._halt.acquire(timeout=wait_s):
+                return
+            frames = frames_of_all_threads()
+            if target not in frames or self._journal.broken:
+                return
+            timed, gc_ns = self._status()
+            after = (now_ns(), cpu_ns(), gc_ns)
+            stack = self._stacks.capture_other(frames[target])
+            weight_ns = max(after[0] - before[0] - (after[2] - before[2]), 0)
+            ran_ns = -1 if cpu_clock is None else after[1] - before[1]
+            close = self.close_left > 0
+            fields = (after[0], weight_ns, ran_ns, after[0] - due_ns, stack, timed, close)
+            self._journal.write_numbers(records.Sample, [fields])
+            folders = self.helper_folders()
+            if _is_waiting(frames[target]) or (timed and folders):
+                self._sample_helpers(frames, target, weight_ns, folders)
+            # A frame that is held keeps its tensors alive.
+            frames.clear()
+            self.close_left -= close
+            before = after
+
+    def _sample_helpers(
+        self, frames: Dict[int, FrameType], target: int, weight_ns: int, folders: Tuple[str, ...]
+    ) -> None:
+        """A thread that waits on a queue is as slow as the thread that fills it."""
+        for thread, frame in frames.items():
+            if thread != target and not _is_waiting(frame) and _runs_the_job(frame, folders):
+                fields = (now_ns(), weight_ns, -1, 0, self._stacks.capture_other(frame), 1, 1)
+                self._journal.write_numbers(records.HelperSample, [fields])
+
+
+def _is_waiting(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == threading.__file__
+
+
+def _runs_the_job(leaf: FrameType, framework_folders: Tuple[str, ...]) -> bool:
+    """Whether any of the stack is the job's code or a library's."""
+    not_the_jobs = (PROBE_FOLDER, "<frozen", *framework_folders)
+    return any(
+        not (is_standard(file) or file.startswith(not_the_jobs)) for file in files_on_stack(leaf)
+    )

@@ -1,0 +1,84 @@
+"""Fixes to Python itself and to the environment, whatever the framework."""
+
+import gc
+import os
+from typing import Any, Callable, Dict, Optional
+
+from ..core.clock import now_ns
+from ..core.fix import Fix
+from ..core.transparent import wraps
+
+REST_PER_UNIT_OF_WORK = 100
+
+
+class Throttled:
+    """Lets a call that frees memory through only so often that it takes little of the time."""
+
+    def __init__(self, owner: Any, name: str, skipped_result: Any = None) -> None:
+        # Set only in training: before that, such calls free what loading left behind.
+        self.on_skip: Optional[Callable[[], None]] = None
+        self._due_ns = 0
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def throttled(*args: Any, **kwargs: Any) -> Any:
+            if self.on_skip is None:
+                return original(*args, **kwargs)
+            start_ns = now_ns()
+            if start_ns < self._due_ns:
+                self.on_skip()
+                return skipped_result
+            result = original(*args, **kwargs)
+            self._due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
+            return result
+
+        setattr(owner, name, throttled)
+
+
+class RareCalls(Fix):
+    throttled: Throttled
+    _skipped = False
+
+    def turn(self, on: bool) -> None:
+        self.is_on, self.throttled.on_skip = on, self._on_skip if on else None
+
+    def _on_skip(self) -> None:
+        self._skipped = True
+        self.note_line()
+
+    def obstacle(self) -> Optional[str]:
+        return None if self._skipped else "the job made no such call that could be skipped"
+
+
+class Collections(RareCalls):
+    def turn(self, on: bool) -> None:
+        if self.value == "rare":
+            return super().turn(on)
+        self.is_on = on
+        return gc.freeze() if on else gc.unfreeze()
+
+    def obstacle(self) -> Optional[str]:
+        if self.value == "rare":
+            return super().obstacle()
+        return None if gc.get_freeze_count() else "the job unfreezes its objects"
+
+
+class LaunchBlocking:
+    held_off = False
+
+
+def before_imports(fixes: Dict[str, str]) -> None:
+    if fixes.get("gc") == "rare":  # The job may import the function by name.
+        Collections.throttled = Throttled(gc, "collect", skipped_result=0)
+    if fixes.get("debug") == "off":
+        environment: Any = type(os.environ)
+        set_variable = environment.__setitem__
+
+        def without_blocking(variables: Any, name: Any, value: Any) -> None:
+            if name == "CUDA_LAUNCH_BLOCKING" and value == "1":
+                LaunchBlocking.held_off, value = True, "0"
+            set_variable(variables, name, value)
+
+        environment.__setitem__ = without_blocking
+        if "CUDA_LAUNCH_BLOCKING" in os.environ:
+            os.environ["CUDA_LAUNCH_BLOCKING"] = os.environ["CUDA_LAUNCH_BLOCKING"]

@@ -1,0 +1,1 @@
+"""The switches for PyTorch, and the code for CUDA graphs that `feed` shares."""

@@ -1,0 +1,81 @@
+"""torch.compile around the model, with or without CUDA graphs."""
+
+from typing import Any, Optional
+
+import torch
+
+from ...core.fix import ALREADY
+from ...core.transparent import wraps
+from .nested import map_tensors
+from .roots import Call, ModelFix
+
+
+class Compile(ModelFix):
+    _was_compiled = False
+
+    def after_first_step(self) -> None:
+        self._was_compiled = _graphs() > 0
+        if self.loop.runtime.updates.differentiates_twice:
+            self.give_up("the job differentiates its gradients, which compiled code cannot")
+        if self._was_compiled or self.gave_up:
+            self.loop.runtime.roots.end_search()
+        else:
+            super().after_first_step()
+            self.loop.runtime.roots.wrap(self._observed)
+
+    def _observed(self, module: Any, call: Call) -> Call:
+        """In place of the probe's global hook, which the compiler would trace."""
+        forwards = self.loop.runtime.forwards
+        forwards.compiled = True
+        forwards.remove_hooks()
+
+        @wraps(call, self.loop.hooks.is_compiling)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if forwards.looking:
+                forwards.before_call(module, (*args, kwargs) if kwargs else args)
+            result = call(*args, **kwargs)
+            forwards.after_call()
+            return result
+
+        return run
+
+    def changed_call(self, module: Any, call: Call) -> Call:
+        from torch._functorch import config
+
+        mode = "reduce-overhead" if self.value == "cuda-graphs" else None
+        compiled = torch.compile(call, mode=mode)
+        # So that a backward pass that cannot be compiled fails here, where there is a way back.
+        if hasattr(config, "force_non_lazy_backward_lowering"):
+            config.force_non_lazy_backward_lowering = True
+        if hasattr(config, "donated_buffer"):
+            config.donated_buffer = False  # Or a backward pass with retain_graph raises.
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = compiled(*args, **kwargs)
+            # The next replay overwrites its outputs, which the job may keep.
+            return map_tensors(torch.clone, result) if mode else result
+
+        return run
+
+    def obstacle(self) -> Optional[str]:
+        if self._was_compiled:
+            return ALREADY
+        if not _graphs():
+            return "torch.compile captured no graph, as with nn.LSTM and nn.GRU"
+        if self.value == "cuda-graphs" and not self._replays_graphs():
+            return "no CUDA graph was recorded"
+        return None
+
+    def _replays_graphs(self) -> bool:
+        if self.loop.runtime.settings.gpu is None:
+            return False
+        from torch._inductor.cudagraph_trees import get_manager
+
+        manager = get_manager(self.loop.runtime.settings.gpu, create_if_none_exists=False)
+        return manager is not None and any(manager.roots.values())
+
+
+def _graphs() -> int:
+    from torch._dynamo.utils import counters
+
+    return int(counters["stats"]["unique_graphs"])

@@ -1,0 +1,82 @@
+"""Whether a model's kernels are all that it does. A replay runs none of its Python."""
+
+import contextlib
+import random
+import sys
+from typing import Any, Iterator, List, Optional
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...core.ranks import is_one_of_several
+from .replay import recurrent_dropout_in
+
+_PLAIN_VALUES = (bool, int, float, str, type(None))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def configuration(module: Any) -> int:
+    """A hash of what a graph would hold fixed: attributes, weights' places, and which train."""
+    facts: List[Any] = []
+    for part in module.modules():
+        for value in vars(part).values():
+            if type(value) in _PLAIN_VALUES:
+                facts.append(value)
+            elif isinstance(value, (list, dict)):
+                facts.append(len(value))
+            elif isinstance(value, torch.Tensor):
+                facts.append(id(value))
+        for tensor in (*part._parameters.values(), *part._buffers.values()):
+            if tensor is not None:
+                facts += (tensor.data_ptr(), tensor.requires_grad)
+    return hash(tuple(facts))
+
+
+def hindrance_in(module: Any) -> Optional[str]:
+    parts = list(module.modules())
+    if any(getattr(part, name, None) for part in parts for name in _HOOKS):
+        return "it has hooks, which a replay would skip"
+    weights = list(module.parameters())
+    if any(type(each.data) is not torch.Tensor for each in weights):
+        return "its weights are sharded, or no ordinary tensors"
+    if len({each.device for each in weights}) > 1 or isinstance(module, torch.nn.DataParallel):
+        return "it is on several devices"
+    return recurrent_dropout_in(module)
+
+
+class SideEffects:
+    """Watches one ordinary call."""
+
+    def __init__(self, module: Any) -> None:
+        self.found: Optional[str] = None
+        self._module = module
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        settings, generators = configuration(self._module), _host_generators()
+        collectives = _Collectives()
+        with collectives if is_one_of_several() else contextlib.ExitStack():
+            yield
+        if collectives.seen:
+            self.found = "it talks to other ranks, which may not be replaying"
+        elif generators != _host_generators():
+            self.found = "it draws random numbers on the CPU"
+        elif settings != configuration(self._module):
+            self.found = "it changes its own attributes"
+
+
+class _Collectives(TorchDispatchMode):
+    seen = False
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen = self.seen or "c10d" in op.namespace
+        return op(*args, **(kwargs or {}))
+
+
+def _host_generators() -> Any:
+    numpy = sys.modules.get("numpy.random")
+    state = numpy.get_state() if numpy else (None, b"", None)
+    return random.getstate(), bytes(state[1]), state[2], torch.get_rng_state().tolist()

@@ -1,0 +1,106 @@
+"""Finds the modules that the training loop calls itself, and runs them through a wrapper.
+
+The wrapper goes where `Module.compile` puts its own, which torch leaves out of pickles and copies.
+"""
+
+import functools
+import weakref
+from typing import Any, Callable, Dict, List
+
+import torch
+
+from ...core.fix import Fix, first_line
+from ...core.hooks import came_from_signal_handler
+from ...core.stacks import NO_STACK
+from ...core.transparent import wraps
+
+Call = Callable[..., Any]
+MOST_ROOTS = 32
+
+
+class Roots:
+    def __init__(self, loop: Any) -> None:
+        self.stack = NO_STACK  # Where the largest one is called.
+        self.replicated: List[int] = []  # Of the modules inside a DistributedDataParallel.
+        self.under_autocast = False
+        self._loop = loop
+        self._found: Dict[int, Any] = {}
+        self._most_weights = 0
+        self._depth = 0
+        self._plain_call: Any = None
+
+    def search(self) -> None:
+        if self._plain_call is None:
+            self._plain_call = torch.nn.Module.__call__
+            self._loop.hooks.patch("fix", torch.nn.Module, "__call__", self._enter, self._leave)
+
+    def _enter(self, args: Any, _kwargs: Any) -> Any:
+        module, watch = args[0], self._loop.watch
+        if watch.depth or not watch.is_training_thread():
+            return None
+        is_new = id(module) not in self._found and len(self._found) < MOST_ROOTS
+        if not self._depth and is_new and torch.is_grad_enabled():
+            weights = sum(each.numel() for each in module.parameters() if each.requires_grad)
+            if weights:
+                self._found[id(module)] = weakref.ref(module)
+            if weights > self._most_weights:
+                self._most_weights, self.stack = weights, watch.here()
+        self.under_autocast |= torch._C._is_any_autocast_enabled()
+        self._depth += 1
+        return True
+
+    def _leave(self, _token: Any, _result: Any) -> None:
+        self._depth -= 1
+
+    def wrap(self, wrapper: Callable[[Any, Call], Call]) -> None:
+        for module in [each() for each in self._found.values() if each() is not None]:
+            # Its own Python arms the all-reduce, and must run once in each step.
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+                self.replicated.append(id(module.module))
+                module = module.module
+            # Without the partial, Dynamo skips a root whose class is torch's own.
+            call: Call = module._compiled_call_impl or functools.partial(module._call_impl)
+            module._compiled_call_impl = wrapper(module, call)
+
+    def end_search(self) -> None:
+        torch.nn.Module.__call__ = self._plain_call  # type: ignore[method-assign]
+
+
+class ModelFix(Fix):
+    """Changes how the model is called in training. Evaluation, which no trial has seen, stays."""
+
+    def install(self) -> None:
+        self.loop.runtime.roots.search()
+
+    def after_first_step(self) -> None:
+        roots = self.loop.runtime.roots
+        roots.end_search()
+        self.stack = roots.stack
+        roots.wrap(self._guarded)
+
+    def changed_call(self, module: Any, call: Call) -> Call:
+        raise NotImplementedError
+
+    def _guarded(self, module: Any, call: Call) -> Call:
+        try:
+            changed = self.changed_call(module, call)
+        except Exception as error:
+            self.give_up(first_line(error))
+            return call
+
+        @wraps(call, self.loop.hooks.is_compiling)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not (self.is_on and torch.is_grad_enabled()):
+                return call(*args, **kwargs)
+            try:
+                return changed(*args, **kwargs)
+            except Exception as error:
+                # A checkpoint ends its recomputation by raising.
+                if came_from_signal_handler(error) or "StopRecomputation" in type(error).__name__:
+                    raise
+                reason = first_line(error)
+            result = call(*args, **kwargs)  # If this raises too, the error is the job's own.
+            self.give_up(reason)
+            return result
+
+        return run

@@ -1,0 +1,112 @@
+"""Fixes that flip one of torch's process-wide settings."""
+
+from typing import Any, Optional
+
+import torch
+
+from ...core.fix import ALREADY, Fix
+from ...core.stacks import NO_STACK
+from ...core.transparent import wraps
+from ..interpreter import LaunchBlocking, RareCalls, Throttled
+
+
+class _Switch(Fix):
+    """Set after the first step, so that it overrides the job's own choice."""
+
+    _before: Any = None
+
+    def wanted(self) -> Any:
+        return self.value == "true"
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def after_first_step(self) -> None:
+        self._before = self.read()
+        self.turn(self.is_on)
+
+    def turn(self, on: bool) -> None:
+        self.is_on = on
+        self.write(self.wanted() if on else self._before)
+
+    def obstacle(self) -> Optional[str]:
+        if self._before == self.wanted():
+            return ALREADY
+        return None if self.read() == self.wanted() else "the job sets it back while it trains"
+
+
+class Threads(_Switch):
+    def wanted(self) -> int:
+        return int(self.value)
+
+    def read(self) -> int:
+        return torch.get_num_threads()
+
+    def write(self, value: int) -> None:
+        self.stack = self.loop.runtime.settings.set_at.get("threads", NO_STACK)
+        torch._C.set_num_threads(value)
+
+
+class Tf32(_Switch):
+    def read(self) -> bool:
+        # Once the job has used either of torch's two settings, the other's getter may raise.
+        matmul: Any = torch.backends.cuda.matmul
+        if hasattr(torch.backends, "fp32_precision"):
+            return bool(matmul.fp32_precision == "tf32")
+        return bool(matmul.allow_tf32)
+
+    def write(self, value: bool) -> None:
+        if self.read() != value:
+            torch.backends.cuda.matmul.allow_tf32 = value  # This keeps both settings in step.
+
+    def obstacle(self) -> Optional[str]:
+        gpu = self.loop.runtime.settings.gpu
+        if gpu is None or torch.cuda.get_device_capability(gpu) < (8, 0):
+            return "TF32 needs a GPU of compute capability 8.0 or more"
+        return super().obstacle()
+
+
+class CudnnBenchmark(_Switch):
+    def read(self) -> bool:
+        return bool(torch.backends.cudnn.benchmark)
+
+    def write(self, value: bool) -> None:
+        torch.backends.cudnn.benchmark = value
+
+    def obstacle(self) -> Optional[str]:
+        if self.loop.runtime.settings.gpu is None or not torch.backends.cudnn.enabled:
+            return "the job does not use cuDNN"
+        return super().obstacle()
+
+
+class EmptyCache(RareCalls):
+    def install(self) -> None:
+        self.throttled = Throttled(torch.cuda, "empty_cache")
+        torch.cuda.memory.empty_cache = torch.cuda.empty_cache
+
+
+class DebugOff(Fix):
+    can_turn = _held_off = False
+
+    def install(self) -> None:
+        original = torch.set_anomaly_enabled
+
+        @wraps(original)
+        def set_anomaly_enabled(enabled: bool, *args: Any, **kwargs: Any) -> None:
+            if enabled and not self._held_off:
+                self._held_off, self.stack = True, self.loop.watch.here()
+            original(False, *args, **kwargs)
+
+        torch.set_anomaly_enabled = set_anomaly_enabled
+
+    def obstacle(self) -> Optional[str]:
+        if torch.is_anomaly_enabled():
+            return "anomaly detection is still on"
+        if self._held_off or (
+            LaunchBlocking.held_off and self.loop.runtime.settings.gpu is not None
+        ):
+            return None
+        return "the job turns no debug switch on"
