@@ -6,7 +6,7 @@ import sys
 import pytest
 from planted import TINY
 
-from whyidle.model import setup as setups
+from whyidle.fixes import setup as setups
 from whyidle.model.plan import LoaderIdentity
 
 

@@ -6,9 +6,9 @@ import venv
 import pytest
 from conftest import pythons
 
+from whyidle.checkup.report import judge_environment
 from whyidle.model.checkup import Attempt, Environment
 from whyidle.model.sensors import GpuSamples, GpuSensors, Machine
-from whyidle.rules.checkup import judge_environment
 
 
 def check(shell, python):

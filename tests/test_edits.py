@@ -1,9 +1,9 @@
 import pytest
 
+from whyidle.fixes.edits import edits_for
+from whyidle.model.plan import Setup
 from whyidle.model.recording import Settings
 from whyidle.model.report import Place
-from whyidle.model.setup import Setup
-from whyidle.tune.edits import edits_for
 
 CASES = [
     ("é = DataLoader(données)", {"workers": "4"}, 1, "é = DataLoader(données, num_workers=4)"),

@@ -12,10 +12,9 @@ from rich.console import Console
 from traces import Trace
 
 from whyidle import api
-from whyidle.model import storage
 from whyidle.model.errors import InputError
 from whyidle.model.stacks import Stacks
-from whyidle.readers import kineto, source
+from whyidle.readers import kineto, source, storage
 from whyidle.reports import terminal
 from whyidle.reports.text import write
 

@@ -6,13 +6,13 @@ from traces import Trace, advice, rules, shares
 
 from whyidle import api
 from whyidle.collect.host import quota_cores
+from whyidle.diagnose.examine import Examined
+from whyidle.diagnose.findings import find
 from whyidle.model import recording as model
 from whyidle.model.cause import Cause
 from whyidle.model.sensors import GpuSamples, GpuSensors, Machine
 from whyidle.model.timeline import HostKind
-from whyidle.rules.examine import Examined
-from whyidle.rules.findings import find
-from whyidle.rules.rule import Claim, Group
+from whyidle.rules.common.rule import Claim, Group
 
 US = 1000
 

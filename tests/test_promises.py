@@ -12,7 +12,7 @@ import typer
 import whyidle
 from whyidle import feed
 from whyidle.cli.app import app
-from whyidle.model import setup
+from whyidle.fixes import setup
 from whyidle.model.checkup import Checkup
 from whyidle.model.tuning import Comparison, Tuning
 

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from whyidle.model.setup import Setup
+from whyidle.fixes.entry import Candidate
+from whyidle.model.plan import Setup
 from whyidle.tune import series
-from whyidle.tune.candidates import Candidate
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,11 @@ import textwrap
 import psutil
 import pytest
 
-from whyidle.model.plan import Stretch
-from whyidle.model.setup import Setup
+from whyidle.model.plan import Setup, TimedSteps
 from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune import runner as runners
-from whyidle.tune.contest import Contest, Examination, Incumbent
-from whyidle.tune.stretch import checking
+from whyidle.tune.evaluation import Baseline, Evaluation, Examination
+from whyidle.tune.timed_steps import checking
 
 START = """
 import itertools, os, random, sys, time, torch
@@ -49,12 +48,12 @@ def screen(tmp_path, monkeypatch):
         (tmp_path / "job.py").write_text(START + textwrap.dedent(source) + LOOP)
         with open_workspace() as workspace:
             runner = runners.Runner([sys.executable, "job.py", "{flag}"], workspace, 200)
-            plain_setup, stretch = Setup(flags={"flag": "plain"}), Stretch(3, 40, most_s=60)
-            plain = runner.run(plain_setup, checking(stretch))
+            plain_setup, timed_steps = Setup(flags={"flag": "plain"}), TimedSteps(3, 40, most_s=60)
+            plain = runner.run(plain_setup, checking(timed_steps))
             setup = Setup({}, plain_setup.flags, plain.loader.identity)
-            examined = Examination(Incumbent(setup), None, plain, plain, stretch)
-            contest = Contest(runner, examined, "samples", allowed, [], print, print)
-            return [contest.screen(change).trial for change in changes]
+            examined = Examination(Baseline(setup), None, plain, plain, timed_steps)
+            evaluation = Evaluation(runner, examined, "samples", allowed, [], print, print)
+            return [evaluation.screen(change).trial for change in changes]
 
     return screen
 

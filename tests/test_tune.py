@@ -10,7 +10,7 @@ import psutil
 import pytest
 from conftest import WHYIDLE, kernel_offers
 
-from whyidle.model import setup as setups
+from whyidle.fixes import setup as setups
 
 REFUSE = [sys.executable, Path(__file__).with_name("refuse.py")]
 TUNE = [*WHYIDLE, "tune", "-o", "report.json", "--save", "tuned"]

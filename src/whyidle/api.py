@@ -9,26 +9,24 @@ from pathlib import Path
 
 import numpy as np
 
-from whyidle.account import accounts_of
+from whyidle.checkup.report import judge_environment
 from whyidle.collect import attach as attaching
 from whyidle.collect.environment import inspect_environment
 from whyidle.collect.launcher import prepare_probe, run_job, run_unwatched
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
+from whyidle.diagnose.detail import detail_of
+from whyidle.diagnose.examine import examine
+from whyidle.diagnose.verdict import conclude, diagnose
 from whyidle.jobs import explain, read_jobs
 from whyidle.model.checkup import Checkup
 from whyidle.model.detail import Detail
-from whyidle.model.plan import Plan
-from whyidle.model.recording import Job, Process, Recording, Spied
+from whyidle.model.plan import Plan, Setup
+from whyidle.model.recording import Attached, Job, Process, Recording
 from whyidle.model.report import Report
-from whyidle.model.setup import Setup
 from whyidle.model.stacks import Stacks
 from whyidle.model.tuning import Comparison
 from whyidle.readers import live, pyspy
-from whyidle.rules.checkup import judge_environment
-from whyidle.rules.detail import detail_of
-from whyidle.rules.examine import examine
-from whyidle.rules.verdict import conclude, judge
 from whyidle.tune import compare as comparing
 
 __all__ = ["attach", "check", "compare", "diagnose", "diagnose_in_detail", "explain", "record"]
@@ -39,12 +37,8 @@ STEPS_WITHOUT_WINDOW = 40
 FIRST_PROGRESS_S = 5.0
 
 
-def diagnose(recording: Recording) -> Report:
-    return judge(recording, accounts_of(recording))
-
-
 def diagnose_in_detail(recording: Recording) -> tuple[Report, Callable[[], Detail | None]]:
-    examined = examine(recording, accounts_of(recording))
+    examined = examine(recording)
     report = conclude([examined])
     return report, functools.cache(lambda: detail_of(recording, examined, report))
 
@@ -74,14 +68,14 @@ def attach(pid: int, seconds: float, on_tick: Callable[[float, Sensors], None]) 
         found = (
             []
             if seen.obstacle
-            else pyspy.read(file.read_bytes(), seen.folder, seen.spied_ns, stacks)
+            else pyspy.read(file.read_bytes(), seen.folder, seen.sampled_ns, stacks)
         )
     notes = ["The job ended while it was being sampled."] * seen.ended
     if not found:
         notes.append(f"There are no stacks: {seen.obstacle or 'py-spy found no Python there.'}")
         nothing = np.array([], dtype=np.int64)
-        found = [Spied(pid, *seen.spied_ns, nothing, nothing)]
-    processes = [Process(rank, spied=each) for rank, each in enumerate(found)]
+        found = [Attached(pid, *seen.sampled_ns, nothing, nothing)]
+    processes = [Process(rank, attached=each) for rank, each in enumerate(found)]
     return Recording(stacks, processes, seen.job, notes)
 
 

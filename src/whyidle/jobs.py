@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from whyidle import readers
-from whyidle.account import accounts_of
+from whyidle.diagnose.detail import detail_of
+from whyidle.diagnose.examine import Examined, examine
+from whyidle.diagnose.verdict import conclude
 from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.report import Report
 from whyidle.readers.smi import Text
-from whyidle.rules.detail import detail_of
-from whyidle.rules.examine import Examined, examine
-from whyidle.rules.verdict import conclude
 
 QUIET_S = 2.0
 LEAST_PARALLEL_BYTES = 2**21
@@ -111,7 +110,7 @@ def _read(path: Path, on_read: Callable[[int], None] = lambda _: None) -> File |
 
 
 def _file(path: Path, recording: Recording) -> File:
-    examined, job = examine(recording, accounts_of(recording)), recording.job
+    examined, job = examine(recording), recording.job
     world = max((each.world_size or 0 for each in recording.processes), default=0)
     timelines = [each.timeline for each in recording.processes[:1] if each.timeline and not job]
     names = [name for each in timelines for name in each.names]
@@ -134,8 +133,7 @@ def _read_small(path: Path) -> File | Text | InputError:
     file = _read(path)
     if isinstance(file, File):
         file.recording = None
-        for account in file.examined.accounts:
-            account.drop_events()
+        file.examined.drop_events()
     return file
 
 

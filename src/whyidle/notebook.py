@@ -11,12 +11,11 @@ from typing import Any
 from whyidle import api, reports
 from whyidle.collect.sensors import Sensors
 from whyidle.collect.system import require_linux
-from whyidle.model import storage
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.report import Report
 from whyidle.probe.probe import Probe
-from whyidle.readers import live
+from whyidle.readers import live, storage
 from whyidle.reports import screen
 
 SAMPLE_EVERY_S = 0.5

@@ -34,8 +34,14 @@ class Ceilings:
     @cached_property
     def _replay(self) -> Replay | None:
         account, timeline = self._account, self._account.process.timeline
-        work, host = account.work, account.host_track
-        if timeline is None or host is None or work is None or account.doubts or not len(work):
+        work, host = account.profile.work, account.profile.host_track
+        if (
+            timeline is None
+            or host is None
+            or work is None
+            or account.profile.doubts
+            or not len(work)
+        ):
             return None
         return (
             Replay(timeline, work, host)
@@ -50,7 +56,7 @@ class Ceilings:
         if not self._timed:
             return 1, self.recorded_ns
         unprofiled_ns = (
-            self._account.window_steps
+            self._account.profile.steps
             * self._ledger.span_ns
             * (1 - self._ledger.share(*self._timed))
         )
@@ -61,7 +67,7 @@ class Ceilings:
 
     @property
     def recorded_ns(self) -> float:
-        work = self._account.work
+        work = self._account.profile.work
         assert work is not None
         return float(work.end_ns.max() - work.start_ns[0])
 

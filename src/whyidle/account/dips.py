@@ -68,9 +68,9 @@ def _activities(account: Account) -> dict[str, tuple[Ints, Ints]]:
     """The more particular ones first, since a dip goes to the first that it coincides with."""
     if account.process.run is not None:
         return _from_hooks(account.process.run)
-    if account.track is None:
+    if account.profile.track is None:
         return {}
-    starts_ns, ends_ns, causes = account.track.pieces(*account.judged_ns)
+    starts_ns, ends_ns, causes = account.profile.track.pieces(*account.profile.judged_ns)
     return {name: (starts_ns[causes == c], ends_ns[causes == c]) for c, name in _ACTIVITIES.items()}
 
 

@@ -8,8 +8,8 @@ device  ##|                             :      |####
 import numpy as np
 
 from whyidle.account.host import host_tracks, is_blocking
-from whyidle.account.result import Account
-from whyidle.account.track import Track
+from whyidle.account.result import Profile
+from whyidle.account.track import Track, covered_ns
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT, Ints, Mask
 from whyidle.model.timeline import MAIN_THREAD, DeviceEvents, DeviceKind, HostKind, Timeline
@@ -29,9 +29,8 @@ MISSING_KERNELS = (
 )
 
 
-def gpu_track(account: Account, timeline: Timeline, work: DeviceEvents, known: Track) -> Track:
-    """The causes over time. Gives the account the host's track, and any doubts about the gaps."""
-    host = timeline.host
+def gpu_profile(timeline: Timeline, index: int, known: Track) -> Profile:
+    host, work, doubts = timeline.host, timeline.device.take(timeline.device.device == index), []
     reach_ns = np.maximum.accumulate(work.end_ns)
     enders = np.flatnonzero(work.start_ns[1:] > reach_ns[:-1]) + 1
     enders = enders[work.launch[enders] != ABSENT]
@@ -43,7 +42,6 @@ def gpu_track(account: Account, timeline: Timeline, work: DeviceEvents, known: T
     tracks = host_tracks(
         timeline, np.unique(host.thread[work.launch[work.launch != ABSENT]]).tolist(), known
     )
-    account.host_track = tracks[MAIN_THREAD]
     for thread, doing in tracks.items():
         own = host.thread[launch] == thread
         edges, inside, causes = Track.covering(opens_ns[own], launched_ns[own]).align(doing)
@@ -57,7 +55,7 @@ def gpu_track(account: Account, timeline: Timeline, work: DeviceEvents, known: T
     ):
         track = track.paint(starts_ns, ends_ns, Cause.UNEXPLAINED)
         if (ends_ns - starts_ns).sum() > 0.05 * span_ns:
-            account.doubts.append(doubt)
+            doubts.append(doubt)
 
     for kinds, cause in (
         ((DeviceKind.COPY,), Cause.COPY),
@@ -70,7 +68,10 @@ def gpu_track(account: Account, timeline: Timeline, work: DeviceEvents, known: T
     # What an evaluation computes is no training, however busy it keeps the GPU.
     launched = work.take(work.launch != ABSENT)
     evaluating = launched.take(known.at(host.start_ns[launched.launch]) == Cause.EVALUATION)
-    return track.paint(evaluating.start_ns, evaluating.end_ns, Cause.EVALUATION)
+    track = track.paint(evaluating.start_ns, evaluating.end_ns, Cause.EVALUATION)
+    name = next((gpu.name for gpu in timeline.gpus if gpu.index == index), None)
+    busy_ns = covered_ns(work.start_ns, work.end_ns)
+    return Profile(track, tracks[MAIN_THREAD], work, tuple(doubts), name, busy_ns, span_ns)
 
 
 def _gaps_holding(times_ns: Ints, opens_ns: Ints, closes_ns: Ints) -> Mask:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from whyidle.account.host import is_blocking
-from whyidle.account.result import LineWeights
+from whyidle.account.result import LineWeights, Operators
 from whyidle.account.track import Track, nesting_depth, sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Ints, Mask
@@ -19,28 +19,20 @@ def _stacks_of(timeline: Timeline, events: HostEvents) -> Ints:
     return line_track(timeline).at(events.start_ns + (events.end_ns - events.start_ns) // 2)
 
 
-def outermost_operators(
-    timeline: Timeline, from_ns: int, to_ns: int
-) -> tuple[HostEvents, list[int]]:
-    """The main thread's, outside the loader and the backward pass, and each one's stack."""
-    host = timeline.host
-    kinds = (HostKind.OPERATOR, HostKind.INPUT, HostKind.COMPILE)
-    events = host.take((host.thread == MAIN_THREAD) & np.isin(host.kind, kinds))
-    forward = np.array([not name.startswith("autograd::") for name in timeline.names], dtype=bool)
-    events = events.take(
-        (nesting_depth(events.start_ns, events.end_ns) == 0)
-        & (events.kind == HostKind.OPERATOR)
-        & forward[events.name]
-        & (events.start_ns >= from_ns)
-        & (events.start_ns < to_ns)
-    )
-    return events, _stacks_of(timeline, events).tolist()
-
-
-def autograd_nodes(timeline: Timeline, from_ns: int, to_ns: int) -> HostEvents:
+def operators_in(
+    timeline: Timeline, from_ns: int, to_ns: int, steps: int | None, timed: Track | None = None
+) -> Operators:
+    """The main thread's outermost ones, outside the loader, the backward pass and what is timed."""
     host = timeline.host
     is_node = np.array([name.startswith("autograd::") for name in timeline.names], dtype=bool)
-    return host.take(is_node[host.name] & (host.start_ns >= from_ns) & (host.start_ns < to_ns))
+    inside = (host.start_ns >= from_ns) & (host.start_ns < to_ns)
+    kinds = (HostKind.OPERATOR, HostKind.INPUT, HostKind.COMPILE)
+    rows = np.flatnonzero((host.thread == MAIN_THREAD) & np.isin(host.kind, kinds))
+    rows = rows[nesting_depth(host.start_ns[rows], host.end_ns[rows]) == 0]
+    rows = rows[(inside & (host.kind == HostKind.OPERATOR) & ~is_node[host.name])[rows]]
+    events = host.take(rows[timed.at(host.start_ns[rows]) == ABSENT] if timed else rows)
+    backward = host.take(is_node[host.name] & inside)
+    return Operators(events, _stacks_of(timeline, events).tolist(), backward, steps)
 
 
 def time_by_line(

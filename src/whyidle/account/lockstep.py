@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from whyidle.account.result import Account, Meeting
+from whyidle.account.result import Account, RankStep
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
 from whyidle.model.columns import Floats, Ints
@@ -35,9 +35,9 @@ class Lateness:
         )
 
 
-def meetings(
+def rank_steps(
     events: DeviceEvents | HostEvents, track: Track, numbers: Ints, starts_ns: Ints, ends_ns: Ints
-) -> dict[int, Meeting]:
+) -> dict[int, RankStep]:
     kind = DeviceKind.COLLECTIVE if isinstance(events, DeviceEvents) else HostKind.COLLECTIVE
     chosen = events.kind == kind
     begun_ns, lengths_ns = events.start_ns[chosen], (events.end_ns - events.start_ns)[chosen]
@@ -45,7 +45,7 @@ def meetings(
         return {}
     firsts, lasts = (np.searchsorted(begun_ns, each).tolist() for each in (starts_ns, ends_ns))
     return {
-        number: Meeting(
+        number: RankStep(
             lengths_ns[first:last], {Cause(c): ns for c, ns in track.totals_ns(start, end).items()}
         )
         for number, first, last, start, end in zip(
@@ -58,9 +58,9 @@ def meetings(
 def lateness(accounts: list[Account]) -> Lateness:
     result = Lateness(np.zeros(len(accounts)))
     held_ns = _from_hooks(accounts, result)
-    common = sorted(set.intersection(*(set(each.meetings) for each in accounts)))
+    common = sorted(set.intersection(*(set(each.profile.rank_steps) for each in accounts)))
     for number in common:
-        met = [each.meetings[number] for each in accounts]
+        met = [each.profile.rank_steps[number] for each in accounts]
         waits_ns, late_ns = _waits_in_step(met)
         if held_ns is not None and number < held_ns.shape[1]:
             # The hooks have counted this part already, and over far more steps.
@@ -85,7 +85,7 @@ def lateness(accounts: list[Account]) -> Lateness:
     return result
 
 
-def _waits_in_step(met: list[Meeting]) -> tuple[Floats, Floats]:
+def _waits_in_step(met: list[RankStep]) -> tuple[Floats, Floats]:
     """How long each waited with nothing to compute, and how much of a wait each one caused."""
     exposed_ns = np.array([each.causes_ns.get(Cause.COMMUNICATION, 0) for each in met], float)
     lengths_ns = exposed_ns[:, None]

@@ -64,7 +64,6 @@ def gpu_views(recording: Recording, accounts: list[Account]) -> list[GpuView]:
         view.accounts = [each for each in accounts if _trains_on(each, gpu, len(machine.gpus))]
         for account in view.accounts:
             view.samples = _without_disturbed_readings(view.samples, account)
-            account.utilization = view.utilization
         if job is not None:
             view.used_by_job = bool(view.accounts) or any(each.is_job for each in view.computing)
         views.append(view)
@@ -79,7 +78,6 @@ def gpu_views(recording: Recording, accounts: list[Account]) -> list[GpuView]:
     for view in views:
         if view.used_by_job is not False:
             view.swing = swing_of(view.samples, (view.accounts or accounts)[:1])
-    _place_spied(views, accounts)
     return views
 
 
@@ -108,19 +106,16 @@ def _without_disturbed_readings(samples: GpuSamples, account: Account) -> GpuSam
 
 
 def _trains_on(account: Account, gpu: GpuSensors, gpus: int) -> bool:
-    settings = account.process.run.settings if account.process.run else None
-    if settings and not settings.device_uuid and account.device.startswith("cuda:"):
-        # Only torch gives a UUID, from 2.5. CUDA numbers like GPUs as the driver does.
-        index = int(account.device.partition(":")[2])
-        visible = settings.visible_devices.split(",") if settings.visible_devices else range(gpus)
-        named = str(visible[index]).strip() if index < len(visible) else "none"
-        return named == str(gpu.index) or (
-            named[:4] == "GPU-" and (gpu.uuid or "").startswith(named)
-        )
-    uuid = settings.device_uuid if settings else None
-    return bool(uuid and gpu.uuid) and (uuid or "").removeprefix("GPU-") == (
-        gpu.uuid or ""
-    ).removeprefix("GPU-")
+    if account.process.run is None or not account.device.startswith("cuda:"):
+        return account.is_sampled and account.device == f"cuda:{gpu.index}"
+    settings, uuid = account.process.run.settings, (gpu.uuid or "").removeprefix("GPU-")
+    if settings.device_uuid:
+        return settings.device_uuid.removeprefix("GPU-") == uuid
+    # CUDA numbers like GPUs as the driver does.
+    index = int(account.device.partition(":")[2])
+    visible = settings.visible_devices.split(",") if settings.visible_devices else range(gpus)
+    named = str(visible[index]).strip() if index < len(visible) else "none"
+    return named == str(gpu.index) or (named[:4] == "GPU-" and uuid.startswith(named[4:]))
 
 
 def _name_apart(views: list[GpuView], accounts: list[Account]) -> None:
@@ -131,16 +126,3 @@ def _name_apart(views: list[GpuView], accounts: list[Account]) -> None:
             view.id = view.accounts[0].device
         elif view.id in taken:
             view.id = f"gpu:{view.gpu.index}"
-
-
-def _place_spied(views: list[GpuView], accounts: list[Account]) -> None:
-    """Stacks do not show the device, so a sampled process is taken to train on its busiest."""
-    used = [view for view in views if view.used_by_job]
-    for account in accounts:
-        spied = account.process.spied
-        if spied is not None and used:
-            own = [view for view in used if any(p.pid == spied.pid for p in view.computing)]
-            view = max(own or used, key=lambda view: view.utilization or 0)
-            view.accounts.append(account)
-            account.device, account.name = view.id, view.gpu.name
-            account.utilization = view.utilization

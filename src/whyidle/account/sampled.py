@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
+from whyidle.account.apportion import Amounts
 from whyidle.account.result import LineWeights
 from whyidle.account.steps import SPAN_CAUSES, StepTimes, in_steps
 from whyidle.account.track import Track, sum_by
@@ -17,6 +19,14 @@ FEWEST_HITS = 3
 # A sparse sample that waited less than Python's switch interval got the GIL only because some
 # later line let go of it. It shows that line, not the one that was running when it was due.
 DISPLACED_NS = (400_000, 5_000_000)
+
+
+class Evidence(NamedTuple):
+    """For one step, ready to be apportioned."""
+
+    timed: Amounts  # By hooks and stack samples, in steps that were not profiled.
+    profiled: Amounts  # By the window, less what `timed` holds already.
+    lines: dict[Cause, LineWeights]
 
 
 class Sampled:
@@ -41,6 +51,11 @@ class Sampled:
         steps = int(times.steady.sum())
         self._ordinary_ns = int(times.own_ns[times.steady & ~times.stalled].sum()) / steps
         self._stalled_ns = int(times.own_ns[times.stalled].sum()) / steps
+        self.span_ns = float(times.total_ns[times.steady].mean())
+        self.hooked_ns = {c: float(ns[times.steady].mean()) for c, ns in times.hooked_ns.items()}
+        self.stalled_share = int(times.stalled.sum()) / steps
+        host_ns = run.steps.end_ns - run.steps.start_ns
+        self.ordinary_step_ns = float(host_ns[times.steady & ~times.stalled].mean())
 
     def _share(self, pool: Mask, extent: Floats, margins: float = 0) -> float:
         """Less that many standard errors."""
@@ -95,12 +110,14 @@ class Sampled:
         totals = np.bincount(group, weights) * amount_ns / weights.sum()
         return dict(zip(stacks.tolist(), totals.tolist(), strict=True))
 
-    def hook_lines(self, input_ns: float) -> dict[Cause, LineWeights]:
+    def hook_lines(self) -> dict[Cause, LineWeights]:
         """The lines of the time that hooks measured."""
         run, steady = self._run, self._times.steady
         spans = run.spans.take(in_steps(run.steps, steady, run.spans.end_ns))
         pool = fairest(self.samples, self.in_loader)
-        lines = {Cause.INPUT: self.spread(pool, np.ones(len(self.samples)), input_ns)}
+        lines = {
+            Cause.INPUT: self.spread(pool, np.ones(len(self.samples)), self.hooked_ns[Cause.INPUT])
+        }
         for cause in (*SPAN_CAUSES, Cause.GC):
             own = spans.take(spans.cause == cause)
             totals_ns = sum_by(own.stack, own.own_ns)

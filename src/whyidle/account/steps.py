@@ -1,5 +1,6 @@
 """Sorts a live run's steps into warm-up, steady and stalled, and times them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ LONGEST_WARM_UP_STEPS = 10
 FEWEST_RECOMPILES = 3
 FEWEST_CLEAN_STEPS = 5
 STEPS_AVERAGED = 48
+NOTICEABLE_DELAY_S = 1.0
 STALL_MARGIN_NS = 2_000_000
 SPAN_CAUSES = (Cause.CHECKPOINT, Cause.EVALUATION, Cause.COMPILE, Cause.ALLOCATOR, Cause.LOGGING)
 
@@ -115,20 +117,21 @@ def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
     return result
 
 
-def window_delay_ns(steps: Steps, times: StepTimes) -> float:
-    disturbed = np.isin(steps.phase, (Phase.TRACED, Phase.PROFILED, Phase.RECOVERING))
-    return float((times.own_ns[disturbed] - times.own_ns[times.steady].mean()).sum())
-
-
-def slowdown_after_window(steps: Steps, times: StepTimes) -> float | None:
-    """How much slower steps stayed, if nearly all later ones are slower than the earlier ones."""
-    opened = np.flatnonzero(steps.phase == Phase.TRACED)
-    if not len(opened):
-        return None
-    earlier = np.arange(len(steps)) < opened[0]
+def window_notes(steps: Steps, times: StepTimes) -> Iterator[str]:
+    """On how far our own profiler slowed the job."""
+    earlier = np.cumsum(steps.phase == Phase.TRACED) == 0
     before, after = times.own_ns[times.steady & earlier], times.own_ns[times.steady & ~earlier]
-    if min(len(before), len(after)) < FEWEST_CLEAN_STEPS:
-        return None
-    ratio = float(np.median(after) / max(np.median(before), 1))
-    clear = np.quantile(after, 0.05) > before.max()
-    return ratio - 1 if clear and ratio > 1.1 else None
+    if min(len(before), len(after)) >= FEWEST_CLEAN_STEPS:
+        slowdown = float(np.median(after) / max(np.median(before), 1)) - 1
+        if slowdown > 0.1 and np.quantile(after, 0.05) > before.max():
+            yield (
+                f"Steps stayed {slowdown:.0%} slower after the profiler window than before it. "
+                "--light times the job without one."
+            )
+    disturbed = np.isin(steps.phase, (Phase.TRACED, Phase.PROFILED, Phase.RECOVERING))
+    delay_s = float((times.own_ns[disturbed] - times.own_ns[times.steady].mean()).sum()) / 1e9
+    if delay_s >= NOTICEABLE_DELAY_S:
+        yield (
+            f"The profiler window delayed the job by {delay_s:.1f} s, which its own log will show. "
+            "These figures leave that out."
+        )

@@ -1,124 +1,99 @@
 """What a live run's profiler window shows: causes per step, and what each line does."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from whyidle.account.cpu import cpu_track
-from whyidle.account.gpu import device_marks, gpu_track
-from whyidle.account.lines import autograd_nodes, outermost_operators, sync_lines, time_by_line
-from whyidle.account.lockstep import meetings
-from whyidle.account.result import Account, LineWeights, Operators
+from whyidle.account.apportion import Amounts, added
+from whyidle.account.gpu import device_marks
+from whyidle.account.lines import operators_in, sync_lines, time_by_line
+from whyidle.account.lockstep import rank_steps
+from whyidle.account.profile import causes_in, profile_of
+from whyidle.account.result import LineWeights, Profile
 from whyidle.account.steps import StepTimes
-from whyidle.account.trace import describe_gpu
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Ints
-from whyidle.model.recording import Phase, Run
+from whyidle.model.recording import Phase, Run, Steps
 from whyidle.model.timeline import Timeline
 
 # Enclosing spans first, so that the innermost has the last word.
-_SPAN_ORDER = (
-    Cause.EVALUATION,
-    Cause.INPUT,
-    Cause.LOGGING,
-    Cause.CHECKPOINT,
-    Cause.COMPILE,
-    Cause.ALLOCATOR,
-    Cause.GC,
-)
+_SPAN_ORDER = ("evaluation", "input", "logging", "checkpoint", "compile", "allocator", "gc")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Window:
-    device_ns: Counter[Cause]  # The device's time in a profiled step.
+    profile: Profile
+    steps: Steps  # Those that were profiled.
+    device_ns: Counter[Cause]  # The device's time in one of them.
     host_ns: Counter[Cause]  # The training thread's, in the same step.
     traced_ns: dict[Cause, LineWeights] = field(default_factory=dict)  # In a traced step.
+    sync_lines: LineWeights = field(default_factory=dict)
 
 
-def hook_track(run: Run) -> Track:
+def _hook_track(run: Run) -> Track:
     track = Track.constant(ABSENT)
-    for cause in _SPAN_ORDER:
+    for cause in (Cause[name.upper()] for name in _SPAN_ORDER):
         spans = run.spans.take(run.spans.cause == cause)
         track = track.paint(spans.start_ns, spans.end_ns, cause)
     return track
 
 
-def _mean_totals(track: Track, starts_ns: Ints, ends_ns: Ints) -> Counter[Cause]:
-    totals: Counter[Cause] = Counter()
-    for start_ns, end_ns in zip(starts_ns.tolist(), ends_ns.tolist(), strict=True):
-        for cause, ns in track.totals_ns(start_ns, end_ns).items():
-            totals[Cause(cause)] += ns // len(starts_ns)
-    return totals
+def _mean_causes(track: Track, starts_ns: Ints, ends_ns: Ints) -> Counter[Cause]:
+    steps = zip(starts_ns.tolist(), ends_ns.tolist(), strict=True)
+    totals: Amounts = added(*(causes_in(track, *step) for step in steps))
+    return Counter({cause: int(ns) // len(starts_ns) for cause, ns in totals.items()})
 
 
-def read_window(account: Account, run: Run, times: StepTimes, timeline: Timeline) -> Window | None:
-    """Also gives the account its activity, its operators and the lines of its syncs."""
+def read_window(run: Run, times: StepTimes, timeline: Timeline, device: str) -> Window | None:
     profiled = run.steps.phase == Phase.PROFILED
-    if not profiled.any() and not account.on_gpu:
+    if not profiled.any() and device.startswith("cpu"):
         # Tracing mostly slows Python, whose time the stack samples bound anyway.
         profiled = run.steps.phase == Phase.TRACED
     if not profiled.any():
         return None
-    numbers = np.flatnonzero(profiled & (times.own_ns <= 2 * np.median(times.own_ns[profiled])))
-    steps = run.steps.take(numbers)
-    starts_ns, ends_ns, known = steps.start_ns, steps.end_ns, hook_track(run)
-    if account.on_gpu:
-        index = int(account.device.partition(":")[2])
-        if not (timeline.device.device == index).any():
-            account.notes.append(
-                "The window recorded no GPU work. Another profiler may hold CUPTI, or the driver "
-                "may refuse profiling."
-            )
-            return None
-        work = describe_gpu(account, timeline, index)
-        track = gpu_track(account, timeline, work, known)
-        host = account.host_track or known
-        starts_ns, ends_ns = (device_marks(timeline, work, ns) for ns in (starts_ns, ends_ns))
-        account.work = work.take((work.start_ns >= starts_ns[0]) & (work.end_ns <= ends_ns[-1]))
-    else:
-        track = host = cpu_track(timeline, known)
-        account.activity_span_ns = int(ends_ns[-1] - starts_ns[0])
-        account.activity_ns = track.totals_ns(int(starts_ns[0]), int(ends_ns[-1])).get(
-            Cause.COMPUTE
-        )
-    account.track, account.judged_ns = track, (int(starts_ns[0]), int(ends_ns[-1]))
-    account.window_steps = int(numbers[-1] - numbers[0]) + 1
-    events = timeline.host if account.work is None else account.work
-    account.meetings = meetings(events, track, numbers, starts_ns, ends_ns)
+    # A graph runtime's steps are only known together, from one drained device to the next.
+    if not timeline.graph_runtime:
+        profiled &= times.own_ns <= 2 * np.median(times.own_ns[profiled])
+    numbers, steps, known = np.flatnonzero(profiled), run.steps.take(profiled), _hook_track(run)
+    starts_ns, ends_ns = steps.start_ns, steps.end_ns
+    profile = profile_of(timeline, device, known, (int(starts_ns[0]), int(ends_ns[-1])))
+    track, work = profile.track, profile.work
+    assert track is not None
+    if not timeline.graph_runtime:
+        if work is not None:
+            starts_ns, ends_ns = (device_marks(timeline, work, ns) for ns in (starts_ns, ends_ns))
+            work = work.take((work.start_ns >= starts_ns[0]) & (work.end_ns <= ends_ns[-1]))
+        events = timeline.host if work is None else work
+        by_number = rank_steps(events, track, numbers, starts_ns, ends_ns)
+        profile = replace(profile, work=work, rank_steps=by_number)
+    judged_ns, count = (int(starts_ns[0]), int(ends_ns[-1])), int(numbers[-1] - numbers[0]) + 1
     window = Window(
-        _mean_totals(track, starts_ns, ends_ns), _mean_totals(host, steps.start_ns, steps.end_ns)
+        replace(profile, judged_ns=judged_ns, steps=count),
+        steps,
+        _mean_causes(track, starts_ns, ends_ns),
+        _mean_causes(profile.host_track or track, steps.start_ns, steps.end_ns),
     )
-    _read_traced_steps(account, window, run, timeline, host)
-    return window
+    traced = run.steps.take(run.steps.phase == Phase.TRACED)
+    has_lines = len(traced) and len(timeline.lines)
+    return _with_lines(window, traced, timeline, track, known) if has_lines else window
 
 
-def _read_traced_steps(
-    account: Account, window: Window, run: Run, timeline: Timeline, host: Track
-) -> None:
-    steps = run.steps.take(run.steps.phase == Phase.TRACED)
-    if not len(steps) or not len(timeline.lines) or account.track is None:
-        return
-    from_ns, to_ns = int(steps.start_ns[0]), int(steps.end_ns[-1])
-    window.traced_ns = {
-        cause: {stack: ns / len(steps) for stack, ns in lines.items()}
-        for cause, lines in time_by_line(timeline, host, from_ns, to_ns).items()
-    }
-    account.lines[Cause.SYNC] = sync_lines(timeline, account.track, from_ns, to_ns)
-    events, stacks = outermost_operators(timeline, from_ns, to_ns)
-    in_training = np.flatnonzero(hook_track(run).at(events.start_ns) == ABSENT)
-
-    def total(counts: Ints) -> int | None:
-        return int(np.maximum(counts, 0).sum()) or None
-
-    account.operators = Operators(
-        events.take(in_training),
-        [stacks[row] for row in in_training.tolist()],
-        autograd_nodes(timeline, from_ns, to_ns),
-        len(steps),
-        total(steps.samples),
-        total(steps.tokens),
-        total(steps.positions),
-        total(steps.backward_passes),
+def _with_lines(
+    window: Window, steps: Steps, timeline: Timeline, track: Track, known: Track
+) -> Window:
+    period_ns = int(steps.start_ns[0]), int(steps.end_ns[-1])
+    by_line = time_by_line(timeline, window.profile.host_track or track, *period_ns)
+    samples, tokens, positions, passes = (
+        int(np.maximum(counts, 0).sum()) or None
+        for counts in (steps.samples, steps.tokens, steps.positions, steps.backward_passes)
+    )
+    operators = operators_in(timeline, *period_ns, len(steps), known)
+    operators = replace(operators, samples=samples, tokens=tokens, positions=positions)
+    return replace(
+        window,
+        profile=replace(window.profile, operators=replace(operators, backward_passes=passes)),
+        traced_ns={c: {s: ns / len(steps) for s, ns in own.items()} for c, own in by_line.items()},
+        sync_lines=sync_lines(timeline, track, *period_ns),
     )

@@ -81,7 +81,7 @@ def prepare_folder(folder: Path) -> None:
 
 def save_recording(recording: "Recording", folder: Path) -> None:
     """The report is still worth showing if this fails."""
-    from whyidle.model import storage
+    from whyidle.readers import storage
 
     try:
         say(f"saved {storage.save(recording, folder)}")

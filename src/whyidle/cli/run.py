@@ -10,8 +10,8 @@ from whyidle.collect.system import require_linux
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
+    from whyidle.model.plan import Setup
     from whyidle.model.report import Report
-    from whyidle.model.setup import Setup
 
 
 def run(
@@ -34,7 +34,7 @@ def run(
     """Run a training command, unmodified, and say where its time goes."""
     if not command:
         raise InputError("Give the command to run, such as: whyidle run -- python train.py")
-    from whyidle.model import setup as setups
+    from whyidle.fixes import setup as setups
 
     setup = setups.load(apply) if apply else None
     for name, value in setup.flags.items() if setup else ():

@@ -10,7 +10,7 @@ from whyidle.collect.system import require_linux
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
-    from whyidle.model.setup import Setup
+    from whyidle.model.plan import Setup
     from whyidle.model.tuning import Trial
 
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -50,7 +50,7 @@ def tune(
 ) -> None:
     """Try the fixes on an unmodified command, and prove which ones make it faster."""
     require_linux("tune")
-    from whyidle.model import setup as setups
+    from whyidle.fixes import setup as setups
     from whyidle.model.secrets import command_line, without_secrets
     from whyidle.reports.trials import trial_line
     from whyidle.tune import session
@@ -112,11 +112,13 @@ def _varied(texts: list[str], command: list[str]) -> dict[str, list[str]]:
 
 
 def _named(texts: list[str], allow: Allow) -> "list[Setup]":
-    from whyidle.model.fixes import KINDS, parse_fix, within
-    from whyidle.model.setup import Setup
+    from whyidle.fixes import FIXES
+    from whyidle.fixes.setup import parse_fix
+    from whyidle.model.plan import Setup
+    from whyidle.model.tuning import within
 
     fixes = list(map(parse_fix, texts))
     for name, _ in fixes:
-        if not within(KINDS[name].least_risk, allow.value):
-            raise InputError(f"{name} is of class {KINDS[name].least_risk}: raise --allow.")
+        if not within(FIXES[name].least_risk, allow.value):
+            raise InputError(f"{name} is of class {FIXES[name].least_risk}: raise --allow.")
     return [Setup({name: value}) for name, value in fixes]

@@ -28,7 +28,7 @@ WRITING_PATIENCE_S = 10
 class Attachment:
     job: Job
     folder: str  # The job's working folder, against which its relative paths count.
-    spied_ns: tuple[int, int]
+    sampled_ns: tuple[int, int]
     obstacle: str | None  # Why there are no stacks.
     ended: bool
 
@@ -52,7 +52,7 @@ def attach(
                 on_tick(left_s, sensors)
                 time.sleep(min(POLL_S, left_s))
     finally:
-        spied_ns = (started_ns, time.monotonic_ns())
+        sampled_ns = (started_ns, time.monotonic_ns())
         _end_spy(spy)
     job, ended = sensors.job(), not _is_alive(process)
     if ended and len(job.host) < 2:
@@ -60,7 +60,7 @@ def attach(
     obstacle = None
     if not stacks_file.exists() or not stacks_file.stat().st_size:
         obstacle = _why_no_stacks(log.read_text(errors="replace") if spy else None, pid)
-    return Attachment(job, folder, spied_ns, obstacle, ended)
+    return Attachment(job, folder, sampled_ns, obstacle, ended)
 
 
 def _find(pid: int) -> tuple[psutil.Process, list[str]]:

@@ -5,7 +5,7 @@ import msgspec
 from whyidle.model.cause import Cause
 
 
-class Ledger(msgspec.Struct):
+class Ledger(msgspec.Struct, frozen=True):
     """One device's steady state, split into causes that sum to the span."""
 
     span_ns: int

@@ -1,5 +1,8 @@
 """What the probe is asked to do beyond watching. It reads these fields by name."""
 
+import re
+from collections.abc import Sequence
+
 import msgspec
 
 
@@ -11,7 +14,30 @@ class LoaderIdentity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     shuffled: bool
 
 
-class Stretch(msgspec.Struct, frozen=True):
+class Setup(msgspec.Struct, frozen=True):
+    """A way to run the job: fixes inside it, and values for its own flags."""
+
+    fixes: dict[str, str] = {}
+    flags: dict[str, str] = {}
+    loader: LoaderIdentity | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return [f"{name}={value}" for name, value in (*self.flags.items(), *self.fixes.items())]
+
+    def plus(self, change: "Setup") -> "Setup":
+        return Setup(self.fixes | change.fixes, self.flags | change.flags, self.loader)
+
+    def fill(self, command: Sequence[str]) -> list[str]:
+        """Braces around any other name are the command's own."""
+
+        def value(match: re.Match[str]) -> str:
+            return self.flags.get(match[1], match[0])
+
+        return [re.sub(r"\{([^{}]+)\}", value, argument) for argument in command]
+
+
+class TimedSteps(msgspec.Struct, frozen=True):
     """The timed part of a trial. It ends once every `least` is reached, or at `most_s`."""
 
     warm_up_steps: int
@@ -33,5 +59,5 @@ class Protection(msgspec.Struct):
 class Plan(msgspec.Struct):
     fixes: dict[str, str]
     loader: LoaderIdentity | None = None
-    trial: Stretch | None = None
+    trial: TimedSteps | None = None
     protection: Protection | None = None

@@ -35,7 +35,7 @@ class Steps(Table):
 
 
 class Spans(Table):
-    """Stretches that a hook timed."""
+    """What hooks timed."""
 
     cause: Ints
     start_ns: Ints
@@ -51,7 +51,7 @@ class Samples(Table):
     delay_ns: Ints  # How long the sampler had to wait for the GIL.
     stack: Ints
     timed: Ints  # 1 if a hook was timing the thread; in a worker, if it was building a batch.
-    # It is 2 if TensorFlow's or JAX's runtime was at work.
+    # It is 2 if a graph runtime was at work.
     close: Ints  # 1 if taken often enough, and fairly enough, to see short stretches of Python.
 
 
@@ -111,7 +111,7 @@ class Settings(msgspec.Struct):
     allocator_retries: int | None = None
     reserved_bytes: int | None = None
     memory_bytes: int | None = None
-    # The rest is of TensorFlow, JAX and Keras.
+    # The rest is of graph runtimes, and of trainers that compile and fit a model.
     graph_runtime: bool = False
     devices: list[str] = []  # If the process trains on several.
     compiles_step: bool = True
@@ -122,13 +122,18 @@ class Settings(msgspec.Struct):
     input_stages_at: list[int] = []  # Those that run a function, from the consumer on.
     has_serial_map: bool = False
     prefetches: bool | None = None
-    keras: bool = False
+    trainer: str | None = None  # A library on top of the framework that runs the loop.
     compiled_at: int = ABSENT
     steps_per_execution: int | None = None
     can_group_steps: bool = False
     jit_compile: bool = False
     slow_layers: list[SlowLayer] = []
     unaligned_sizes: list[str] = []
+
+    @property
+    def trainers(self) -> list[str]:
+        """What runs the loop, and then the framework beneath it."""
+        return [*filter(None, [self.trainer]), (self.framework or "").partition(" ")[0]]
 
 
 class Reading(msgspec.Struct):
@@ -166,7 +171,7 @@ class Run(msgspec.Struct):
         return self.readings[-1].settings if self.readings else Settings()
 
 
-class Spied(msgspec.Struct):
+class Attached(msgspec.Struct):
     """Stacks of a training thread that was sampled from outside, evenly spaced in time."""
 
     pid: int
@@ -183,7 +188,7 @@ class Process(msgspec.Struct):
     rank: int
     timeline: Timeline | None = None
     run: Run | None = None
-    spied: Spied | None = None
+    attached: Attached | None = None
     world_size: int | None = None
     job_key: str | None = None  # A checksum that the machines of one job share.
     python: str | None = None

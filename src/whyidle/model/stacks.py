@@ -1,5 +1,6 @@
 """Call stacks, stored as a tree: a stack is the number of its innermost node."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -63,6 +64,9 @@ class Stacks(msgspec.Struct, dict=True):
             nodes.append(stack)
             stack = self.node_parent[stack]
         return nodes
+
+    def all_nodes(self, stacks: Iterable[int]) -> set[int]:
+        return {node for stack in stacks for node in self.nodes(stack)}
 
     def walk(self, stack: int) -> list[Frame]:
         """Innermost first."""

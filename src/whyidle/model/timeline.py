@@ -79,7 +79,7 @@ class Timeline(msgspec.Struct):
     lines: Lines
     gpus: list[Gpu]
     out_of_memory_events: int = 0
-    # TensorFlow's or JAX's. Their many threads count as the main one, but for operations that
+    # A graph runtime's many threads count as the main one, but for operations that
     # compute on the CPU: those have one more than the number of their CPU device.
     graph_runtime: bool = False
     slowest_stage: int | None = None  # Of tf.data: an index into Settings.input_stages_at.

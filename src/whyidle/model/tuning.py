@@ -4,11 +4,20 @@ from typing import Literal
 
 import msgspec
 
-from whyidle.model.fixes import Risk
 from whyidle.model.report import Finding, Report, Throughput
 
+Risk = Literal["exact", "numerics", "optimisation"]
+RISKS: tuple[Risk, ...] = ("exact", "numerics", "optimisation")
 Outcome = Literal["faster", "no-difference", "slower", "rejected", "failed"]
 Unit = Literal["tokens", "samples", "steps"]
+
+
+def riskiest(*risks: Risk) -> Risk:
+    return max(risks, key=RISKS.index, default="exact")
+
+
+def within(risk: Risk, allowed: Risk) -> bool:
+    return RISKS.index(risk) <= RISKS.index(allowed)
 
 
 class Trial(msgspec.Struct):

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from whyidle.model import storage
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.stacks import Stacks
-from whyidle.readers import json_pieces, kineto, nsight, smi, source, tensorflow
+from whyidle.readers import json_pieces, kineto, nsight, smi, source, storage, tensorflow
 
 TRACE_PATTERNS = ("*.json", "*.json.gz", "*.sqlite")
 PROFILE_PATTERNS = ("*.xplane.pb", "plugins/profile/*/*.xplane.pb")

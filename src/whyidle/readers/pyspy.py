@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from whyidle.model.recording import Spied
+from whyidle.model.recording import Attached
 from whyidle.model.stacks import Frame, Origin, Stacks
 from whyidle.readers.journal import LONGEST_CODE
 from whyidle.readers.loops import batchable_loops
@@ -50,7 +50,9 @@ class _Thread:
     is_worker: bool
 
 
-def read(content: bytes, folder: str, spied_ns: tuple[int, int], stacks: Stacks) -> list[Spied]:
+def read(
+    content: bytes, folder: str, sampled_ns: tuple[int, int], stacks: Stacks
+) -> list[Attached]:
     """One for each process that trains."""
     try:
         decoded = msgspec.json.decode(content, type=_File)
@@ -75,9 +77,9 @@ def read(content: bytes, folder: str, spied_ns: tuple[int, int], stacks: Stacks)
     ]
     workers = len({each.pid for each in threads if each.is_worker})
     return [
-        Spied(
+        Attached(
             each.pid,
-            *spied_ns,
+            *sampled_ns,
             samples=np.array(each.stacks, dtype=np.int64),
             worker_samples=np.array(building, dtype=np.int64),
             workers=workers,

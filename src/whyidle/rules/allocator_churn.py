@@ -1,19 +1,19 @@
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import HostKind
-from whyidle.rules.rule import Case, Claim, Rule
-from whyidle.rules.stalls import occurrences
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+from whyidle.rules.common.stalls import occurrences
 
 # The first few allocations fill the cache, as they should.
 FEWEST_CALLS = 8
 
 
-def check(case: Case) -> Claim | None:
-    share, emptied = case.share(Cause.ALLOCATOR), occurrences(case, Cause.ALLOCATOR)
-    if not case.loses_real_time(share):
+def check(context: DeviceContext) -> Claim | None:
+    share, emptied = context.share(Cause.ALLOCATOR), occurrences(context, Cause.ALLOCATOR)
+    if not context.loses_real_time(share):
         return None
     calls = None
-    if case.timeline is not None:
-        host, (from_ns, to_ns) = case.timeline.host, case.account.judged_ns
+    if context.timeline is not None:
+        host, (from_ns, to_ns) = context.timeline.host, context.profile.judged_ns
         judged = (host.end_ns >= from_ns) & (host.start_ns <= to_ns)
         calls = int((judged & (host.kind == HostKind.ALLOCATION)).sum())
     if not emptied and (calls or 0) < FEWEST_CALLS:
@@ -26,7 +26,7 @@ def check(case: Case) -> Claim | None:
     return Claim(
         "GPU memory is given back to the driver and asked for again, all through training.",
         [f"{advice} The job will hold more memory."],
-        case.where(case.lines(Cause.ALLOCATOR)),
+        context.where(context.lines(Cause.ALLOCATOR)),
         {"driver_calls": calls, "empty_cache_calls": emptied},
         {Cause.ALLOCATOR: share},
         fixes=["empty_cache=rare"] if emptied else [],

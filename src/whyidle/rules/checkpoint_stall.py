@@ -1,6 +1,6 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Rule
-from whyidle.rules.stalls import stall
+from whyidle.rules.common.rule import Rule
+from whyidle.rules.common.stalls import stall
 
 REMEDY = "Save less often, or copy the state and write it in the background."
 
@@ -11,5 +11,5 @@ RULE = Rule(
     evidence="Time in `torch.save` between steps, and stack samples in other code that saves. "
     "A save after the last step does not count.",
     remedy=REMEDY,
-    check=lambda case: stall(case, Cause.CHECKPOINT, "saves", REMEDY),
+    check=lambda context: stall(context, Cause.CHECKPOINT, "saves", REMEDY),
 )

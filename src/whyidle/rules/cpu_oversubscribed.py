@@ -1,20 +1,20 @@
 import math
 
 from whyidle.model.cause import Cause
-from whyidle.rules.input_work import slowest_loader
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.input_work import slowest_loader
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 # A few more threads than cores is ordinary, and costs little.
 THREADS_PER_CORE = 2.5
 
 
-def check(case: Case) -> Claim | None:
-    load, loader = case.load, slowest_loader(case)
+def check(context: DeviceContext) -> Claim | None:
+    load, loader = context.load, slowest_loader(context)
     # A graph runtime has pools for each purpose, whose threads seldom run at the same time.
-    if load is None or case.settings.graph_runtime:
+    if load is None or context.settings.graph_runtime:
         return None
-    ranks, workers = len(case.recording.processes), loader.workers if loader else 0
-    threads = case.settings.threads or 1
+    ranks, workers = len(context.recording.processes), loader.workers if loader else 0
+    threads = context.settings.threads or 1
     limit = THREADS_PER_CORE * max(load.usable_cores, 1)
     asked = max(ranks * (threads + workers), load.active_threads)
     if asked <= limit or load.waiting_threads < 0.5 * load.usable_cores:
@@ -26,14 +26,14 @@ def check(case: Case) -> Claim | None:
     if threads > cap or workers <= cap:
         advice.append(f"Cap the threads: OMP_NUM_THREADS={cap}, or torch.set_num_threads({cap}).")
         fixes.append(f"threads={cap}")
-        where += case.setting(case.settings.threads_at)
+        where += context.setting(context.settings.threads_at)
     if loader and workers > cap:
         advice.append(f"Lower num_workers to {cap}.")
         fixes.append(f"workers={cap}")
-        where += case.setting(loader.built_at)
+        where += context.setting(loader.built_at)
     queued = load.waiting_threads / (load.waiting_threads + load.busy_cores)
     # Threads that take turns still do useful work, so only part of the queueing is a loss.
-    slowed = 1 - case.share(Cause.COMPUTE) if case.account.on_gpu else 1
+    slowed = 1 - context.share(Cause.COMPUTE) if context.account.on_gpu else 1
     return Claim(
         f"{load.active_threads} of the job's threads compete for {load.usable_cores:g} cores.",
         [*advice, "Or ask for more cores."],

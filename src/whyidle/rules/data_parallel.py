@@ -1,18 +1,22 @@
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 REMEDY = "Run one process per GPU, with torchrun and DistributedDataParallel."
 
 
-def check(case: Case) -> Claim | None:
-    gpus = case.settings.data_parallel_gpus
-    if case.run is None and case.timeline and "DataParallel.forward" in case.timeline.names:
-        gpus = len(set(case.timeline.device.device.tolist()))
+def check(context: DeviceContext) -> Claim | None:
+    gpus = context.settings.data_parallel_gpus
+    if (
+        context.run is None
+        and context.timeline
+        and "DataParallel.forward" in context.timeline.names
+    ):
+        gpus = len(set(context.timeline.device.device.tolist()))
     if gpus < 2:
         return None
     return Claim(
         f"nn.DataParallel drives {gpus} GPUs from one process, and copies the model every step.",
         [REMEDY],
-        case.setting(case.settings.data_parallel_at),
+        context.setting(context.settings.data_parallel_at),
         {"gpus": gpus},
     )
 

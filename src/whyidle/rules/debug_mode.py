@@ -1,14 +1,14 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 SLOWED = (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.QUEUED)
 
 
-def check(case: Case) -> Claim | None:
-    settings = case.settings
+def check(context: DeviceContext) -> Claim | None:
+    settings = context.settings
     if settings.anomaly_detection:
         message = "Anomaly detection is on: it records a traceback for every operator."
-        advice, where = "Switch it off.", case.setting(settings.anomaly_detection_at)
+        advice, where = "Switch it off.", context.setting(settings.anomaly_detection_at)
     elif settings.launch_blocking:
         message = "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel."
         advice, where = "Unset it.", []
@@ -19,7 +19,7 @@ def check(case: Case) -> Claim | None:
             else "keeps the step from being compiled"
         )
         message = f"{settings.debug_switch} is on: it {effect}."
-        advice, where = "Switch it off.", case.setting(settings.debug_switch_at)
+        advice, where = "Switch it off.", context.setting(settings.debug_switch_at)
     else:
         return None
     return Claim(
@@ -31,8 +31,8 @@ def check(case: Case) -> Claim | None:
             "launch_blocking": settings.launch_blocking,
             "switch": settings.debug_switch,
         },
-        {cause: case.share(cause) for cause in SLOWED},
-        estimate=case.share(*SLOWED) or None,
+        {cause: context.share(cause) for cause in SLOWED},
+        estimate=context.share(*SLOWED) or None,
         fixes=[] if (settings.debug_switch or "").startswith("jax") else ["debug=off"],
     )
 

@@ -1,5 +1,5 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Claim, Group, Peer, Rule
+from whyidle.rules.common.rule import Claim, Group, Peer, Rule
 
 # The last reduction of a step has nothing left to overlap with.
 LEAST_SHARE = 0.10
@@ -22,7 +22,7 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
     if len(peers) == 1:
         message += " One rank's trace cannot rule out a straggler: this may be waiting for a peer."
     advice = "Give each rank more work between reductions: accumulate gradients under no_sync()."
-    if not first.is_torch:
+    if not first.is_eager:
         advice = "Give each device more work between reductions: a larger batch, or accumulation."
     elif first.accumulates:
         advice = "Run all but the last backward pass of a step under no_sync()."

@@ -1,25 +1,25 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
-from whyidle.rules.stalls import occurrences, stall
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+from whyidle.rules.common.stalls import occurrences, stall
 
 # One full collection can fill much of a short run, and says nothing about a long one.
 FEWEST_UNFORCED = 3
 
 
-def check(case: Case) -> Claim | None:
-    claim = stall(case, Cause.GC, "garbage collections", "Take gc.collect() out of the loop.")
+def check(context: DeviceContext) -> Claim | None:
+    claim = stall(context, Cause.GC, "garbage collections", "Take gc.collect() out of the loop.")
     if claim is None:
         return None
-    forced = case.run is None or any("collect(" in (place.code or "") for place in claim.where)
+    forced = context.run is None or any("collect(" in (place.code or "") for place in claim.where)
     claim.evidence["forced"] = forced
     if forced:
         claim.fixes = ["gc=rare"]
         return claim
     claim.advice = ["Python starts these by itself. Call gc.freeze() once the data is loaded."]
     claim.fixes = ["gc=freeze"]
-    if (occurrences(case, Cause.GC) or 0) >= FEWEST_UNFORCED:
+    if (occurrences(context, Cause.GC) or 0) >= FEWEST_UNFORCED:
         return claim
-    case.notes.append(
+    context.notes.append(
         "The gc time is one or two long collections. A longer run shows if they recur."
     )
     return None

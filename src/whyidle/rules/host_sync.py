@@ -5,35 +5,35 @@ from whyidle.account.lines import lost_after_waits
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import Timeline
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 
-def check(case: Case) -> Claim | None:
-    share, timeline = case.share(Cause.SYNC), case.timeline
-    if timeline is None or not case.loses_real_time(share):
+def check(context: DeviceContext) -> Claim | None:
+    share, timeline = context.share(Cause.SYNC), context.timeline
+    if timeline is None or not context.loses_real_time(share):
         return None
     blocking = is_blocking(timeline)
     claim = Claim(
         "The host waits for the GPU, which then runs dry before new work arrives.",
         [
             "Keep values on the GPU, and read them later or once every many steps.",
-            *["whyidle.feed.RunningMeans keeps metrics on the GPU."] * case.is_torch,
+            *["whyidle.feed.RunningMeans keeps metrics on the GPU."] * context.is_eager,
         ],
-        case.where(case.lines(Cause.SYNC)),
+        context.where(context.lines(Cause.SYNC)),
         {"blocking_calls": int(blocking.sum())},
         {Cause.SYNC: share},
     )
-    if case.is_torch and _mostly_follows_uploads(case, timeline):
+    if context.is_eager and _mostly_follows_uploads(context, timeline):
         claim.advice = ["The wait is in copies to the GPU. Pin them, and pass non_blocking=True."]
         claim.fixes = ["pin_memory=true"]
     return claim
 
 
-def _mostly_follows_uploads(case: Case, timeline: Timeline) -> bool:
+def _mostly_follows_uploads(context: DeviceContext, timeline: Timeline) -> bool:
     """A blocking `to(device)` is a copy and then a wait for the stream, inside one operator."""
-    assert case.account.track is not None
+    assert context.profile.track is not None
     host, device = timeline.host, timeline.device
-    waits, lost_ns = lost_after_waits(timeline, case.account.track, *case.account.judged_ns)
+    waits, lost_ns = lost_after_waits(timeline, context.profile.track, *context.profile.judged_ns)
     is_upload = np.array(["HtoD" in name for name in timeline.names], dtype=bool)
     uploads_ns = np.sort(
         host.start_ns[device.launch[is_upload[device.name] & (device.launch >= 0)]]

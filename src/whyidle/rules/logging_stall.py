@@ -1,15 +1,15 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
-from whyidle.rules.stalls import stall
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+from whyidle.rules.common.stalls import stall
 
 REMEDY = "Log less often, or hand the writing to a background thread."
 CALLBACK_REMEDY = "Do this less often, such as once an epoch, or hand it to a background thread."
 
 
-def check(case: Case) -> Claim | None:
-    if case.settings.keras:
-        return stall(case, Cause.LOGGING, "callbacks and logging", CALLBACK_REMEDY)
-    return stall(case, Cause.LOGGING, "logging", REMEDY)
+def check(context: DeviceContext) -> Claim | None:
+    if context.settings.trainer:
+        return stall(context, Cause.LOGGING, "callbacks and logging", CALLBACK_REMEDY)
+    return stall(context, Cause.LOGGING, "logging", REMEDY)
 
 
 RULE = Rule(

@@ -1,5 +1,5 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule, Scene, numbered
+from whyidle.rules.common.rule import Claim, DeviceContext, MachineContext, Rule, numbered
 
 # cuDNN's autotuning runs out of memory on purpose, a few times, during warm-up.
 FEWEST_RETRIES = 3
@@ -8,38 +8,38 @@ LEAST_FAULTS_PER_S = 100
 LEAST_SWAP_BYTES = 64 * 2**20
 
 
-def _retries(case: Case) -> int:
-    run, steady = case.run, case.account.steady
+def _retries(context: DeviceContext) -> int:
+    run, steady = context.run, context.account.steady
     if run is None or steady is None:
-        return case.timeline.out_of_memory_events if case.timeline else 0
+        return context.timeline.out_of_memory_events if context.timeline else 0
     since_ns = int(run.steps.start_ns[steady][0])
     earlier = [each.settings.allocator_retries for each in run.readings if each.at_ns <= since_ns]
     return (run.settings.allocator_retries or 0) - ((earlier[-1] if earlier else 0) or 0)
 
 
-def check(case: Case) -> Claim | None:
-    retries, settings = _retries(case), case.settings
-    if retries < FEWEST_RETRIES or not case.account.on_gpu:
+def check(context: DeviceContext) -> Claim | None:
+    retries, settings = _retries(context), context.settings
+    if retries < FEWEST_RETRIES or not context.account.on_gpu:
         return None
-    share = case.share(Cause.ALLOCATOR)
+    share = context.share(Cause.ALLOCATOR)
     return Claim(
         f"GPU memory ran out {retries:,} times, and each time the cache was emptied to make room.",
         [
             "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or use smaller batches with "
             "gradient accumulation."
         ],
-        case.where(case.lines(Cause.ALLOCATOR)),
+        context.where(context.lines(Cause.ALLOCATOR)),
         {
             "allocator_retries": retries,
             "reserved_bytes": settings.reserved_bytes,
             "memory_bytes": settings.memory_bytes,
         },
-        {Cause.ALLOCATOR: share} if case.loses_real_time(share) else {},
+        {Cause.ALLOCATOR: share} if context.loses_real_time(share) else {},
     )
 
 
-def check_machine(scene: Scene) -> Claim | None:
-    load = scene.load
+def check_machine(context: MachineContext) -> Claim | None:
+    load = context.load
     if (
         load
         and (load.swap_bytes or 0) > LEAST_SWAP_BYTES
@@ -53,9 +53,9 @@ def check_machine(scene: Scene) -> Claim | None:
             {"swap_bytes": load.swap_bytes, "major_faults_per_s": round(load.major_faults_per_s)},
             devices=["cpu"],
         )
-    full = [v for v in scene.views if v.used_by_job and (v.memory_share or 0) >= AT_THE_LIMIT]
+    full = [v for v in context.views if v.used_by_job and (v.memory_share or 0) >= AT_THE_LIMIT]
     # Where the allocator's retries could be counted, they have the last word.
-    runs = [each.process.run for each in scene.accounts if each.process.run]
+    runs = [each.process.run for each in context.accounts if each.process.run]
     if not full or any(run.settings.allocator_retries is not None for run in runs):
         return None
     return Claim(

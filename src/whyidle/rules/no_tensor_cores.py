@@ -5,7 +5,7 @@ import numpy as np
 from whyidle.account.lines import launching_lines
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import DeviceKind
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 LEAST_COMPUTE = 0.7
 LEAST_FP32_MATRIX_SHARE = 0.25
@@ -20,9 +20,13 @@ _TENSOR_CORE = re.compile(r"884|1688|16816|tensorop|tf32|[hw]mma|gmma|f16|half",
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX ?\d|\bT(400|500|550|600|1000|1200|2000)\b|AMD|Radeon")
 
 
-def check(case: Case) -> Claim | None:
-    account, timeline = case.account, case.timeline
-    if account.work is None or timeline is None or case.share(Cause.COMPUTE) < LEAST_COMPUTE:
+def check(context: DeviceContext) -> Claim | None:
+    account, timeline = context.account, context.timeline
+    if (
+        account.profile.work is None
+        or timeline is None
+        or context.share(Cause.COMPUTE) < LEAST_COMPUTE
+    ):
         return None
     gpu = next((gpu for gpu in timeline.gpus if account.device == f"cuda:{gpu.index}"), None)
     if gpu is None or (gpu.capability or (0, 0)) < (7, 0):
@@ -30,17 +34,17 @@ def check(case: Case) -> Claim | None:
     if _WITHOUT_TENSOR_CORES.search(gpu.name or ""):
         return None
     is_fp32 = [bool(_FP32_MATRIX.search(n) and not _TENSOR_CORE.search(n)) for n in timeline.names]
-    kernels = account.work.take(account.work.kind == DeviceKind.KERNEL)
+    kernels = account.profile.work.take(account.profile.work.kind == DeviceKind.KERNEL)
     lengths_ns = kernels.end_ns - kernels.start_ns
     fp32 = int(lengths_ns[np.array(is_fp32)[kernels.name]].sum()) / max(int(lengths_ns.sum()), 1)
     if fp32 < LEAST_FP32_MATRIX_SHARE:
         return None
     has_bf16 = (gpu.capability or (0, 0)) >= (8, 0)
-    if case.settings.keras:
+    if context.settings.trainer:
         policy, value = ("mixed_bfloat16", "bf16") if has_bf16 else ("mixed_float16", "fp16")
         advice = f"Try the {policy} policy, with the output layer in float32."
         fixes = [f"mixed_precision={value}"]
-    elif not case.is_torch:
+    elif not context.is_eager:
         advice, fixes = (
             f"Compute in {'bfloat16' if has_bf16 else 'float16, with loss scaling'}.",
             [],
@@ -51,15 +55,17 @@ def check(case: Case) -> Claim | None:
     else:
         advice, fixes = "Try autocast to fp16, with a GradScaler.", ["autocast=fp16"]
     lines = launching_lines(timeline, np.array(is_fp32)[timeline.device.name])
-    model_calls = dict.fromkeys(case.run.training_stacks[:1] if case.run else (), 1.0)
-    sizes = ", ".join(case.settings.unaligned_sizes)
+    model_calls = dict.fromkeys(context.run.training_stacks[:1] if context.run else (), 1.0)
+    sizes = ", ".join(context.settings.unaligned_sizes)
     aligning = [f"They work at any size, but are fastest at multiples of 8, unlike {sizes}."]
     return Claim(
         f"{fp32:.0%} of kernel time is fp32 matrix work that leaves the Tensor Cores unused.",
         [f"{advice} Rounding changes, so check the loss.", *aligning * bool(sizes)],
-        case.setting(case.settings.compiled_at) or case.where(lines) or case.where(model_calls),
+        context.setting(context.settings.compiled_at)
+        or context.where(lines)
+        or context.where(model_calls),
         {"fp32_matrix_share": round(fp32, 3), "unaligned_sizes": sizes or None},
-        estimate=RECOVERABLE * fp32 * case.share(Cause.COMPUTE),
+        estimate=RECOVERABLE * fp32 * context.share(Cause.COMPUTE),
         fixes=fixes,
     )
 

@@ -1,31 +1,32 @@
+from whyidle.checkup import remedies
 from whyidle.model.cause import Cause
-from whyidle.rules import cpu_operations, remedies
-from whyidle.rules.rule import Claim, Rule, Scene
+from whyidle.rules.common import cpu_operations
+from whyidle.rules.common.rule import Claim, MachineContext, Rule
 
 # An attached process that does next to nothing is not training anywhere.
 LEAST_BUSY_CORES = 0.3
 
 
-def check(scene: Scene) -> Claim | None:
-    job, machine = scene.recording.job, scene.recording.sensors
-    if job is None or machine is None or not scene.views or not scene.accounts:
+def check(context: MachineContext) -> Claim | None:
+    job, machine = context.recording.job, context.recording.sensors
+    if job is None or machine is None or not context.views or not context.accounts:
         return None
-    if any(each.on_gpu and each.process.run for each in scene.accounts):
+    if any(each.on_gpu and each.process.run for each in context.accounts):
         return None
     # A GPU that the job holds may still be given no work.
-    if any(view.utilization != 0 for view in scene.views if view.used_by_job is not False):
+    if any(view.utilization != 0 for view in context.views if view.used_by_job is not False):
         return None
-    gpu, run = scene.views[0].gpu, scene.accounts[0].process.run
+    gpu, run = context.views[0].gpu, context.accounts[0].process.run
     seen = f"The driver sees {gpu.name or 'a GPU'}, and the job does not use it"
     check_it = "whyidle check --python PYTHON, with the job's interpreter"
     if run is None:
-        if scene.load is None or scene.load.busy_cores < LEAST_BUSY_CORES:
+        if context.load is None or context.load.busy_cores < LEAST_BUSY_CORES:
             return None
-        ledger = scene.accounts[0].ledger
+        ledger = context.accounts[0].ledger
         # A job that holds the GPU and spends its time on input or saving is starved, not absent.
-        if scene.job_views and ledger and ledger.share(Cause.UNEXPLAINED) < 0.5:
+        if context.job_views and ledger and ledger.share(Cause.UNEXPLAINED) < 0.5:
             return None
-        return _claim(scene, f"{seen}.", f"To learn why, run {check_it}.", "unknown")
+        return _claim(context, f"{seen}.", f"To learn why, run {check_it}.", "unknown")
     settings, build = run.settings, remedies.version_of(run.settings.cuda_build)
     install = remedies.torch_command("pip", machine, [])
     if settings.graph_runtime:
@@ -33,27 +34,29 @@ def check(scene: Scene) -> Claim | None:
         install = "pip install -U 'jax[cuda12]'" if is_jax else f"run {check_it}, for the command."
     if not settings.gpu_build:
         reason = f"{settings.framework} is a CPU-only build"
-        return _claim(scene, f"{seen}: {reason}.", f"Install a CUDA build: {install}", "cpu-build")
+        return _claim(
+            context, f"{seen}: {reason}.", f"Install a CUDA build: {install}", "cpu-build"
+        )
     if hidden := remedies.hiding(settings.visible_devices, machine):
-        return _claim(scene, f"{seen}: {hidden}.", remedies.UNHIDE, "hidden-devices")
+        return _claim(context, f"{seen}: {hidden}.", remedies.UNHIDE, "hidden-devices")
     if too_old := remedies.driver_shortfall(build, machine):
         advice = f"Update the driver, or install a build that fits it: {install}"
-        return _claim(scene, f"{seen}: {too_old}.", advice, "driver-too-old")
+        return _claim(context, f"{seen}: {too_old}.", advice, "driver-too-old")
     if settings.graph_runtime:
         reason = f"{settings.framework} found no GPU, or was told to use none"
-        return _claim(scene, f"{seen}: {reason}.", f"To learn why, run {check_it}.", "unknown")
+        return _claim(context, f"{seen}: {reason}.", f"To learn why, run {check_it}.", "unknown")
     claim = _claim(
-        scene,
+        context,
         f"{seen}: the model's weights are on the CPU.",
         f'Move the model and each batch with .to("cuda"). If the job tries to, run {check_it}.',
         "model-on-cpu",
     )
-    claim.where = scene.where(dict.fromkeys(run.training_stacks[:1], 1))
+    claim.where = context.where(dict.fromkeys(run.training_stacks[:1], 1))
     return claim
 
 
-def _claim(scene: Scene, message: str, advice: str, cause: str) -> Claim:
-    return Claim(message, [advice], [], {"cause": cause}, devices=[v.id for v in scene.views])
+def _claim(context: MachineContext, message: str, advice: str, cause: str) -> Claim:
+    return Claim(message, [advice], [], {"cause": cause}, devices=[v.id for v in context.views])
 
 
 RULE = Rule(

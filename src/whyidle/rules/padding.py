@@ -1,7 +1,7 @@
 from whyidle.model.cause import Cause
 from whyidle.model.report import Place
-from whyidle.rules.input_work import building_lines, slowest_loader
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.input_work import building_lines, slowest_loader
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 # Random batches of natural sentences are nearly half padding.
 LEAST_PADDING = 0.55
@@ -10,25 +10,25 @@ RECOVERABLE = 0.6
 _SKIPS_PADDING = ("aten::_pack_padded_sequence", "aten::_nested_tensor_from_mask")
 
 
-def check(case: Case) -> Claim | None:
-    run, steady = case.run, case.account.steady
+def check(context: DeviceContext) -> Claim | None:
+    run, steady = context.run, context.account.steady
     if run is None or steady is None:
         return None
     steps = run.steps.take(steady & (run.steps.counted == 1) & (run.steps.positions > 0))
-    if not len(steps) or (case.timeline and set(_SKIPS_PADDING) & set(case.timeline.names)):
+    if not len(steps) or (context.timeline and set(_SKIPS_PADDING) & set(context.timeline.names)):
         return None
     padding = 1 - int(steps.tokens.sum()) / int(steps.positions.sum())
-    working = case.share(Cause.COMPUTE if case.account.profiled else Cause.UNEXPLAINED)
-    if not case.account.profiled and case.account.on_gpu:
-        working = min(working, case.account.utilization or 0)  # Only the driver saw the GPU.
+    working = context.share(Cause.COMPUTE if context.account.profiled else Cause.UNEXPLAINED)
+    if not context.account.profiled and context.account.on_gpu:
+        working = min(working, context.utilization or 0)  # Only the driver saw the GPU.
     estimate = RECOVERABLE * padding * working
-    if padding < LEAST_PADDING or not case.loses_real_time(estimate):
+    if padding < LEAST_PADDING or not context.loses_real_time(estimate):
         return None
-    loader = slowest_loader(case)
-    where = _padding_lines(case)
+    loader = slowest_loader(context)
+    where = _padding_lines(context)
     if loader is not None:
-        where += case.setting(loader.built_at)
-    where = where or case.where(dict.fromkeys(run.training_stacks[:1], 1))
+        where += context.setting(loader.built_at)
+    where = where or context.where(dict.fromkeys(run.training_stacks[:1], 1))
     return Claim(
         f"{padding:.0%} of the positions in a batch are padding. Utilisation counts them as work.",
         [
@@ -38,19 +38,19 @@ def check(case: Case) -> Claim | None:
         where,
         {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},
         estimate=estimate,
-        fixes=["bucket=true", f"max_tokens={int(steps.positions.mean())}"] * case.is_torch,
+        fixes=["bucket=true", f"max_tokens={int(steps.positions.mean())}"] * context.is_eager,
     )
 
 
-def _padding_lines(case: Case) -> list[Place]:
+def _padding_lines(context: DeviceContext) -> list[Place]:
     """Where the job was seen to pad, if it does so batch by batch."""
-    stacks = case.recording.stacks
+    stacks = context.recording.stacks
     padding = {
         stack: weight
-        for stack, weight in building_lines(case).items()
+        for stack, weight in building_lines(context).items()
         if (site := stacks.site(stack)) >= 0 and "pad" in (stacks.leaf(site).code or "").lower()
     }
-    return case.where(padding)[:1]
+    return context.where(padding)[:1]
 
 
 RULE = Rule(

@@ -3,13 +3,13 @@ import numpy as np
 from whyidle.account.lines import launching_lines
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import DeviceKind
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 
-def check(case: Case) -> Claim | None:
-    if not case.is_torch:
+def check(context: DeviceContext) -> Claim | None:
+    if not context.is_eager:
         return None  # The others stage their copies in pinned memory of their own.
-    work, track, timeline = case.account.work, case.account.track, case.timeline
+    work, track, timeline = context.profile.work, context.profile.track, context.timeline
     if work is None or track is None or timeline is None:
         return None
     is_pageable = np.array(["Pageable" in name for name in timeline.names], dtype=bool)
@@ -19,10 +19,10 @@ def check(case: Case) -> Claim | None:
     exposed = track.holds(Cause.COPY)
     all_ns = int(exposed.between(copies.start_ns, copies.end_ns).sum())
     pageable_ns = int(exposed.between(pageable.start_ns, pageable.end_ns).sum())
-    share = case.share(Cause.COPY) * pageable_ns / max(all_ns, 1)
+    share = context.share(Cause.COPY) * pageable_ns / max(all_ns, 1)
     lengths_ns = pageable.end_ns - pageable.start_ns
     # Copies of a few bytes take as long pinned as not.
-    if not case.loses_real_time(share) or lengths_ns.max() < 20_000:
+    if not context.loses_real_time(share) or lengths_ns.max() < 20_000:
         return None
     lines = launching_lines(timeline, is_pageable[timeline.device.name])
     return Claim(
@@ -31,7 +31,7 @@ def check(case: Case) -> Claim | None:
             "Pin the memory (pin_memory=True on a DataLoader) and copy with non_blocking=True.",
             "whyidle.feed.Prefetch does both, and overlaps the copy with computing.",
         ],
-        case.where(lines),
+        context.where(lines),
         {"copies": len(pageable), "longest_copy_ms": int(lengths_ns.max()) / 1e6},
         {Cause.COPY: share},
         fixes=["pin_memory=true"],

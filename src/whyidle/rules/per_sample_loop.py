@@ -6,9 +6,9 @@ import numpy as np
 from whyidle.account.result import Operators
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT
-from whyidle.model.recording import Spied
+from whyidle.model.recording import Attached
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 from whyidle.rules.launch_bound import launch_latency_share
-from whyidle.rules.rule import Case, Claim, Rule
 
 SMALLEST_BATCH = 4
 # A count that matches neither samples nor tokens must be this large to be a loop over data.
@@ -23,10 +23,10 @@ _ON_PARAMETERS = re.compile(r"\.step\(|clip_grad|zero_grad|\.grad\b|parameters\(
 _TAKES_WEIGHTS_FIRST = ("aten::embedding", "aten::t")
 
 
-def check(case: Case) -> Claim | None:
-    if spied := case.account.process.spied:
-        return _from_stacks(case, spied)
-    operators, timeline = case.account.operators, case.timeline
+def check(context: DeviceContext) -> Claim | None:
+    if attached := context.account.process.attached:
+        return _from_stacks(context, attached)
+    operators, timeline = context.profile.operators, context.timeline
     if operators is None or timeline is None or not (len(operators.events) and len(timeline.lines)):
         return None
     calls: dict[int, list[tuple[str, list[int] | None]]] = defaultdict(list)
@@ -36,41 +36,41 @@ def check(case: Case) -> Claim | None:
         operators.events.shape.tolist(),
         strict=True,
     ):
-        site = case.recording.stacks.site(stack)
+        site = context.recording.stacks.site(stack)
         calls[site].append(
             (timeline.names[name], None if shape == ABSENT else timeline.shapes[shape])
         )
     calls.pop(ABSENT, None)
-    for site in _over_parameters(case, operators):
+    for site in _over_parameters(context, operators):
         calls.pop(site, None)
-    loops = _loop_sites(case, calls, operators)
+    loops = _loop_sites(context, calls, operators)
     if not loops:
         return None
 
     issued = sum(len(calls[site]) for site in loops)
     # The backward pass repeats each forward operator, so the loop has the same part in both.
-    takes = {Cause.DISPATCH: case.share(Cause.DISPATCH) * issued / len(operators.events)}
-    if latency := launch_latency_share(case):
+    takes = {Cause.DISPATCH: context.share(Cause.DISPATCH) * issued / len(operators.events)}
+    if latency := launch_latency_share(context):
         takes[Cause.QUEUED] = latency * issued / len(operators.events)
     weights = {site: sum(takes.values()) * len(calls[site]) / issued for site in loops}
-    repeated = loops | _run_as_often(case, issued / len(loops))
+    repeated = loops | _run_as_often(context, issued / len(loops))
     for cause in (Cause.PYTHON, Cause.SYNC):
-        lines = case.lines(cause)
+        lines = context.lines(cause)
         total, takes[cause] = sum(lines.values()), 0
         for stack, ns in lines.items():
-            if ns and (site := case.recording.stacks.site(stack)) in repeated:
-                takes[cause] += case.share(cause) * ns / total
-                weights[site] = weights.get(site, 0) + case.share(cause) * ns / total
+            if ns and (site := context.recording.stacks.site(stack)) in repeated:
+                takes[cause] += context.share(cause) * ns / total
+                weights[site] = weights.get(site, 0) + context.share(cause) * ns / total
     host_share = sum(takes.values())
-    wasted = case.share(Cause.COMPUTE) * _wasted_computing(case, operators, loops)
-    if not case.loses_real_time(host_share + wasted):
+    wasted = context.share(Cause.COMPUTE) * _wasted_computing(context, operators, loops)
+    if not context.loses_real_time(host_share + wasted):
         return None
     per_step = round(issued / (operators.steps or 1))
     return Claim(
         f"A loop over samples, tokens or labels issues {per_step:,} operators"
         + (" a step." if operators.steps else "."),
         ["Rewrite it to work on the whole batch at once."],
-        case.where(weights),
+        context.where(weights),
         {"operators": per_step, "samples": operators.samples},
         takes,
         estimate=host_share + wasted if wasted > host_share / 2 else None,
@@ -78,38 +78,38 @@ def check(case: Case) -> Claim | None:
     )
 
 
-def _from_stacks(case: Case, spied: Spied) -> Claim | None:
+def _from_stacks(context: DeviceContext, attached: Attached) -> Claim | None:
     """Stacks count no operators, so the loop's own source must show what it is."""
-    lines = case.lines(Cause.UNEXPLAINED)
-    looping = {stack: count for stack, count in lines.items() if stack in spied.loops}
-    share = sum(looping.values()) / max(len(spied.samples), 1)
+    lines = context.lines(Cause.UNEXPLAINED)
+    looping = {stack: count for stack, count in lines.items() if stack in attached.loops}
+    share = sum(looping.values()) / max(len(attached.samples), 1)
     # With no update in sight, a loop that holds all the time may be the training loop itself.
-    if share < LEAST_SAMPLED_SHARE or (share > 0.97 and not spied.training_stacks):
+    if share < LEAST_SAMPLED_SHARE or (share > 0.97 and not attached.training_stacks):
         return None
-    idle = 1 - (case.account.utilization or 0)
+    idle = 1 - (context.utilization or 0)
     if idle < LEAST_SAMPLED_SHARE / 2:
         return None  # The loop is where the host waits for a busy GPU.
     return Claim(
         f"{share:.0%} of the stacks lie in a loop that, by its source, handles one item at a time.",
         ["If those are samples, tokens or labels, rewrite it to work on the whole batch at once."],
-        case.where(looping),
+        context.where(looping),
         {"share_of_stacks": round(share, 2)},
         estimate=RECOVERABLE * min(share, idle),
     )
 
 
-def _run_as_often(case: Case, repeats: float) -> set[int]:
+def _run_as_often(context: DeviceContext, repeats: float) -> set[int]:
     """Lines of plain Python that do the rest of the work for each sample or token."""
-    assert case.timeline is not None
-    stacks, visits = np.unique(case.timeline.lines.stack, return_counts=True)
-    if case.run is None or repeats < MANY_REPEATS:
+    assert context.timeline is not None
+    stacks, visits = np.unique(context.timeline.lines.stack, return_counts=True)
+    if context.run is None or repeats < MANY_REPEATS:
         return set()
     return set(stacks[(visits >= repeats / 2) & (visits <= 12 * repeats)].tolist()) - {ABSENT}
 
 
-def _over_parameters(case: Case, operators: Operators) -> set[int]:
+def _over_parameters(context: DeviceContext, operators: Operators) -> set[int]:
     """Optimizers and gradient clipping loop over the weights, however many samples there are."""
-    stacks = case.recording.stacks
+    stacks = context.recording.stacks
     return {
         site
         for site in map(stacks.site, set(operators.stacks))
@@ -117,7 +117,7 @@ def _over_parameters(case: Case, operators: Operators) -> set[int]:
     }
 
 
-def _wasted_computing(case: Case, operators: Operators, loops: set[int]) -> float:
+def _wasted_computing(context: DeviceContext, operators: Operators, loops: set[int]) -> float:
     """Roughly the part of the arithmetic that batching would spare.
 
     A tiny operator can have a large backward pass: each single lookup in an embedding fills and
@@ -125,21 +125,20 @@ def _wasted_computing(case: Case, operators: Operators, loops: set[int]) -> floa
     """
     forward, backward = operators.events, operators.backward
     forward_ns, backward_ns = forward.end_ns - forward.start_ns, backward.end_ns - backward.start_ns
-    sites = np.array([case.recording.stacks.site(stack) for stack in operators.stacks])
+    sites = np.array([context.recording.stacks.site(stack) for stack in operators.stacks])
     tiny = [site for site in loops if forward_ns[sites == site].mean() < TINY_OPERATOR_NS]
-    if case.account.on_gpu or not tiny:
+    if context.account.on_gpu or not tiny:
         return 0
     in_loop = np.isin(sites, tiny)
-    # A node belongs to the last operator that began at or before its number.
-    numbered = np.flatnonzero(forward.sequence != ABSENT)
-    owner = np.searchsorted(forward.sequence[numbered], backward.sequence, "right") - 1
-    looped = np.append(in_loop[numbered], False)[owner] & (backward.sequence != ABSENT)
+    looped = np.append(in_loop, False)[operators.owners()]
     loop_ns = int(forward_ns[in_loop].sum() + backward_ns[looped].sum())
     return RECOVERABLE * loop_ns / max(int(forward_ns.sum() + backward_ns.sum()), 1)
 
 
 def _loop_sites(
-    case: Case, calls: dict[int, list[tuple[str, list[int] | None]]], operators: Operators
+    context: DeviceContext,
+    calls: dict[int, list[tuple[str, list[int] | None]]],
+    operators: Operators,
 ) -> set[int]:
     repeats = {
         site: Counter(name for name, _ in made).most_common(1)[0][1] for site, made in calls.items()
@@ -148,7 +147,7 @@ def _loop_sites(
     steps = operators.steps or 1
     # The lines of one loop body stand or fall together, and only some of them show shapes.
     bodies: dict[tuple[int, str, bool], list[int]] = defaultdict(list)
-    stacks = case.recording.stacks
+    stacks = context.recording.stacks
     for site, count in repeats.items():
         matches = _matches_the_data(count, operators) if batch >= SMALLEST_BATCH else False
         many = max(MANY_REPEATS, 2 * batch) if batch else MANY_REPEATS_IN_A_TRACE

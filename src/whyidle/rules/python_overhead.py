@@ -1,17 +1,17 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 # Trainers and the framework have Python of their own, spread thin, that no one line can cure.
 LEAST_SHARE = 0.15
 
 
-def check(case: Case) -> Claim | None:
-    share = case.share(Cause.PYTHON)
+def check(context: DeviceContext) -> Claim | None:
+    share = context.share(Cause.PYTHON)
     if share < LEAST_SHARE:
         return None
-    where = case.where(case.lines(Cause.PYTHON))
-    hint = "To see the line, use whyidle run" + ", or profile with_stack=True" * case.is_torch
-    if not where and case.run and case.account.operators:
+    where = context.where(context.lines(Cause.PYTHON))
+    hint = "To see the line, use whyidle run" + ", or profile with_stack=True" * context.is_eager
+    if not where and context.run and context.profile.operators:
         return None  # Lines were traced, and none of the job's holds the time.
     advice = "Vectorise the line, keep its result, or take it out of the step."
     return Claim(

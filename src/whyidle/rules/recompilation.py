@@ -1,6 +1,6 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
-from whyidle.rules.stalls import stall
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+from whyidle.rules.common.stalls import stall
 
 REMEDY = (
     "Compile once, outside the loop, and give the model fewer shapes: pad to a multiple, or pass "
@@ -12,9 +12,12 @@ GRAPH_REMEDY = (
 )
 
 
-def check(case: Case) -> Claim | None:
+def check(context: DeviceContext) -> Claim | None:
     return stall(
-        case, Cause.COMPILE, "compiles after warm-up", REMEDY if case.is_torch else GRAPH_REMEDY
+        context,
+        Cause.COMPILE,
+        "compiles after warm-up",
+        REMEDY if context.is_eager else GRAPH_REMEDY,
     )
 
 

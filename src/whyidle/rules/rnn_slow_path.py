@@ -1,12 +1,12 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 # The fused kernel removes most of the small launches, and none of the arithmetic.
 RECOVERABLE = 0.5
 
 
-def check(case: Case) -> Claim | None:
-    layers = case.settings.slow_layers
+def check(context: DeviceContext) -> Claim | None:
+    layers = context.settings.slow_layers
     if not layers:
         return None
     first = layers[0]
@@ -16,16 +16,16 @@ def check(case: Case) -> Claim | None:
         f"In the {first.kind} layer {first.name!r}, {settings} rules out cuDNN's fused kernel, "
         f"so each time step is launched by itself.{others}"
     )
-    if not case.account.on_gpu:
+    if not context.account.on_gpu:
         message += " That costs time on a GPU; this run, on the CPU, cannot show how much."
     advice = f"Do without {settings}, if the model allows. It changes the model, so check the loss."
     if settings.startswith("recurrent_dropout"):
         advice += " A Dropout layer before or after it keeps the fast path."
-    lost = case.share(Cause.DISPATCH, Cause.QUEUED) if case.account.on_gpu else 0
+    lost = context.share(Cause.DISPATCH, Cause.QUEUED) if context.account.on_gpu else 0
     return Claim(
         message,
         [advice],
-        [place for layer in layers[:3] for place in case.setting(layer.built_at)],
+        [place for layer in layers[:3] for place in context.setting(layer.built_at)],
         {"layer": first.name, "settings": ", ".join(first.settings), "layers": len(layers)},
         estimate=RECOVERABLE * lost or None,
     )

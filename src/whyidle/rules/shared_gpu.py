@@ -3,7 +3,7 @@ from collections import Counter
 
 from whyidle.account.machine import GpuView
 from whyidle.model.sensors import GpuProcess
-from whyidle.rules.rule import Claim, Rule, Scene, numbered
+from whyidle.rules.common.rule import Claim, MachineContext, Rule, numbered
 
 MOST_NAMED = 4
 # The driver lists these among the compute processes on some systems.
@@ -26,19 +26,21 @@ def _together(view: GpuView) -> list[GpuProcess]:
     return max(groups, key=len, default=[])
 
 
-def _rivals(view: GpuView, scene: Scene) -> list[GpuProcess]:
+def _rivals(view: GpuView, context: MachineContext) -> list[GpuProcess]:
     together = _together(view)
     if view.gpu.mig or len(together) < 2:
         return []
     if any(each.is_job for each in view.computing):
         others = [each for each in together if not each.is_job]
         if others and all(each.was_active is False for each in others):
-            scene.notes.append(f"{numbered([view])} also holds idle processes: {_listed(others)}.")
+            context.notes.append(
+                f"{numbered([view])} also holds idle processes: {_listed(others)}."
+            )
         return [each for each in others if each.was_active is not False]
     # No id matches the job's, as in a container or a paste, so only the number can tell.
     # Each rank of one job may leave a small context on the first GPU.
     most_mib: Counter[int] = Counter()
-    for each in (process for other in scene.views for process in other.computing):
+    for each in (process for other in context.views for process in other.computing):
         most_mib[each.pid] = max(most_mib[each.pid], each.memory_mib or 0)
     own = [each for each in together if (each.memory_mib or 0) >= most_mib[each.pid] / 2]
     return together if len(own) > max(len(view.accounts), 1) else []
@@ -53,8 +55,8 @@ def _listed(processes: list[GpuProcess]) -> str:
     return ", ".join(named) + ", and more" * (len(processes) > MOST_NAMED)
 
 
-def check(scene: Scene) -> Claim | None:
-    shared = [(view, rivals) for view in scene.job_views if (rivals := _rivals(view, scene))]
+def check(context: MachineContext) -> Claim | None:
+    shared = [(view, rivals) for view in context.job_views if (rivals := _rivals(view, context))]
     if not shared:
         return None
     view, rivals = shared[0]

@@ -1,13 +1,18 @@
 import math
 from collections import Counter
 
+from whyidle.account.places import at
 from whyidle.model.cause import Cause
-from whyidle.model.recording import Loader, Spied
+from whyidle.model.recording import Attached, Loader
 from whyidle.model.timeline import HostKind
-from whyidle.rules import graph_input
-from whyidle.rules.input_work import building_lines, building_samples, slowest_loader, waiting_share
-from whyidle.rules.places import at
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common import graph_input
+from whyidle.rules.common.input_work import (
+    building_lines,
+    building_samples,
+    slowest_loader,
+    waiting_share,
+)
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 MOST_WORKERS_SUGGESTED = 8
 MOST_QUEUEING = 0.25  # Of a worker's time.
@@ -18,38 +23,40 @@ MOST_HANDLING_S = 20e-6
 CHEAPER = "Make the work cheaper, or do it once before training and keep the result."
 
 
-def check(case: Case) -> Claim | None:
-    share = case.share(Cause.INPUT)
-    if not case.loses_real_time(share):
+def check(context: DeviceContext) -> Claim | None:
+    share = context.share(Cause.INPUT)
+    if not context.loses_real_time(share):
         return None
-    if not case.is_torch:
-        claim = Claim("", [CHEAPER], case.where(case.lines(Cause.INPUT)), {}, {Cause.INPUT: share})
-        return graph_input.advised(case, claim)
-    loader = slowest_loader(case)
-    if loader and _is_only_handling(case, loader):
-        return _handling_claim(case, loader, share)
-    where = case.where(building_lines(case)) or case.where(case.lines(Cause.INPUT))
+    if not context.is_eager:
+        claim = Claim(
+            "", [CHEAPER], context.where(context.lines(Cause.INPUT)), {}, {Cause.INPUT: share}
+        )
+        return graph_input.advised(context, claim)
+    loader = slowest_loader(context)
+    if loader and _is_only_handling(context, loader):
+        return _handling_claim(context, loader, share)
+    where = context.where(building_lines(context)) or context.where(context.lines(Cause.INPUT))
     claim = Claim("Each step waits for its batch.", [CHEAPER], where, {}, {Cause.INPUT: share})
-    if spied := case.account.process.spied:
-        _advise_from_stacks(case, claim, spied)
-    elif case.run is None:
-        _advise_from_trace(case, claim)
+    if attached := context.account.process.attached:
+        _advise_from_stacks(context, claim, attached)
+    elif context.run is None:
+        _advise_from_trace(context, claim)
     elif loader:
-        _advise_on_loader(case, claim, loader)
+        _advise_on_loader(context, claim, loader)
     else:
         claim.message = "The training loop builds or awaits each batch itself, with no DataLoader."
         claim.advice.append("Or prepare the next batches in other processes while this one trains.")
     return claim
 
 
-def _is_only_handling(case: Case, loader: Loader) -> bool:
+def _is_only_handling(context: DeviceContext, loader: Loader) -> bool:
     """Whether the time goes on torch's own indexing, stacking and passing between processes."""
-    samples_per_s = case.account.throughput.samples_per_s
-    share = case.share(Cause.INPUT)
-    is_minor = not case.account.on_gpu and share < LEAST_CPU_HANDLING_SHARE
+    samples_per_s = context.account.throughput.samples_per_s
+    share = context.share(Cause.INPUT)
+    is_minor = not context.account.on_gpu and share < LEAST_CPU_HANDLING_SHARE
     if is_minor and samples_per_s and share / samples_per_s < MOST_HANDLING_S:
         return True
-    stacks, lines = case.recording.stacks, case.lines(Cause.INPUT)
+    stacks, lines = context.recording.stacks, context.lines(Cause.INPUT)
     handling_ns = sum(
         ns
         for stack, ns in lines.items()
@@ -60,8 +67,8 @@ def _is_only_handling(case: Case, loader: Loader) -> bool:
     return handling_ns > 0.7 * sum(lines.values())
 
 
-def _handling_claim(case: Case, loader: Loader, share: float) -> Claim | None:
-    if not case.account.on_gpu and share < LEAST_CPU_HANDLING_SHARE:
+def _handling_claim(context: DeviceContext, loader: Loader, share: float) -> Claim | None:
+    if not context.account.on_gpu and share < LEAST_CPU_HANDLING_SHARE:
         return None
     message, advice = (
         (
@@ -74,26 +81,26 @@ def _handling_claim(case: Case, loader: Loader, share: float) -> Claim | None:
             "If the data is in tensors, index a whole batch at once.",
         )
     )
-    where = case.where(case.lines(Cause.INPUT))[:1]
+    where = context.where(context.lines(Cause.INPUT))[:1]
     named = {each.line for each in where}
-    where += [each for each in case.setting(loader.built_at)[:1] if each.line not in named]
+    where += [each for each in context.setting(loader.built_at)[:1] if each.line not in named]
     return Claim(message, [advice], where, {"workers": loader.workers}, {Cause.INPUT: share})
 
 
-def _advise_from_stacks(case: Case, claim: Claim, spied: Spied) -> None:
-    stacks, load = case.recording.stacks, case.load
-    in_workers = case.where(dict(Counter(spied.worker_samples.tolist())))
+def _advise_from_stacks(context: DeviceContext, claim: Claim, attached: Attached) -> None:
+    stacks, load = context.recording.stacks, context.load
+    in_workers = context.where(dict(Counter(attached.worker_samples.tolist())))
     claim.where = in_workers or claim.where
     claim.evidence = {
-        "workers": spied.workers,
+        "workers": attached.workers,
         "busy_cores": round(load.busy_cores, 2) if load else None,
     }
-    files = {frame.file for stack in case.lines(Cause.INPUT) for frame in stacks.walk(stack)}
+    files = {frame.file for stack in context.lines(Cause.INPUT) for frame in stacks.walk(stack)}
     if not any(file.endswith("dataloader.py") for file in files):
         return
     claim.message = (
         "The loader's workers do not keep up."
-        if spied.workers
+        if attached.workers
         else "Batches are built in the training process."
     )
     if load and load.cores_are_used_up:
@@ -102,14 +109,14 @@ def _advise_from_stacks(case: Case, claim: Claim, spied: Spied) -> None:
         claim.advice.insert(0, "Give the DataLoader more workers, if the job lets you set them.")
 
 
-def _advise_from_trace(case: Case, claim: Claim) -> None:
-    assert case.timeline is not None
-    fetches = case.timeline.host.take(case.timeline.host.kind == HostKind.INPUT)
+def _advise_from_trace(context: DeviceContext, claim: Claim) -> None:
+    assert context.timeline is not None
+    fetches = context.timeline.host.take(context.timeline.host.kind == HostKind.INPUT)
     if not len(fetches):
         return
     lengths_ns = fetches.end_ns - fetches.start_ns
     claim.evidence = {"fetches": len(fetches), "longest_fetch_ms": int(lengths_ns.max()) / 1e6}
-    if "SingleProcess" in case.timeline.names[fetches.name[lengths_ns.argmax()]]:
+    if "SingleProcess" in context.timeline.names[fetches.name[lengths_ns.argmax()]]:
         claim.message = "Batches are built in the training process."
         claim.advice.insert(0, "Give the DataLoader num_workers, up to the cores that are free.")
     else:
@@ -117,11 +124,11 @@ def _advise_from_trace(case: Case, claim: Claim) -> None:
         claim.advice.append("Raise num_workers only if cores are free, which a trace cannot show.")
 
 
-def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
-    assert case.recording.job is not None
-    built = case.setting(loader.built_at)
+def _advise_on_loader(context: DeviceContext, claim: Claim, loader: Loader) -> None:
+    assert context.recording.job is not None
+    built = context.setting(loader.built_at)
     named = {(place.file, place.line) for place in claim.where}
-    leading = case.setting(loader.used_at) if loader.workers else []
+    leading = context.setting(loader.used_at) if loader.workers else []
     for place in leading:
         place.role = "caller"
     for place in leading[-1:] + (built[:1] if loader.workers_settable else []):
@@ -129,11 +136,11 @@ def _advise_on_loader(case: Case, claim: Claim, loader: Loader) -> None:
             claim.where.append(place)
             named.add((place.file, place.line))
 
-    load, waiting = case.load, waiting_share(building_samples(case))
-    cores = case.recording.job.usable_cores / len(case.recording.processes)
+    load, waiting = context.load, waiting_share(building_samples(context))
+    cores = context.recording.job.usable_cores / len(context.recording.processes)
     claim.evidence = {
         "workers": loader.workers,
-        "usable_cores": case.recording.job.usable_cores,
+        "usable_cores": context.recording.job.usable_cores,
         "busy_cores": round(load.busy_cores, 2) if load else None,
         "off_cpu_share": waiting and round(waiting, 2),
     }

@@ -1,6 +1,6 @@
 from whyidle.account.lockstep import NOT_OWN
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import LEAST_CPU_SHARE, LEAST_SHARE, Claim, Group, Peer, Rule
+from whyidle.rules.common.rule import LEAST_CPU_SHARE, LEAST_SHARE, Claim, Group, Peer, Rule
 
 # Two processes that do the same arithmetic on a shared machine can differ by this much.
 LEAST_COMPUTING_SHARE = {True: 0.10, False: 0.25}  # On a GPU, and on a CPU.

@@ -1,6 +1,6 @@
 from whyidle.account.machine import GpuView, mean
 from whyidle.model.sensors import ClockEvent
-from whyidle.rules.rule import Claim, Rule, Scene, numbered
+from whyidle.rules.common.rule import Claim, MachineContext, Rule, numbered
 
 HEAT = ClockEvent.SOFTWARE_THERMAL | ClockEvent.HARDWARE_THERMAL
 # Not the power cap: a busy GPU is meant to run at that.
@@ -15,8 +15,8 @@ def _slowed_share(view: GpuView, events: int = SLOWDOWNS) -> float:
     return float(slowed.mean()) if len(known) else 0
 
 
-def check(scene: Scene) -> Claim | None:
-    slowed = [view for view in scene.job_views if _slowed_share(view) >= LEAST_SHARE_OF_READINGS]
+def check(context: MachineContext) -> Claim | None:
+    slowed = [view for view in context.job_views if _slowed_share(view) >= LEAST_SHARE_OF_READINGS]
     if not slowed:
         return None
     worst = max(slowed, key=_slowed_share)

@@ -1,5 +1,5 @@
 from whyidle.account.machine import GpuView
-from whyidle.rules.rule import Claim, Rule, Scene, numbered
+from whyidle.rules.common.rule import Claim, MachineContext, Rule, numbered
 
 MOST_IDLE_UTILIZATION = 0.02
 LEAST_WORKING_UTILIZATION = 0.10
@@ -16,8 +16,8 @@ def _holds_the_jobs_memory(view: GpuView, working: list[GpuView]) -> bool:
     return (view.memory_share or 0) >= LEAST_CLAIMED_SHARE
 
 
-def check(scene: Scene) -> Claim | None:
-    read = [view for view in scene.job_views if view.utilization is not None]
+def check(context: MachineContext) -> Claim | None:
+    read = [view for view in context.job_views if view.utilization is not None]
     working = [view for view in read if (view.utilization or 0) >= LEAST_WORKING_UTILIZATION]
     idle = [
         view

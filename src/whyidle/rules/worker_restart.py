@@ -1,15 +1,15 @@
+from whyidle.account.places import at
 from whyidle.account.steps import in_steps
 from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
-from whyidle.rules.input_work import slowest_loader
-from whyidle.rules.places import at
-from whyidle.rules.rule import Case, Claim, Rule
+from whyidle.rules.common.input_work import slowest_loader
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 CAVEAT = "Changes that the loop makes to the dataset will then no longer reach the workers."
 
 
-def check(case: Case) -> Claim | None:
-    run, steady, loader = case.run, case.account.steady, slowest_loader(case)
+def check(context: DeviceContext) -> Claim | None:
+    run, steady, loader = context.run, context.account.steady, slowest_loader(context)
     if run is None or steady is None or loader is None:
         return None
     restarts = run.restarts.take(in_steps(run.steps, steady, run.restarts.end_ns))
@@ -18,13 +18,13 @@ def check(case: Case) -> Claim | None:
         return None
     # Even workers that stay must build an epoch's first batch while the loop waits.
     lost_ns = int(restarts.own_ns.sum()) - len(restarts) * (run.worker_batch_ns or 0)
-    share = case.share(Cause.INPUT) * min(lost_ns / int(steps.input_ns.sum()), 1)
-    if not case.loses_real_time(share):
+    share = context.share(Cause.INPUT) * min(lost_ns / int(steps.input_ns.sum()), 1)
+    if not context.loses_real_time(share):
         return None
-    built, each_ms = case.setting(loader.built_at), lost_ns / len(restarts) / 1e6
+    built, each_ms = context.setting(loader.built_at), lost_ns / len(restarts) / 1e6
     starting = run.worker_samples.take(run.worker_samples.timed == 0)
-    where = case.where(dict(sum_by(restarts.stack, restarts.own_ns)))[:1] + built
-    in_workers = case.where(dict(sum_by(starting.stack, starting.weight_ns)))
+    where = context.where(dict(sum_by(restarts.stack, restarts.own_ns)))[:1] + built
+    in_workers = context.where(dict(sum_by(starting.stack, starting.weight_ns)))
     named = {(place.file, place.line) for place in where}
     where += [place for place in in_workers[:1] if (place.file, place.line) not in named]
     return Claim(

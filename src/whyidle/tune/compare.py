@@ -5,15 +5,15 @@ import math
 import numpy as np
 
 from whyidle.account.result import Account
+from whyidle.diagnose.examine import Examined
+from whyidle.diagnose.verdict import conclude
 from whyidle.model.cause import Cause
 from whyidle.model.errors import InputError
 from whyidle.model.report import Throughput
 from whyidle.model.tuning import CauseChange, Comparison, Outcome, Unit
-from whyidle.rules.examine import Examined
-from whyidle.rules.verdict import conclude
 from whyidle.tune.proof import Gain, student_quantile
 
-# Neighbouring steps are alike, so the spread is taken between stretches of them.
+# Neighbouring steps are alike, so the spread is taken between blocks of them.
 BLOCKS = 8
 # Two runs of one job differ by more than the steps of either show. As a standard deviation:
 BETWEEN_RUNS = 0.025

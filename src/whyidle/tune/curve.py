@@ -6,7 +6,7 @@ import numpy as np
 
 from whyidle.model.tuning import BatchCurve, CurvePoint, LossCurve, Unit
 from whyidle.tune import learning
-from whyidle.tune.contest import Entry
+from whyidle.tune.evaluation import Entry
 from whyidle.tune.measurement import Measurement
 
 NEAR_THE_BEST = 0.9

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from whyidle.model.fixes import Risk
 from whyidle.model.trial import BatchRead
+from whyidle.model.tuning import Risk
 from whyidle.tune.measurement import Measurement
 
 MOST_WRONG_SHARE = 0.02

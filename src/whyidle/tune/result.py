@@ -2,12 +2,11 @@
 
 import msgspec
 
-from whyidle.model.fixes import RISKS
+from whyidle.account import places
+from whyidle.fixes.edits import edits_for
+from whyidle.model.plan import Setup
 from whyidle.model.report import Finding
-from whyidle.model.setup import Setup
-from whyidle.model.tuning import Trial, Tuning
-from whyidle.rules import places
-from whyidle.tune.edits import edits_for
+from whyidle.model.tuning import RISKS, Trial, Tuning
 from whyidle.tune.search import Search
 
 UNREAD_FLAGS = "A flag given with --vary cannot be read back, so that it took effect is not shown."
@@ -20,7 +19,7 @@ NO_LOSS = "The loss could not be seen, so learning was checked by the weights al
 
 def winning_setup(search: Search) -> Setup:
     best = search.best(search.request.allowed)
-    return best.setup if best else Setup(flags=search.examined[0].incumbent.setup.flags)
+    return best.setup if best else Setup(flags=search.examined[0].baseline.setup.flags)
 
 
 def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
@@ -29,7 +28,7 @@ def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
     edits = []
     if best and best.screening:
         flags = Setup(flags=best.setup.flags).labels
-        changed = [each for each in flags if each not in first.incumbent.setup.labels]
+        changed = [each for each in flags if each not in first.baseline.setup.labels]
         stacks = best.screening.recording.stacks
         lines = {fix.name: places.setting(stacks, fix.stack) for fix in best.screening.run.fixes}
         edits = edits_for(best.setup, changed, lines, first.plain.run.settings)
@@ -74,8 +73,8 @@ def _uncured(search: Search) -> list[Finding]:
     """Findings of the latest diagnosis that have no fix, or whose fixes were tried in vain."""
     best = search.best(search.request.allowed)
     in_force = best.setup.labels if best else []
-    before = [each for each in search.examined if set(each.incumbent.setup.labels) <= set(in_force)]
-    latest = max(before or search.examined[:1], key=lambda each: each.incumbent.gain.speedup)
+    before = [each for each in search.examined if set(each.baseline.setup.labels) <= set(in_force)]
+    latest = max(before or search.examined[:1], key=lambda each: each.baseline.gain.speedup)
     lost = {
         fix.partition("=")[0]
         for trial in search.trials
@@ -86,5 +85,5 @@ def _uncured(search: Search) -> list[Finding]:
         finding
         for finding in latest.report.findings
         if {fix.partition("=")[0] for fix in finding.fixes} <= lost
-        and (not finding.fixes or best is None or latest.incumbent is best)
+        and (not finding.fixes or best is None or latest.baseline is best)
     ]

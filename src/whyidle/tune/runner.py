@@ -10,24 +10,19 @@ from dataclasses import dataclass
 from whyidle.collect.launcher import cannot_run, prepare_probe
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
+from whyidle.fixes import FIXES
 from whyidle.model.errors import InputError
-from whyidle.model.plan import Plan, Stretch
-from whyidle.model.setup import Setup
+from whyidle.model.plan import Plan, Setup, TimedSteps
 from whyidle.readers import live
 from whyidle.sandbox.supervisor import NOT_CONFINED, NOT_STARTED, last_word
 from whyidle.sandbox.workspace import Workspace
+from whyidle.tune.candidates import SLOW_START_S
 from whyidle.tune.measurement import Measurement, measure
 
 POLL_S = 0.05
 # A trial has hung when it is silent this many times longer than the plain job ever was.
 PATIENCE = 5
 LEAST_PATIENCE_S = 20.0
-SLOW_FIXES_S = {
-    "compile": 900.0,
-    "jit_compile": 300.0,
-    "bucket": 90.0,
-    "max_tokens": 90.0,
-}  # The silence that each may add.
 MOST_NOTES = 3
 LAST_LINES = 15
 LAST_BYTES = 20_000
@@ -67,16 +62,17 @@ class Runner:
     def left_s(self) -> float:
         return self._budget_s - self.elapsed_s
 
-    def run(self, setup: Setup, stretch: Stretch) -> Measurement | Failure:
+    def run(self, setup: Setup, timed_steps: TimedSteps) -> Measurement | Failure:
         if self.left_s < self.run_s:
             raise OutOfTimeError
         workspace, command = self._workspace, setup.fill(self._command)
         workspace.clear()
-        plan = Plan(setup.fixes, setup.loader, stretch, workspace.protection)
-        variables = prepare_probe(workspace.journals, None, not stretch.diagnose, plan)
+        plan = Plan(setup.fixes, setup.loader, timed_steps, workspace.protection)
+        variables = prepare_probe(workspace.journals, None, not timed_steps.diagnose, plan)
         supervisor = workspace.start(command, variables)
         started_ns = time.monotonic_ns()
-        patience_s = self._patience_s + sum(SLOW_FIXES_S.get(name, 0) for name in setup.fixes)
+        start_s = sum(FIXES[name].start_s for name in setup.fixes)
+        patience_s = self._patience_s + start_s
         try:
             with Sensors(supervisor.pid, command) as sensors:
                 silence_s = self._follow(supervisor, sensors, patience_s)
@@ -101,7 +97,7 @@ class Runner:
         self.notes = list(dict.fromkeys([*self.notes, *done]))[:MOST_NOTES]
         if self._patience_s == math.inf:
             self._patience_s = max(PATIENCE * silence_s, LEAST_PATIENCE_S)
-        if not stretch.diagnose and "compile" not in setup.fixes:
+        if not timed_steps.diagnose and start_s < SLOW_START_S:
             self.run_s = (time.monotonic_ns() - started_ns) / 1e9
         return measurement
 

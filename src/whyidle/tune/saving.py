@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from whyidle.fixes.setup import FILE_NAME, HEADER
 from whyidle.model.errors import InputError
-from whyidle.model.setup import FILE_NAME, HEADER
 
 REPORT_NAME = "tuning.json"
 

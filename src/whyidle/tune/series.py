@@ -2,11 +2,12 @@
 
 import psutil
 
-from whyidle.model.setup import Setup
+from whyidle.fixes import FIXES
+from whyidle.fixes.entry import Candidate
+from whyidle.model.plan import Setup
 from whyidle.model.tuning import Unit
 from whyidle.tune import curve
-from whyidle.tune.candidates import Candidate
-from whyidle.tune.contest import Entry
+from whyidle.tune.evaluation import Entry
 from whyidle.tune.measurement import Measurement
 
 DOUBLING_PAYS = 1.12
@@ -22,7 +23,7 @@ def doubled(name: str, entries: list[Entry]) -> Setup | None:
     if last.screening is None or len(entries) >= MOST_DOUBLINGS:
         return None
     value, run = 2 * int(last.change.fixes[name]), last.screening
-    if name == "workers":
+    if not FIXES[name].resizes_batches:
         pays = ratios[-1] >= DOUBLING_PAYS * ratios[-2]
         waited_s = run.run.steps.input_ns[-int(run.work["steps"]) :].sum() / 1e9
         may_wait = waited_s > STILL_WAITING_SHARE * run.timed_s or run.run.settings.input_in_graph
@@ -49,7 +50,7 @@ def shortlist(plain: Measurement, hopeful: list[Entry], unit: Unit) -> list[Entr
     """The others are restated against the first of these, which is what they lost to."""
     if not hopeful:
         return []
-    if "workers" in hopeful[0].change.fixes:
+    if not any(FIXES[name].resizes_batches for name in hopeful[0].change.fixes):
         ranked = sorted(hopeful, key=lambda each: -each.ratio)[:2]
         chosen = [each for each in ranked if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
     else:

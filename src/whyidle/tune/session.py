@@ -5,13 +5,12 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from whyidle.account import accounts_of
+from whyidle.diagnose.detail import detail_of
+from whyidle.diagnose.examine import examine
 from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
-from whyidle.model.setup import Setup
+from whyidle.model.plan import Setup
 from whyidle.model.tuning import Trial, Tuning
-from whyidle.rules.detail import detail_of
-from whyidle.rules.examine import examine
 from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune.result import tuning_of, winning_setup
 from whyidle.tune.runner import Failure, OutOfTimeError, Runner
@@ -53,7 +52,7 @@ def tune(
         def get_detail() -> Detail | None:
             first = search.examined[0]
             recording = first.diagnosis.recording
-            return detail_of(recording, examine(recording, accounts_of(recording)), first.report)
+            return detail_of(recording, examine(recording), first.report)
 
         def outcome(notes: list[str]) -> Outcome:
             tuning = tuning_of(search, workspace.description, [*runner.notes, *notes])

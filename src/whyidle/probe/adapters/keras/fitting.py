@@ -102,7 +102,7 @@ class Fitting:
         )
         self._per_update = getattr(model.optimizer, "gradient_accumulation_steps", None) or 1
         loop.facts.update(
-            keras=True,
+            trainer="keras",
             compiled_at=compiled_at,
             steps_per_execution=self._per_call,
             jit_compile=bool(getattr(model, "jit_compile", False)),
@@ -140,7 +140,7 @@ class Fitting:
         loop = self._loop
         if loop.calls.announced is not None or loop.watch.depth:
             return None
-        loop.facts["keras"], loop.calls.announced = True, []
+        loop.facts["trainer"], loop.calls.announced = "keras", []
         loop.calls.counts_batches = False
         return str(id(args[0])), args[1] if len(args) > 1 else kwargs.get("x")
 

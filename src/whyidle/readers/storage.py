@@ -15,9 +15,11 @@ from whyidle.model.encoding import to_json
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".whyidle"
 MANIFEST = "recording.json"
+# Inside a JSON string these quotes would be escaped, so only keys match.
+_FORMAT_1_KEYS = {b'"keras":true': b'"trainer":"keras"', b'"spied":': b'"attached":'}
 
 
 class _Manifest(msgspec.Struct):
@@ -66,6 +68,9 @@ def load(content: bytes) -> Recording:
             def read_column(_type: type, name: Any) -> Any:
                 return np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
 
-            return msgspec.json.decode(manifest.recording, type=Recording, dec_hook=read_column)
+            body = bytes(manifest.recording)
+            for old, new in _FORMAT_1_KEYS.items() if manifest.format_version == 1 else ():
+                body = body.replace(old, new)
+            return msgspec.json.decode(body, type=Recording, dec_hook=read_column)
     except (zipfile.BadZipFile, zlib.error, msgspec.DecodeError, KeyError, EOFError) as error:
         raise InputError(f"is a cut or damaged recording ({error}). Copy it again.") from error

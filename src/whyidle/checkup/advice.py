@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from whyidle.checkup import remedies
 from whyidle.model.checkup import Attempt, Environment, Problem
-from whyidle.rules import remedies
 
 # These all write the same files, so the last one installed wins, and removing one breaks the rest.
 TENSORFLOWS = ("tensorflow-gpu", "tensorflow", "tensorflow-cpu", "tf-nightly-gpu", "tf-nightly")

@@ -1,14 +1,14 @@
-"""A way to run the job: fixes inside it, and values for its own flags. Stored as whyidle.toml."""
+"""whyidle.toml: fixes inside the job, and values for its own flags."""
 
+import difflib
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
+from whyidle.fixes import FIXES
 from whyidle.model.errors import InputError
-from whyidle.model.fixes import parse_fix
-from whyidle.model.plan import LoaderIdentity
+from whyidle.model.plan import LoaderIdentity, Setup
 
 FILE_NAME = "whyidle.toml"
 FORMAT_VERSION = 1
@@ -18,32 +18,26 @@ LARGEST_BYTES = 2**20
 Scalar = str | int | float | bool
 
 
-class Setup(msgspec.Struct, frozen=True):
-    fixes: dict[str, str] = {}
-    flags: dict[str, str] = {}
-    loader: LoaderIdentity | None = None
-
-    @property
-    def labels(self) -> list[str]:
-        return [f"{name}={value}" for name, value in (*self.flags.items(), *self.fixes.items())]
-
-    def plus(self, change: "Setup") -> "Setup":
-        return Setup(self.fixes | change.fixes, self.flags | change.flags, self.loader)
-
-    def fill(self, command: Sequence[str]) -> list[str]:
-        """Braces around any other name are the command's own."""
-
-        def value(match: re.Match[str]) -> str:
-            return self.flags.get(match[1], match[0])
-
-        return [re.sub(r"\{([^{}]+)\}", value, argument) for argument in command]
-
-
 class _File(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     fixes: list[str] | dict[str, Scalar] | None = None
     format_version: int | None = None
     vary: dict[str, Scalar] = {}
     loader: LoaderIdentity | None = None
+
+
+def parse_fix(text: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    fix = FIXES.get(name)
+    if fix is None:
+        close = difflib.get_close_matches(name, FIXES, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The fixes are: {', '.join(FIXES)}."
+        raise InputError(f"There is no fix named {name!r}. {hint}")
+    if value.lower() in fix.values:
+        return name, value.lower()
+    if not fix.values and re.fullmatch(r"[0-9]{1,9}", value) and int(value) >= fix.least:
+        return name, str(int(value))
+    wanted = " or ".join(fix.values) or f"a whole number from {fix.least}"
+    raise InputError(f"The fix {name} takes {wanted}, not {value!r}.")
 
 
 def encode(setup: Setup) -> bytes:

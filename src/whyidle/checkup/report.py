@@ -1,9 +1,9 @@
 """Puts an environment's problems together as the report of `check`."""
 
+from whyidle.checkup.advice import machine_problem, problems_of
 from whyidle.model.checkup import FRAMEWORKS, Checkup, Environment, FrameworkReport
 from whyidle.model.report import DeviceReport, Finding, Throughput
 from whyidle.rules import not_on_gpu
-from whyidle.rules.environment import machine_problem, problems_of
 
 
 def judge_environment(environment: Environment) -> Checkup:

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, field
 
+from whyidle.account import accounts_of
 from whyidle.account.ceilings import Ceilings
 from whyidle.account.machine import gpu_views
 from whyidle.account.result import Account
+from whyidle.diagnose import unjudged
+from whyidle.diagnose.devices import device_reports, environment, host_report
+from whyidle.diagnose.sensor_notes import sensor_notes
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
 from whyidle.model.report import Ceiling, DeviceReport, HostReport
-from whyidle.rules import RULES, unjudged
-from whyidle.rules.devices import device_reports, environment, host_report
-from whyidle.rules.rule import Case, Claim, Peer, Rule, Scene
-from whyidle.rules.sensor_notes import sensor_notes
+from whyidle.rules import RULES
+from whyidle.rules.common.rule import Claim, DeviceContext, MachineContext, Peer, Rule
 
 # A fix seldom removes all of its cause. The low end of a prediction is for this much of it.
 PARTLY = 0.5
@@ -34,40 +36,57 @@ class Examined:
     # For sensors or stack samples that support no finding: a summary, and notes.
     unjudged: tuple[str, list[str]] | None = None
 
+    def drop_events(self) -> None:
+        lighter = {each: each.without_events() for each in self.accounts}
+        self.accounts = list(lighter.values())
+        for peer in self.peers:
+            peer.account = lighter[peer.account]
 
-def examine(recording: Recording, accounts: list[Account]) -> Examined:
-    notes = [*recording.notes, *(note for each in accounts for note in each.doubts + each.notes)]
-    scene = Scene(recording, accounts, gpu_views(recording, accounts), notes)
+
+def examine(recording: Recording) -> Examined:
+    accounts = accounts_of(recording)
+    notes = [
+        *recording.notes,
+        *(note for each in accounts for note in each.profile.doubts + each.notes),
+    ]
+    context = MachineContext(recording, accounts, gpu_views(recording, accounts), notes)
     result = Examined(
         accounts, recording.job, recording.obstacle, recording.machine is not None, notes
     )
     for account in accounts:
         if account.ledger is not None and not account.obstacle:
-            peer, claims = _check(Case(recording, account, {}, notes))
+            busy = next(
+                (each.utilization for each in context.views if account in each.accounts), None
+            )
+            peer, claims = _check(DeviceContext(recording, account, {}, notes, busy))
             result.peers.append(peer)
             result.claims += [(rule.name, peer, claim) for rule, claim in claims]
     claimed = {name for name, _, _ in result.claims}
     for rule in RULES:
-        if rule.name not in claimed and rule.check_machine and (claim := rule.check_machine(scene)):
+        if (
+            rule.name not in claimed
+            and rule.check_machine
+            and (claim := rule.check_machine(context))
+        ):
             result.claims.append((rule.name, None, claim))
-    notes += sensor_notes(scene)
-    result.devices, result.host = device_reports(scene), host_report(scene)
-    result.environment = environment(scene)
-    if result.is_text or any(each.process.spied for each in accounts):
-        result.unjudged = unjudged.summary(scene), unjudged.heaviest_lines(scene)
+    notes += sensor_notes(context)
+    result.devices, result.host = device_reports(context), host_report(context)
+    result.environment = environment(context)
+    if result.is_text or any(each.process.attached for each in accounts):
+        result.unjudged = unjudged.summary(context), unjudged.heaviest_lines(context)
     return result
 
 
-def _check(case: Case) -> tuple[Peer, list[tuple[Rule, Claim]]]:
-    account, ledger = case.account, case.account.ledger
+def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
+    account, ledger = context.account, context.account.ledger
     assert ledger is not None
     # Sampled host time beyond the driver's idle share was hidden behind a busy GPU.
-    most = 1 - (account.utilization or 0) if account.is_sampled else 1
-    case.left = {cause: min(ledger.share(cause), most) for cause in ledger.causes_ns}
+    most = 1 - (context.utilization or 0) if account.is_sampled else 1
+    context.left = {cause: min(ledger.share(cause), most) for cause in ledger.causes_ns}
     ceilings, claims = Ceilings(account), []
     taken: dict[Cause, float] = {}
     for rule in RULES:
-        if not (rule.check and (claim := rule.check(case))):
+        if not (rule.check and (claim := rule.check(context))):
             continue
         if claim.takes and claim.estimate is None:
             partly = {cause: PARTLY * share for cause, share in claim.takes.items()}
@@ -77,7 +96,7 @@ def _check(case: Case) -> tuple[Peer, list[tuple[Rule, Claim]]]:
         claims.append((rule, claim))
         for cause, share in claim.takes.items():
             taken[cause] = taken.get(cause, 0) + share
-            case.left[cause] = max(case.share(cause) - share, 0)
+            context.left[cause] = max(context.share(cause) - share, 0)
     gains = [claim.gain[1] for _, claim in claims if claim.gain]
     together = (
         gains[0]
@@ -87,25 +106,38 @@ def _check(case: Case) -> tuple[Peer, list[tuple[Rule, Claim]]]:
         else None
     )
     ceiling = None
-    if account.profiled and not account.doubts:
+    if account.profiled and not account.profile.doubts:
         most_busy = ceilings.busiest(without_latency=Cause.QUEUED in taken)
         busy = ledger.share(*WORKING) - sum(taken.get(cause, 0) for cause in WORKING)
         busy_then = together and most_busy and min(together * busy, most_busy)
         ceiling = Ceiling(*(each and round(each, 3) for each in (together, busy_then, most_busy)))
-    return _peer(case, ceiling, claims), claims
+    return _peer(context, ceiling, claims), claims
 
 
-def _peer(case: Case, ceiling: Ceiling | None, claims: list[tuple[Rule, Claim]]) -> Peer:
-    places = {cause: case.where(lines) for cause, lines in case.account.lines.items() if lines}
-    if case.run is not None:
-        built = [place for each in case.run.loaders[:1] for place in case.setting(each.built_at)]
-        places[Cause.COMPUTE] = built or case.where(dict.fromkeys(case.run.training_stacks[:1], 1))
+def _peer(
+    context: DeviceContext, ceiling: Ceiling | None, claims: list[tuple[Rule, Claim]]
+) -> Peer:
+    places = {
+        cause: context.where(lines) for cause, lines in context.account.lines.items() if lines
+    }
+    if context.run is not None:
+        built = [
+            place for each in context.run.loaders[:1] for place in context.setting(each.built_at)
+        ]
+        places[Cause.COMPUTE] = built or context.where(
+            dict.fromkeys(context.run.training_stacks[:1], 1)
+        )
     for _, claim in claims[::-1]:  # A rule knows its cause's lines better, as those in a worker.
         places |= dict.fromkeys(claim.takes if claim.where else (), claim.where)
-    operators = case.account.operators
+    operators = context.profile.operators
     accumulates = bool(
         operators and operators.steps and (operators.backward_passes or 0) > operators.steps
     )
     return Peer(
-        case.account, places, ceiling, case.is_torch, case.settings.input_in_graph, accumulates
+        context.account,
+        places,
+        ceiling,
+        context.is_eager,
+        context.settings.input_in_graph,
+        accumulates,
     )

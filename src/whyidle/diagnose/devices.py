@@ -5,16 +5,16 @@ from whyidle.account.result import Account
 from whyidle.model import VERSION
 from whyidle.model.ledger import Ledger
 from whyidle.model.report import DeviceReport, HostReport, LedgerReport, SensorReport
-from whyidle.rules.rule import Scene
+from whyidle.rules.common.rule import MachineContext
 
 
-def device_reports(scene: Scene) -> list[DeviceReport]:
+def device_reports(context: MachineContext) -> list[DeviceReport]:
     """Other people's GPUs are listed only where the job has none."""
     reports = [
         _of_account(
-            account, next((v for v in scene.views if any(account is a for a in v.accounts)), None)
+            account, next((v for v in context.views if any(account is a for a in v.accounts)), None)
         )
-        for account in scene.accounts
+        for account in context.accounts
         if account.device
     ]
     return reports + [
@@ -28,13 +28,13 @@ def device_reports(scene: Scene) -> list[DeviceReport]:
             None,
             _sensors(view),
         )
-        for view in scene.job_views or scene.views
+        for view in context.job_views or context.views
         if not view.accounts
     ]
 
 
-def host_report(scene: Scene) -> HostReport | None:
-    load, job = scene.load, scene.recording.job
+def host_report(context: MachineContext) -> HostReport | None:
+    load, job = context.load, context.recording.job
     if load is None or job is None:
         return None
     return HostReport(
@@ -61,8 +61,8 @@ def _of_account(account: Account, view: GpuView | None) -> DeviceReport:
         rank=account.process.rank,
         name=account.name,
         utilization=_rounded(view.utilization, 4) if view else None,
-        activity_ms=in_ms(account.activity_ns),
-        activity_span_ms=in_ms(account.activity_span_ns),
+        activity_ms=in_ms(account.profile.activity_ns),
+        activity_span_ms=in_ms(account.profile.activity_span_ns),
         ledger=_ledger(account.ledger) if account.ledger else None,
         sensors=_sensors(view) if view else None,
     )
@@ -94,11 +94,11 @@ def _sensors(view: GpuView) -> SensorReport:
     )
 
 
-def environment(scene: Scene) -> dict[str, str]:
-    recording = scene.recording
+def environment(context: MachineContext) -> dict[str, str]:
+    recording = context.recording
     machine, job = recording.sensors, recording.job
     first = recording.processes[0] if recording.processes else None
-    names = [view.gpu.name for view in scene.views] or [each.name for each in scene.accounts]
+    names = [view.gpu.name for view in context.views] or [each.name for each in context.accounts]
     cuda = machine.cuda_version if machine else None
     facts = {
         "whyidle": VERSION,

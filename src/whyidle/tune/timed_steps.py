@@ -6,14 +6,14 @@ import msgspec
 import numpy as np
 
 from whyidle.model.cause import Cause
-from whyidle.model.plan import Stretch
+from whyidle.model.plan import TimedSteps
 from whyidle.tune.measurement import Measurement
 
 WARM_UP_STEPS = 5
 SLOW_WARM_UP_STEPS = 3
 SLOW_STEP_S = 0.3
 TIMED_S = 1.5
-# Start-up is paid on every run, so beside a long one a longer stretch is nearly free.
+# Start-up is paid on every run, so beside a long one more steps are nearly free.
 TIMED_SHARE_OF_START = 0.2
 # Workers deliver in turn, so whole turns of two, four or eight are timed.
 STEP_MULTIPLE = 8
@@ -22,13 +22,13 @@ PERIODS = 4
 FEWEST_ELASTIC_STEPS = 6
 
 
-def for_diagnosis(left_s: float) -> Stretch:
-    return Stretch(
+def for_diagnosis(left_s: float) -> TimedSteps:
+    return TimedSteps(
         SLOW_WARM_UP_STEPS, 27, most_s=left_s / 5, least_s=3, check_data=True, diagnose=True
     )
 
 
-def plan_stretch(diagnosis: Measurement, step_s: float) -> Stretch:
+def plan_steps(diagnosis: Measurement, step_s: float) -> TimedSteps:
     steps = diagnosis.run.steps
     warm_up = SLOW_WARM_UP_STEPS if step_s > SLOW_STEP_S or len(steps) < 24 else WARM_UP_STEPS
     wanted = max(TIMED_S, TIMED_SHARE_OF_START * diagnosis.one_off_s) / step_s
@@ -42,14 +42,14 @@ def plan_stretch(diagnosis: Measurement, step_s: float) -> Stretch:
     if not diagnosis.facts.stopped:
         available = len(steps) - warm_up - 1
         count = min(count, available // multiple * multiple or available)
-    return Stretch(warm_up, count, most_s=3 * count * step_s + 2)
+    return TimedSteps(warm_up, count, most_s=3 * count * step_s + 2)
 
 
-def elastic(stretch: Stretch, plain: Measurement) -> Stretch:
+def elastic(timed_steps: TimedSteps, plain: Measurement) -> TimedSteps:
     """For other batch sizes: as many samples and as long as the plain job, in however few steps."""
     return msgspec.structs.replace(
-        stretch,
-        least_steps=FEWEST_ELASTIC_STEPS if "samples" in plain.work else stretch.least_steps,
+        timed_steps,
+        least_steps=FEWEST_ELASTIC_STEPS if "samples" in plain.work else timed_steps.least_steps,
         least_samples=int(
             np.maximum(plain.run.steps.samples[plain.facts.warm_up_steps :], 0).sum()
         ),
@@ -57,8 +57,8 @@ def elastic(stretch: Stretch, plain: Measurement) -> Stretch:
     )
 
 
-def checking(stretch: Stretch) -> Stretch:
-    return msgspec.structs.replace(stretch, check_data=True)
+def checking(timed_steps: TimedSteps) -> TimedSteps:
+    return msgspec.structs.replace(timed_steps, check_data=True)
 
 
 def _period_steps(diagnosis: Measurement) -> float:

@@ -1,13 +1,13 @@
 """The lines and the advice of slow-input, for Keras, TensorFlow and JAX."""
 
+from whyidle.account.places import at
 from whyidle.account.result import LineWeights
 from whyidle.account.sampled import fairest
 from whyidle.account.steps import in_steps
 from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.report import Place
-from whyidle.rules.places import at
-from whyidle.rules.rule import Case, Claim
+from whyidle.rules.common.rule import Claim, DeviceContext
 
 MOST_WORKERS_SUGGESTED = 8
 # Python that runs for less of the wait than this is not what the pipeline waits for.
@@ -23,15 +23,15 @@ MESSAGES = {
 }
 
 
-def advised(case: Case, claim: Claim) -> Claim | None:
-    settings, load = case.settings, case.load
+def advised(context: DeviceContext, claim: Claim) -> Claim | None:
+    settings, load = context.settings, context.load
     kind = settings.input_kind
-    if _is_only_handling(case):
+    if _is_only_handling(context):
         # That is a cost per call, like the other calls into the runtime, and has the same cures.
-        case.left[Cause.DISPATCH] = case.share(Cause.DISPATCH) + case.left.pop(Cause.INPUT)
+        context.left[Cause.DISPATCH] = context.share(Cause.DISPATCH) + context.left.pop(Cause.INPUT)
         return None
-    stage = _slowest_stage(case)
-    in_helpers = case.where(_helper_lines(case))
+    stage = _slowest_stage(context)
+    in_helpers = context.where(_helper_lines(context))
     named = {(place.file, place.line) for place in in_helpers}
     stage = [place for place in stage if (place.file, place.line) not in named]
     for place in stage if not in_helpers else ():
@@ -56,30 +56,32 @@ def advised(case: Case, claim: Claim) -> Claim | None:
         claim.advice.append("Or make it a keras.utils.PyDataset or Sequence, with workers.")
     elif kind == "queue":
         claim.advice.append("Or fill the queue from more threads.")
-    elif kind is None and case.run:
+    elif kind is None and context.run:
         claim.advice.append("Or prepare the next batches in other processes while this one trains.")
     if kind == "tf.data" and settings.prefetches is False:
         claim.fixes.append("prefetch=4")
     return claim
 
 
-def _is_only_handling(case: Case) -> bool:
-    step_ms = case.account.throughput.step_ms
-    return bool(case.run and step_ms and case.share(Cause.INPUT) * step_ms < MOST_HANDLING_MS)
+def _is_only_handling(context: DeviceContext) -> bool:
+    step_ms = context.account.throughput.step_ms
+    return bool(context.run and step_ms and context.share(Cause.INPUT) * step_ms < MOST_HANDLING_MS)
 
 
-def _slowest_stage(case: Case) -> list[Place]:
-    stages, timeline = case.settings.input_stages_at, case.timeline
+def _slowest_stage(context: DeviceContext) -> list[Place]:
+    stages, timeline = context.settings.input_stages_at, context.timeline
     slowest = timeline.slowest_stage if timeline else None
     if slowest is None and len(stages) == 1:
         slowest = 0
-    known = slowest is not None and slowest < len(stages) and case.settings.input_kind != "arrays"
-    return case.setting(stages[slowest or 0]) if known else []
+    known = (
+        slowest is not None and slowest < len(stages) and context.settings.input_kind != "arrays"
+    )
+    return context.setting(stages[slowest or 0]) if known else []
 
 
-def _helper_lines(case: Case) -> LineWeights:
+def _helper_lines(context: DeviceContext) -> LineWeights:
     """Of the Python that other threads run. What the framework calls is likelier to be input."""
-    run, steady, stacks = case.run, case.account.steady, case.recording.stacks
+    run, steady, stacks = context.run, context.account.steady, context.recording.stacks
     if run is None or steady is None:
         return {}
     samples = run.worker_samples
@@ -92,7 +94,7 @@ def _helper_lines(case: Case) -> LineWeights:
         if any(frame.origin == "framework" for frame in stacks.walk(stacks.site(stack)))
     }
     waited_ns = int(run.samples.weight_ns[in_steps(run.steps, steady, run.samples.at_ns)].sum())
-    least_ns = LEAST_HELPER_SHARE * case.share(Cause.INPUT) * waited_ns
+    least_ns = LEAST_HELPER_SHARE * context.share(Cause.INPUT) * waited_ns
     for chosen in (called, {stack: float(ns) for stack, ns in lines.items()}):
         if chosen and sum(chosen.values()) >= least_ns:
             return chosen

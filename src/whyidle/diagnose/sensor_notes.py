@@ -4,23 +4,23 @@ from collections.abc import Iterator
 
 from whyidle.account.machine import GpuView
 from whyidle.model.sensors import CpuSplit, Machine
-from whyidle.rules.rule import Scene, numbered
+from whyidle.rules.common.rule import MachineContext, numbered
 
 NOTICEABLE_IO_WAIT_PERCENT = 5
 LEAST_NAMED_DIPS = 0.15
 NEARLY_FULL = 0.97
 
 
-def sensor_notes(scene: Scene) -> Iterator[str]:
-    machine = scene.recording.sensors
+def sensor_notes(context: MachineContext) -> Iterator[str]:
+    machine = context.recording.sensors
     if machine is None:
         return
-    expects_gpu = any(each.on_gpu or each.process.spied for each in scene.accounts)
+    expects_gpu = any(each.on_gpu or each.process.attached for each in context.accounts)
     if machine.driver_error and (
         expects_gpu or machine.gpus or "installed" not in machine.driver_error
     ):
         yield f"GPU readings are absent. About NVIDIA's driver: {machine.driver_error}."
-    views = scene.job_views or scene.views
+    views = context.job_views or context.views
     if lost := [view for view in views if view.gpu.was_lost]:
         yield f"{numbered(lost)} dropped off the bus. Readings from then on are absent."
     unread = [view for view in views if not view.was_read and view not in lost]
@@ -31,15 +31,15 @@ def sensor_notes(scene: Scene) -> Iterator[str]:
             f"{numbered(others)}: no utilisation was reported, as under MIG or WSL, on some cards, "
             "or in cut text. Absent is not 0%."
         )
-    if not machine.is_text and any(view.used_by_job is None for view in scene.views):
+    if not machine.is_text and any(view.used_by_job is None for view in context.views):
         yield (
             "The driver's process ids match none of the job's, as in a container, so these "
             "readings may include other work."
         )
-    if swinging := [view for view in scene.job_views if view.swing]:
+    if swinging := [view for view in context.job_views if view.swing]:
         yield _swing(swinging[0], machine.is_text)
     if machine.is_text:
-        yield from _text_notes(machine, scene.views)
+        yield from _text_notes(machine, context.views)
 
 
 def _swing(view: GpuView, is_text: bool) -> str:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from whyidle.account import places
+from whyidle.account.host_load import HostLoad, load_of
 from whyidle.account.lockstep import Lateness
 from whyidle.account.machine import GpuView
-from whyidle.account.result import Account, LineWeights
+from whyidle.account.result import Account, LineWeights, Profile
 from whyidle.model.cause import Cause
 from whyidle.model.recording import Recording, Run, Settings
 from whyidle.model.report import Ceiling, Evidence, Place
 from whyidle.model.timeline import Timeline
-from whyidle.rules import places
-from whyidle.rules.host_load import HostLoad, load_of
 
 LEAST_SHARE = 0.05
 # A CPU has nothing to overlap its host work with, so healthy jobs there spend more on it.
@@ -37,11 +37,12 @@ class Claim:
 
 
 @dataclass
-class Case:
+class DeviceContext:
     recording: Recording
     account: Account
     left: dict[Cause, float]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    utilization: float | None  # By the driver's readings.
 
     def share(self, *causes: Cause) -> float:
         """What no earlier rule has explained."""
@@ -74,12 +75,14 @@ class Case:
         return self.account.process.timeline
 
     @property
-    def is_torch(self) -> bool:
-        """Whether the remedies are PyTorch's own."""
-        in_graph = self.settings.graph_runtime or bool(
-            self.timeline and self.timeline.graph_runtime
-        )
-        return not (in_graph or self.settings.keras)
+    def profile(self) -> Profile:
+        return self.account.profile
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether the job's own Python starts each operator, with no trainer that compiles it."""
+        is_graph = self.settings.graph_runtime or (self.timeline and self.timeline.graph_runtime)
+        return not (is_graph or self.settings.trainer)
 
     @property
     def settings(self) -> Settings:
@@ -87,7 +90,7 @@ class Case:
 
 
 @dataclass
-class Scene:
+class MachineContext:
     """The whole machine, for the rules that its sensors decide."""
 
     recording: Recording
@@ -115,12 +118,12 @@ class Peer:
     account: Account
     places: dict[Cause, list[Place]]
     ceiling: Ceiling | None
-    is_torch: bool
+    is_eager: bool
     input_in_graph: bool
     accumulates: bool
 
     def share(self, cause: Cause) -> float:
-        return self.account.ledger.share(cause) if self.account.ledger else 0
+        return self.account.share(cause)
 
     @property
     def step_ns(self) -> float:
@@ -153,9 +156,9 @@ class Rule:
     problem: str
     evidence: str
     remedy: str
-    check: Callable[[Case], Claim | None] | None = None
+    check: Callable[[DeviceContext], Claim | None] | None = None
     # Asked only where `check` has found nothing.
-    check_machine: Callable[[Scene], Claim | None] | None = None
+    check_machine: Callable[[MachineContext], Claim | None] | None = None
     check_ranks: Callable[[Group], list[tuple[Peer, Claim]]] | None = None
     needs_replay: bool = False  # Whether it stands only if a replay without it is faster.
     machine_headline: str | None = None  # Stands alone, for what `check_machine` finds.

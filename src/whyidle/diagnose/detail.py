@@ -2,19 +2,19 @@
 
 import numpy as np
 
+from whyidle.account import places
 from whyidle.account.lines import line_track
 from whyidle.account.machine import gpu_views
 from whyidle.account.result import Account
 from whyidle.account.steps import step_times
 from whyidle.account.track import Track
+from whyidle.diagnose.examine import Examined
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT, Floats, Ints
 from whyidle.model.detail import Detail, Lane, Series, Stall
 from whyidle.model.recording import Phase, Recording, Run
 from whyidle.model.report import Place, Report
 from whyidle.model.timeline import HostKind
-from whyidle.rules import places
-from whyidle.rules.examine import Examined
 
 MOST_POINTS = 1200
 MOST_STALLS = 60
@@ -57,7 +57,7 @@ def detail_of(recording: Recording, examined: Examined, report: Report) -> Detai
                 detail.gpu_percent = _series(
                     read.at_ns - job.started_ns, read.utilization_percent.astype(float)
                 )
-    if account.track is not None and account.process.timeline is not None:
+    if account.profile.track is not None and account.process.timeline is not None:
         _add_lanes(detail, recording, account, peer.places)
     return detail
 
@@ -91,9 +91,9 @@ def _add_steps(detail: Detail, run: Run, started_ns: int) -> None:
 def _add_lanes(
     detail: Detail, recording: Recording, account: Account, usual: dict[Cause, list[Place]]
 ) -> None:
-    timeline, track = account.process.timeline, account.track
+    timeline, track = account.process.timeline, account.profile.track
     assert timeline is not None and track is not None
-    from_ns, to_ns = account.judged_ns
+    from_ns, to_ns = account.profile.judged_ns
     if account.process.run is not None and len(timeline.lines):
         from_ns = min(from_ns, int(timeline.lines.start_ns[0]))  # The steps that have lines.
     operators = timeline.host.take(timeline.host.kind == HostKind.OPERATOR)
@@ -102,9 +102,9 @@ def _add_lanes(
     )
     running = Track.of(operators.start_ns, operators.name)
     tracks = {"CPU": (track, running)}
-    if account.host_track is not None:
+    if account.profile.host_track is not None:
         tracks = {
-            "Host": (account.host_track, running),
+            "Host": (account.profile.host_track, running),
             "GPU": (track, Track.of(work.start_ns, work.name)),
         }
     for each, _ in tracks.values():

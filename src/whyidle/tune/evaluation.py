@@ -9,25 +9,23 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from whyidle.model.fixes import KINDS, Risk, riskiest, within
-from whyidle.model.plan import Stretch
+from whyidle.fixes import FIXES
+from whyidle.model.plan import Setup, TimedSteps
 from whyidle.model.report import Report
-from whyidle.model.setup import Setup
-from whyidle.model.tuning import Outcome, Trial, Unit
+from whyidle.model.tuning import Outcome, Risk, Trial, Unit, riskiest, within
 from whyidle.tune import data_checks, learning, proof
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.runner import Failure, OutOfTimeError, Runner
-from whyidle.tune.stretch import checking, elastic
+from whyidle.tune.timed_steps import checking, elastic
 
 # One run is enough to call a trial slower only if it is this far behind.
 CLEARLY_SLOWER = 0.75
-RESIZING = {"batch_size", "max_tokens"}
 LEAST_ONE_OFF_S = 1.0
 FEWEST_LEARNING_STEPS = 6
 
 
 @dataclass
-class Incumbent:
+class Baseline:
     """A proven way to run the job; at first, the plain one."""
 
     setup: Setup
@@ -39,11 +37,11 @@ class Incumbent:
 
 @dataclass
 class Examination:
-    incumbent: Incumbent
+    baseline: Baseline
     report: Report
     diagnosis: Measurement
-    plain: Measurement  # The incumbent, run as a screening is.
-    stretch: Stretch
+    plain: Measurement  # The baseline, run as a screening is.
+    timed_steps: TimedSteps
     longer: Measurement | None = None  # The same again, for as long as a large batch needed.
 
     @property
@@ -65,7 +63,7 @@ class Entry:
 
 
 @dataclass
-class Contest:
+class Evaluation:
     runner: Runner
     examined: Examination
     unit: Unit
@@ -77,13 +75,14 @@ class Contest:
     predicted: tuple[float, float] | None = None
 
     def screen(self, change: Setup) -> Entry:
-        incumbent, plain = self.examined.incumbent, self.examined.plain
-        setup = incumbent.setup.plus(change)
-        risk = riskiest(incumbent.risk, *(KINDS[name].least_risk for name in change.fixes))
-        stretch = self._stretch(same_batches=not (change.flags or RESIZING & change.fixes.keys()))
+        baseline, plain = self.examined.baseline, self.examined.plain
+        setup = baseline.setup.plus(change)
+        risk = riskiest(baseline.risk, *(FIXES[name].least_risk for name in change.fixes))
+        resizes = any(FIXES[name].resizes_batches for name in change.fixes)
+        timed_steps = self._steps_to_time(same_batches=not (change.flags or resizes))
         self.on_run(f"trying {' '.join(change.labels)}")
-        result = self.runner.run(setup, checking(stretch))
-        trial = Trial(setup.labels, risk, "no-difference", against=incumbent.setup.labels)
+        result = self.runner.run(setup, checking(timed_steps))
+        trial = Trial(setup.labels, risk, "no-difference", against=baseline.setup.labels)
         trial.predicted, entry = self.predicted, Entry(change, setup, trial)
         self.trials.append(trial)
         if isinstance(result, Failure):
@@ -101,9 +100,9 @@ class Contest:
         self.on_result(trial)
         return entry
 
-    def _stretch(self, same_batches: bool) -> Stretch:
-        stretch = self.examined.stretch
-        return stretch if same_batches else elastic(stretch, self.examined.plain)
+    def _steps_to_time(self, same_batches: bool) -> TimedSteps:
+        timed_steps = self.examined.timed_steps
+        return timed_steps if same_batches else elastic(timed_steps, self.examined.plain)
 
     def _objection(self, entry: Entry, result: Measurement) -> str | None:
         """The checks that come before speed: effect, data and loss."""
@@ -115,7 +114,7 @@ class Contest:
             return fault
         own_risk = riskiest(
             data_checks.measured_risk(plain, twin, result, bool(entry.change.flags)),
-            *(KINDS[name].least_risk for name in entry.change.fixes),
+            *(FIXES[name].least_risk for name in entry.change.fixes),
         )
         trial.risk = riskiest(trial.risk, own_risk)
         entry.same_batches = data_checks.same_batch_size(plain, result)
@@ -125,7 +124,7 @@ class Contest:
             return fault
         if self.unit not in result.work or (self.unit == "steps" and own_risk == "optimisation"):
             return "its work could not be counted, and steps of other sizes cannot be compared"
-        earlier = self.examined.incumbent.trial
+        earlier = self.examined.baseline.trial
         trial.learns_as_well = earlier.learns_as_well if earlier else None
         if own_risk == "optimisation":
             self._train_as_long_as(result)
@@ -133,13 +132,15 @@ class Contest:
         return None
 
     def _train_as_long_as(self, result: Measurement) -> None:
-        """The plain stretch may end before a large batch has taken more than a step or two."""
+        """The plain run may end before a large batch has taken more than a step or two."""
         examined, seconds = self.examined, learning.training_s(result)
         if learning.training_s(examined.learner) >= FEWEST_LEARNING_STEPS * result.step_s:
             return
-        stretch = msgspec.structs.replace(examined.stretch, least_s=seconds, most_s=2 * seconds)
+        timed_steps = msgspec.structs.replace(
+            examined.timed_steps, least_s=seconds, most_s=2 * seconds
+        )
         with contextlib.suppress(OutOfTimeError):
-            longer = self.runner.run(examined.incumbent.setup, checking(stretch))
+            longer = self.runner.run(examined.baseline.setup, checking(timed_steps))
             examined.longer = examined.longer if isinstance(longer, Failure) else longer
 
     def _ratio(self, result: Measurement, plain: Measurement) -> float:
@@ -151,7 +152,7 @@ class Contest:
         training = ratio * (1 - plain.paused_share) / (1 - result.paused_share)
         return 1 / ((1 - plain.paused_share) / training + plain.paused_share)
 
-    def confirm(self, entries: list[Entry], on_win: Callable[[Incumbent], None]) -> None:
+    def confirm(self, entries: list[Entry], on_win: Callable[[Baseline], None]) -> None:
         """Rounds of fresh runs in random order. The screening, which chose them, does not count."""
         undecided, order = list(entries), random.Random()
         try:
@@ -185,15 +186,15 @@ class Contest:
 
     def _run_arm(self, entry: Entry | None) -> Measurement | Failure:
         if entry is None:
-            return self.runner.run(self.examined.incumbent.setup, self.examined.stretch)
-        return self.runner.run(entry.setup, self._stretch(entry.same_batches))
+            return self.runner.run(self.examined.baseline.setup, self.examined.timed_steps)
+        return self.runner.run(entry.setup, self._steps_to_time(entry.same_batches))
 
     def _score(
         self,
         entry: Entry,
         result: Measurement | Failure,
         plain: Measurement | Failure,
-        on_win: Callable[[Incumbent], None],
+        on_win: Callable[[Baseline], None],
     ) -> bool:
         """Whether this round settled it."""
         trial = entry.trial
@@ -220,10 +221,10 @@ class Contest:
         self,
         entry: Entry,
         outcome: Outcome,
-        on_win: Callable[[Incumbent], None],
+        on_win: Callable[[Baseline], None],
         reason: str | None = None,
     ) -> None:
-        trial, incumbent = entry.trial, self.examined.incumbent
+        trial, baseline = entry.trial, self.examined.baseline
         trial.outcome, trial.rounds, trial.reason = outcome, len(entry.ratios), reason
         if entry.ratios:
             trial.speedup = round(statistics.geometric_mean(entry.ratios), 3)
@@ -232,18 +233,18 @@ class Contest:
             trial.interval = gain.interval
         if outcome == "faster":
             assert entry.screening is not None
-            total = incumbent.gain.times(gain)
+            total = baseline.gain.times(gain)
             trial.speedup, trial.interval = round(total.speedup, 3), total.interval
             trial.against = []
             if trial.predicted:
-                low, high = (round(each * incumbent.gain.speedup, 2) for each in trial.predicted)
+                low, high = (round(each * baseline.gain.speedup, 2) for each in trial.predicted)
                 trial.predicted = low, high
-            if one_off_s := sum(each.one_off_s or 0 for each in (trial, incumbent.trial) if each):
+            if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
                 trial.one_off_s = one_off_s
                 saved_s = entry.screening.step_s * (total.speedup - 1)
                 trial.payback_steps = math.ceil(one_off_s / saved_s)
             if trial.learns_as_well is False:
                 trial.reason = learning.learns_as_well(self.examined.learner, entry.screening)[1]
             else:
-                on_win(Incumbent(entry.setup, trial.risk, total, trial, entry.screening))
+                on_win(Baseline(entry.setup, trial.risk, total, trial, entry.screening))
         self.on_result(trial)

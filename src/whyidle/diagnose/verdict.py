@@ -1,14 +1,14 @@
 """Puts the findings and the accounts together as a report."""
 
 from whyidle.account.result import Account
+from whyidle.diagnose import ranks
+from whyidle.diagnose.examine import Examined, examine
+from whyidle.diagnose.findings import Found, find
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
 from whyidle.model.report import Ceiling, Report
 from whyidle.model.secrets import command_line
-from whyidle.rules import ranks
-from whyidle.rules.examine import Examined, examine
-from whyidle.rules.findings import Found, find
-from whyidle.rules.rule import LEAST_SHARE, Peer
+from whyidle.rules.common.rule import LEAST_SHARE, Peer
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
 MOST_UNEXPLAINED = 0.25
@@ -17,8 +17,8 @@ MOST_WAITING = 0.2
 MOST_OTHER_WORK = 0.1
 
 
-def judge(recording: Recording, accounts: list[Account]) -> Report:
-    return conclude([examine(recording, accounts)])
+def diagnose(recording: Recording) -> Report:
+    return conclude([examine(recording)])
 
 
 def conclude(parts: list[Examined]) -> Report:
@@ -113,7 +113,7 @@ def _summary(first: Found) -> str:
         late = first.finding.evidence["late_rank"]
         whom = "whichever is late" if late is None else f"rank {late}"
         return f"The ranks spend {share:.0%} of the time waiting for {whom}."
-    if account.doubts:
+    if account.profile.doubts:
         return f"The trace cannot show how idle the GPU is, but {loses}."
     if not account.profiled:
         return f"{loses[0].upper()}{loses[1:]}."
@@ -142,7 +142,7 @@ def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
             "No time is lost to input, saving, evaluation or logging. Judging the rest takes a "
             "profiler window, which needs about 30 steps and no --light."
         )
-    if worst.doubts:
+    if worst.profile.doubts:
         return "unknown", "The trace does not show how idle the GPU really is. See the notes."
     if worst.ledger.share(Cause.UNEXPLAINED) > MOST_UNEXPLAINED:
         remedy = (
@@ -171,7 +171,13 @@ def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
 def _would_not_help(found: list[Found]) -> list[str]:
     items = [item for each in found for item in each.would_not_help]
     account = found[0].account if found else None
-    if account and account.ledger and account.on_gpu and account.profiled and not account.doubts:
+    if (
+        account
+        and account.ledger
+        and account.on_gpu
+        and account.profiled
+        and not account.profile.doubts
+    ):
         computing = account.ledger.share(Cause.COMPUTE)
         if computing < 0.4:
             items.append(f"mixed precision (the GPU computes {computing:.0%} of the time)")

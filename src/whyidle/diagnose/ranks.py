@@ -9,7 +9,7 @@ from whyidle.account.lockstep import lateness
 from whyidle.account.result import Account
 from whyidle.model.cause import Cause
 from whyidle.model.report import Collectives, DeviceReport, Throughput
-from whyidle.rules.rule import Group, Peer
+from whyidle.rules.common.rule import Group, Peer
 
 MOST_RUNS_NAMED = 6
 
@@ -17,7 +17,9 @@ MOST_RUNS_NAMED = 6
 def group_of(peers: list[Peer], notes: list[str]) -> Group:
     """Processes that merely run side by side wait for nobody."""
     accounts = [each.account for each in peers]
-    meet = all(each.meetings or (each.pace and each.process.world_size) for each in accounts)
+    meet = all(
+        each.profile.rank_steps or (each.pace and each.process.world_size) for each in accounts
+    )
     return Group(peers, lateness(accounts) if meet and len(accounts) > 1 else None, notes)
 
 
@@ -72,7 +74,9 @@ def split_collectives(devices: list[DeviceReport], group: Group) -> None:
     for peer, waiting_ns in zip(group.peers, group.lateness.waiting_ns.tolist(), strict=True):
         exposed_ns = peer.share(Cause.COMMUNICATION) * peer.step_ns
         transfer_ms = (
-            round(max(exposed_ns - waiting_ns, 0) / 1e6, 3) if peer.account.meetings else None
+            round(max(exposed_ns - waiting_ns, 0) / 1e6, 3)
+            if peer.account.profile.rank_steps
+            else None
         )
         device = by_place[peer.account.process.rank, peer.account.device]
         device.collectives = Collectives(round(waiting_ns / 1e6, 3), transfer_ms)

@@ -8,46 +8,46 @@ from whyidle.account.steps import in_steps
 from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.recording import Loader, Samples
-from whyidle.rules.rule import Case
+from whyidle.rules.common.rule import DeviceContext
 
 
-def slowest_loader(case: Case) -> Loader | None:
+def slowest_loader(context: DeviceContext) -> Loader | None:
     """The training loader whose `for` line holds the most input time."""
-    stacks = case.recording.stacks
+    stacks = context.recording.stacks
 
     def weight(loader: Loader) -> float:
         site = stacks.site(loader.used_at)
-        lines = case.lines(Cause.INPUT).items()
+        lines = context.lines(Cause.INPUT).items()
         return sum(ns for stack, ns in lines if site in stacks.nodes(stack))
 
-    return max(case.run.loaders, key=weight, default=None) if case.run else None
+    return max(context.run.loaders, key=weight, default=None) if context.run else None
 
 
-def building_samples(case: Case) -> Samples | None:
+def building_samples(context: DeviceContext) -> Samples | None:
     """Samples of whichever process or thread builds the batches."""
-    run, steady = case.run, case.account.steady
+    run, steady = context.run, context.account.steady
     if run is None or steady is None:
         return None
-    loader = slowest_loader(case)
+    loader = slowest_loader(context)
     workers = run.worker_samples.take(fairest(run.worker_samples, run.worker_samples.timed == 1))
-    if len(workers) and (loader.workers if loader else _waits_on_a_thread(case)):
+    if len(workers) and (loader.workers if loader else _waits_on_a_thread(context)):
         return workers
-    own = np.isin(run.samples.stack, list(case.lines(Cause.INPUT)))
+    own = np.isin(run.samples.stack, list(context.lines(Cause.INPUT)))
     return run.samples.take(
         fairest(run.samples, own & in_steps(run.steps, steady, run.samples.at_ns))
     )
 
 
-def _waits_on_a_thread(case: Case) -> bool:
-    lines, stacks = case.lines(Cause.INPUT), case.recording.stacks
+def _waits_on_a_thread(context: DeviceContext) -> bool:
+    lines, stacks = context.lines(Cause.INPUT), context.recording.stacks
     waiting = (ns for s, ns in lines.items() if s >= 0 and stacks.leaf(s).function == "wait")
     return sum(waiting) > sum(lines.values()) / 2
 
 
-def building_lines(case: Case) -> LineWeights:
-    samples = building_samples(case)
-    if samples is None or np.isin(samples.stack, list(case.lines(Cause.INPUT))).all():
-        return case.lines(Cause.INPUT)
+def building_lines(context: DeviceContext) -> LineWeights:
+    samples = building_samples(context)
+    if samples is None or np.isin(samples.stack, list(context.lines(Cause.INPUT))).all():
+        return context.lines(Cause.INPUT)
     return dict(sum_by(samples.stack, samples.weight_ns))
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from whyidle.account.ceilings import LARGEST_SHARE
 from whyidle.account.result import Account
+from whyidle.diagnose.examine import PARTLY, Examined
 from whyidle.model.cause import WORKING
 from whyidle.model.report import Finding
 from whyidle.rules import RULES
-from whyidle.rules.examine import PARTLY, Examined
-from whyidle.rules.rule import Claim, Group, Peer, Rule
+from whyidle.rules.common.rule import Claim, Group, Peer, Rule
 
 LARGEST_SYMPTOM = 2
 

@@ -2,12 +2,12 @@
 
 from whyidle.account.steps import in_steps
 from whyidle.model.cause import Cause
-from whyidle.rules.rule import Case, Claim
+from whyidle.rules.common.rule import Claim, DeviceContext
 
 
-def occurrences(case: Case, cause: Cause) -> int | None:
+def occurrences(context: DeviceContext, cause: Cause) -> int | None:
     """How often a hook timed this cause in the steady state, trifles aside. None for a trace."""
-    run, steady = case.run, case.account.steady
+    run, steady = context.run, context.account.steady
     if run is None or steady is None:
         return None
     own_ns = run.spans.own_ns[
@@ -16,15 +16,15 @@ def occurrences(case: Case, cause: Cause) -> int | None:
     return int((own_ns >= 0.1 * own_ns.max(initial=0)).sum())
 
 
-def stall(case: Case, cause: Cause, activity: str, advice: str) -> Claim | None:
-    share, count = case.share(cause), occurrences(case, cause)
-    if not case.loses_real_time(share):
+def stall(context: DeviceContext, cause: Cause, activity: str, advice: str) -> Claim | None:
+    share, count = context.share(cause), occurrences(context, cause)
+    if not context.loses_real_time(share):
         return None
-    rates = case.account.throughput
+    rates = context.account.throughput
     claim = Claim(
         f"Training stands still for {activity}.",
         [advice],
-        case.where(case.lines(cause)),
+        context.where(context.lines(cause)),
         {},
         {cause: share},
     )

@@ -1,0 +1,1 @@
+"""Judges an environment for `whyidle check`, and says what to type."""

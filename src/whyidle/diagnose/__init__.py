@@ -1,0 +1,1 @@
+"""Runs the rules, ranks their findings and builds the report."""

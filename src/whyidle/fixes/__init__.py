@@ -1,0 +1,224 @@
+"""One entry for each fix: its risk, its frameworks, when it applies, its search and its edit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from whyidle.fixes.entry import Candidate, Fix, HandEdit, Job, one_of
+from whyidle.model.plan import Setup
+from whyidle.model.report import Finding
+
+TRUE = ("true",)
+ONE_THREAD = Setup({"threads": "1"})
+INPUT_RULES = ("slow-input", "slow-storage", "worker-restart")
+MOST_PREFETCH = 8
+GROUP_SIZES = range(2, 129)
+USUAL_GROUP = 32
+LONGEST_GROUPED_STEP_S = 0.02
+
+
+def _loader(
+    keyword: str, advice: str | dict[str, str] = "", position: int | None = None
+) -> HandEdit:
+    return HandEdit(advice, "Loader", keyword, position)
+
+
+def _torch(advice: str | dict[str, str]) -> dict[str, HandEdit]:
+    return {"torch": HandEdit(advice)}
+
+
+def _search_workers(job: Job, value: str, finding: Finding) -> Candidate:
+    candidate = one_of("workers", value, doubles=finding.rule == "slow-input")
+    needs_cores = candidate.doubles and not job.on_gpu and job.threads > 1
+    return replace(candidate, partner=ONE_THREAD if needs_cores else None)
+
+
+def _other_workers(job: Job, finding: Finding) -> Iterator[Candidate]:
+    if job.loader is None or job.loader.identity is None:
+        return
+    if finding.rule == "slow-storage":  # Reads that wait can overlap, however few the cores.
+        yield replace(one_of("workers", max(4, 2 * job.workers), doubles=True), source="finding")
+    if finding.rule in INPUT_RULES and job.workers and not finding.fixes:
+        if float(finding.evidence.get("off_cpu_share") or 0) > 0.5:
+            yield one_of("workers", 2 * job.workers, doubles=True)
+        yield one_of("workers", 0)
+    # Workers that lose alone may win if they outlast short epochs, or get cores of their own.
+    for label in finding.fixes if finding.rule == "slow-input" and not job.workers else ():
+        lasting = Setup({"workers": label.partition("=")[2], "persistent_workers": "true"})
+        if job.threads > 1:
+            yield Candidate([lasting.plus(ONE_THREAD)])
+        yield Candidate([lasting])
+
+
+def _more_prefetch(job: Job, finding: Finding) -> Iterator[Candidate]:
+    if finding.rule in INPUT_RULES and job.workers and job.loader and job.loader.identity:
+        yield one_of("prefetch", MOST_PREFETCH)
+
+
+def _fewer_threads(job: Job) -> Candidate | None:
+    spare = max(min(math.floor(job.cores) - job.workers, job.threads // 2), 1)
+    may_help = job.threads > 1 and (job.on_gpu or job.workers or job.rules)
+    return one_of("threads", spare if job.workers else 1) if may_help else None
+
+
+def _grouping(job: Job) -> Candidate:
+    """Keras runs past the end of a fixed epoch that the group does not divide."""
+    epoch = (job.loader and job.loader.fixed_epoch_batches) or 0
+    sizes = [size for size in GROUP_SIZES if epoch % size == 0] or [USUAL_GROUP]
+    return one_of("steps_per_execution", min(sizes, key=lambda size: abs(size - USUAL_GROUP)))
+
+
+def _larger_batch(job: Job) -> Candidate | None:
+    size = job.loader and job.loader.batch_size
+    return one_of("batch_size", 2 * size, doubles=True) if size else None
+
+
+def _batch_for_launches(job: Job, finding: Finding) -> Iterator[Candidate]:
+    if finding.rule == "launch-bound" and (candidate := _larger_batch(job)):
+        yield replace(candidate, source="finding")
+
+
+_NO_WORKERS = "Pass num_workers=0, and no persistent_workers, prefetch_factor or timeout."
+_NEED_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
+_WORKERS = {
+    "torch": replace(_loader("num_workers", {"0": _NO_WORKERS}, 5), clashes={"0": _NEED_WORKERS}),
+    "tf.data": HandEdit(callee="map", keyword="num_parallel_calls"),
+    "keras": HandEdit("Give this dataset workers={value}."),
+}
+_PREFETCH = {
+    "torch": _loader("prefetch_factor"),
+    "tensorflow": HandEdit("End this dataset with .prefetch({value})."),
+}
+_PIN = "Pass pin_memory=True, and non_blocking=True where a batch goes to the GPU."
+_DEBUG = _torch("Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING.") | dict.fromkeys(
+    ("keras", "tensorflow"), HandEdit("Take the forced eager mode out.")
+)
+_GC = {
+    "rare": "Take this collection out of the loop, or run it every few hundred steps.",
+    "freeze": "Call gc.freeze() once the model and the data are loaded.",
+}
+_EMPTY_CACHE = "Take empty_cache() out of the loop, or run it every few hundred steps."
+_THREADS = HandEdit(
+    "Call torch.set_num_threads({value}) before training.", "set_num_threads", "", 0
+)
+_FUSED = (
+    "Pass fused=True. Fused SGD is unsafe on a CPU's 16-bit weights, and with momentum beside a "
+    "GradScaler or layers that are unfrozen later; and Lightning's mixed precision cannot clip a "
+    "fused one."
+)
+_TF32 = 'Call torch.set_float32_matmul_precision("high") before training.'
+_AUTOCAST = {
+    "bf16": "Put this call under torch.autocast(device, torch.bfloat16).",
+    "fp16": "Put this call under torch.autocast(device), and use a torch.amp.GradScaler.",
+}
+_GRAPH = "Wrap the step that calls this model in whyidle.feed.GraphedStep."
+_GROUP = "Pass steps_per_execution={value}. Batch callbacks then run less."
+_BATCH_SIZE = {
+    "torch": _loader("batch_size", position=1),
+    "tf.data": HandEdit("Batch this dataset by {value}."),
+    "keras": HandEdit("", "fit", "batch_size", 2),
+}
+_COMPILE = {
+    "true": "Wrap the model that is called here in torch.compile(model).",
+    "cuda-graphs": 'Wrap the model called here in torch.compile(mode="reduce-overhead").',
+}
+_POLICY = (
+    'Before building the model, call keras.mixed_precision.set_global_policy("mixed_{value}"), '
+    'and give the output layer dtype="float32".'
+)
+_BUCKET = "Give this loader a batch_sampler that groups examples of like length."
+_TOKENS = "Pass batch_sampler=whyidle.feed.TokenBatchSampler(lengths, {value})."
+
+# Guesses are tried in this order.
+_ENTRIES = [
+    Fix("prefetch", "exact", _PREFETCH, for_finding=_more_prefetch),
+    Fix("workers", "exact", _WORKERS, least=0, search=_search_workers, for_finding=_other_workers),
+    Fix("persistent_workers", "exact", {"torch": _loader("persistent_workers")}, TRUE),
+    Fix("pin_memory", "exact", {"torch": _loader("pin_memory", _PIN)}, TRUE),
+    Fix("debug", "exact", _DEBUG, ("off",)),
+    Fix("gc", "exact", dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC)), (*_GC,)),
+    Fix("empty_cache", "exact", _torch(_EMPTY_CACHE), ("rare",)),
+    Fix(
+        "threads",
+        "numerics",
+        {"torch": _THREADS},
+        # Small operators share out badly.
+        search=lambda job, value, finding: one_of("threads", *dict.fromkeys((value, "1"))),
+        guess=_fewer_threads,
+    ),
+    Fix(
+        "fused_optimizer",
+        "numerics",
+        {
+            "torch": HandEdit(
+                _FUSED, "Adam|AdamW|SGD|Adagrad", "fused", None, {"true": ("foreach",)}
+            )
+        },
+        TRUE,
+        guess=lambda job: one_of("fused_optimizer", "true"),
+    ),
+    Fix("tf32", "numerics", _torch(_TF32), TRUE),
+    Fix(
+        "cudnn_benchmark",
+        "numerics",
+        _torch("Set torch.backends.cudnn.benchmark = {value} before training."),
+        ("true", "false"),
+        guess=lambda job: (
+            job.on_gpu
+            and "aten::convolution" in job.operators
+            and one_of("cudnn_benchmark", "true", "false")
+        ),
+    ),
+    Fix("autocast", "numerics", _torch(_AUTOCAST), (*_AUTOCAST,)),
+    Fix("cuda_graph", "numerics", _torch(_GRAPH), TRUE),
+    Fix(
+        "steps_per_execution",
+        "numerics",
+        {"keras": HandEdit(_GROUP, "compile", "steps_per_execution")},
+        search=lambda job, value, finding: _grouping(job),
+        guess=lambda job: (
+            job.settings.can_group_steps and job.step_s < LONGEST_GROUPED_STEP_S and _grouping(job)
+        ),
+    ),
+    Fix(
+        "batch_size",
+        "optimisation",
+        _BATCH_SIZE,
+        resizes_batches=True,
+        for_finding=_batch_for_launches,
+        guess=lambda job: "per-sample-loop" not in job.rules and _larger_batch(job),
+    ),
+    Fix(
+        "compile",
+        "numerics",
+        _torch(_COMPILE),
+        (*_COMPILE,),
+        start_s=900,
+        search=lambda job, value, finding: one_of(
+            "compile", *(_COMPILE if job.on_gpu else [value])
+        ),
+        guess=lambda job: job.on_gpu and one_of("compile", "true"),
+    ),
+    Fix(
+        "jit_compile",
+        "numerics",
+        {"keras": HandEdit("", "compile", "jit_compile")},
+        TRUE,
+        start_s=300,
+        guess=lambda job: (
+            job.settings.can_group_steps
+            and not job.settings.jit_compile
+            and one_of("jit_compile", "true")
+        ),
+    ),
+    Fix(
+        "mixed_precision",
+        "numerics",
+        {"keras": HandEdit(_POLICY)},
+        ("bf16", "fp16"),
+        guess=lambda job: job.on_gpu and one_of("mixed_precision", "bf16", "fp16"),
+    ),
+    Fix("bucket", "optimisation", _torch(_BUCKET), TRUE, start_s=90),
+    Fix("max_tokens", "optimisation", _torch(_TOKENS), resizes_batches=True, start_s=90),
+]
+FIXES = {fix.name: fix for fix in _ENTRIES}

@@ -1,0 +1,53 @@
+"""What the code of frameworks and common libraries is known to do, by its file and function."""
+
+import re
+
+from whyidle.model.cause import Cause
+from whyidle.model.stacks import Frame
+
+# Each matches the end of `file:function`.
+_PURPOSES = [
+    (Cause.INPUT, r"torch/utils/data/(dataloader|_utils/\w+)\.py:.*"),
+    (Cause.INPUT, r"keras/(src/)?trainers/data_adapters/.*|(grain|tensorflow_datasets)/.*"),
+    (
+        Cause.COMPILE,
+        r"torch/(_dynamo/(symbolic_convert|output_graph|guards)|jit/_recursive)\.py:.*",
+    ),
+    (Cause.CHECKPOINT, r"(torch/distributed/checkpoint|safetensors|orbax)/.*"),
+    (Cause.LOGGING, r"keras/.*(progbar|csv_logger|tensorboard)\w*\.py:.*"),
+    (Cause.LOGGING, r"(logging|loggers|tensorboardX?|wandb|mlflow|comet_ml|neptune|clearml)/.*"),
+    (Cause.LOGGING, r"(aim|matplotlib|seaborn|loguru|rich)/.*"),
+    (Cause.CHECKPOINT, r"torch/serialization\.py:save"),
+    (Cause.COMPILE, r"torch/jit/(_trace\.py:trace\w*|_script\.py:script)"),
+    (Cause.LOGGING, r"tqdm/.*:(update|refresh|display|write|set_postfix|set_description)"),
+    (Cause.GC, r"<built-in>:collect"),
+]
+_PATTERNS = [(cause, re.compile(f"(^|/)({text})$")) for cause, text in _PURPOSES]
+_CALLS_BACK = re.compile(r"keras/.*callback\w*\.py:|/monitored_session\.py:(run|_call_hook\w+)$")
+_READS_RESULT = ("_value", "_numpy", "numpy", "block_until_ready", "__array__", "item")
+
+
+def known_purpose(frame: Frame) -> Cause | None:
+    place = "" if frame.origin == "user" else f"{frame.file}:{frame.function}"
+    return next((cause for cause, pattern in _PATTERNS if pattern.search(place)), None)
+
+
+def calls_back(frame: Frame) -> bool:
+    return frame.origin == "framework" and bool(
+        _CALLS_BACK.search(f"{frame.file}:{frame.function}")
+    )
+
+
+def reads_result(frame: Frame) -> bool:
+    """In a graph runtime, whose profile shows no such wait."""
+    return frame.origin == "framework" and frame.function in _READS_RESULT
+
+
+def fetches_batch(frame: Frame) -> bool:
+    """Where no hook times it."""
+    return bool(re.search(r"tensorflow\w*/python/data/ops/iterator_ops\.py$", frame.file))
+
+
+def is_framework_itself(frame: Frame) -> bool:
+    """NumPy's lines are named as seldom as a framework's, but their time is the job's."""
+    return frame.origin == "framework" and "numpy" not in frame.file.rpartition("-packages")[2][:7]
