@@ -15,8 +15,9 @@ test: $(READY)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
+# Everything that needs no GPU, with each process started afresh.
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal --cold -m 'not gpu and not installs'
 
 # The packages, old frameworks and systems built on them, each in an environment of its own.
 test-installs: $(READY)

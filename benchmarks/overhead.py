@@ -1,7 +1,7 @@
 """What watching costs a job whose step takes about 5 ms. Run it on a quiet machine.
 
-The jobs being compared run side by side and take turns, a block of steps each, so that the
-machine's drift reaches them alike. Each figure is the median over fresh sets of processes.
+What is compared takes turns, so that the machine's drift reaches both alike.
+Each figure is the median over fresh sets of processes.
 """
 
 import argparse
@@ -16,11 +16,9 @@ import numpy as np
 
 JOB = [sys.executable, str(Path(__file__).with_name("job.py"))]
 RUN = [sys.executable, "-m", "whyidle", "run"]
-TORCH_FORMS = ["control", "loader", "tokens", "no-loader", "by-hand"]
-GRAPH_FORMS = ["keras", "tf.function", "jax"]
-BLOCK_STEPS = 110
-# A step this far over the median was preempted. The probe's own slow steps are far shorter.
-PREEMPTED_S = 0.002
+HOOK_JOB = [sys.executable, str(Path(__file__).with_name("hook_job.py"))]
+TORCH_FORMS = ["loader", "tokens", "no-loader", "by-hand", "optimizers", "accumulation"]
+FORMS = ["control", *TORCH_FORMS, "evaluation", "keras", "tf.function", "jax"]
 
 
 def take_turns(commands: list[list[str]], blocks: int, steps: int) -> list[list[dict]]:
@@ -42,24 +40,10 @@ def take_turns(commands: list[list[str]], blocks: int, steps: int) -> list[list[
     return answers
 
 
-def block_cost_us(block: dict) -> float:
-    steps_s = np.array(block["steps_s"])
-    kept_s = steps_s[steps_s < np.median(steps_s) + PREEMPTED_S]
-    return 1e6 * (kept_s.mean() + block["other_threads_s"] / len(steps_s))
-
-
 def hook_cost_us(form: str) -> float:
-    """Per step, with the sampler's CPU time, once the first 200 steps are over.
-
-    The control compares two bare jobs, to show the noise.
-    """
-    job = [*JOB, "--form", "loader" if form == "control" else form, "--pad-ms", "4.5"]
-    if form in GRAPH_FORMS:
-        job = [sys.executable, str(Path(__file__).with_name("graph_job.py")), form, "4.5"]
-    other = job if form == "control" else [*RUN, "--light", "--", *job]
-    bare, watched = take_turns([job, other], 12, BLOCK_STEPS)
-    pairs = list(zip(bare, watched, strict=True))[2:]
-    return statistics.median(block_cost_us(ours) - block_cost_us(theirs) for theirs, ours in pairs)
+    """The control is an unwatched job, to show the noise."""
+    command = [*HOOK_JOB, "loader"] if form == "control" else [*RUN, "--light", *HOOK_JOB, form]
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def window_cost_s(width: int) -> tuple[float, float]:
@@ -87,12 +71,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--width", type=int, default=900, help="choose it for a step of 5 ms")
-    parser.add_argument("--forms", nargs="*", default=TORCH_FORMS + GRAPH_FORMS)
+    parser.add_argument("--forms", nargs="*", default=FORMS)
     options = parser.parse_args()
     rounds, width = range(options.rounds), options.width
     for form in options.forms:
         show(f"always on, per 5 ms step: {form}", [hook_cost_us(form) for _ in rounds], "µs")
-    if set(options.forms).isdisjoint(TORCH_FORMS[1:]):
+    if options.forms != FORMS:
         return
     costs_s, steps_ms = zip(*(window_cost_s(width) for _ in rounds), strict=True)
     show("bare step of the next two", list(steps_ms), "ms")

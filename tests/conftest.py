@@ -8,6 +8,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import preloaded
 import pytest
 from hypothesis import settings
 
@@ -63,6 +64,8 @@ class Outcome:
 class Shell:
     """Runs whyidle as a user does, in a folder of its own."""
 
+    cold = False  # Whether every process starts afresh. See preloaded.py.
+
     def __init__(self, folder):
         self.folder = folder
         path = os.pathsep.join(filter(None, [str(JOBS), os.environ.get("PYTHONPATH")]))
@@ -70,19 +73,33 @@ class Shell:
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def execute(self, *command, **options):
-        report = self.folder / "report.json"
+        report, command = self.folder / "report.json", list(map(str, command))
         report.unlink(missing_ok=True)
-        done = subprocess.run(
-            list(map(str, command)),
-            cwd=self.folder,
-            env=self.env,
-            capture_output=True,
-            errors="replace",
-            timeout=300,
-            **options,
+        server, *order = (None,) if options else self.preloaded(command)
+        if server:
+            ended = server.run(*order, timeout=300)
+        else:
+            options |= {"capture_output": True, "errors": "replace", "timeout": 300}
+            done = subprocess.run(command, cwd=self.folder, env=self.env, **options)
+            ended = done.returncode, done.stdout, done.stderr
+        return Outcome(*ended, json.loads(report.read_text()) if report.exists() else None)
+
+    def preloaded(self, command):
+        """A server that can run the command, if there is one, and its order."""
+        whyidle = command[len(WHYIDLE) :] if command[: len(WHYIDLE)] == WHYIDLE else None
+        job = command if whyidle is None else []
+        if whyidle and whyidle[0] == "run" and "--" in whyidle:
+            job = whyidle[whyidle.index("--") + 1 :]
+        is_script = (
+            job[:1] == [sys.executable] and job[1].endswith(".py") and "/refuse" not in job[1]
         )
-        written = json.loads(report.read_text()) if report.exists() else None
-        return Outcome(done.returncode, done.stdout, done.stderr, written)
+        framework = (
+            preloaded.framework_of(self.folder / job[1], self.env) if is_script else "nothing"
+        )
+        if self.cold or (framework == "nothing" and whyidle is None):
+            return (None,)
+        job = job[1:] if framework != "nothing" else None
+        return preloaded.server_for(framework, self.env), self.folder, self.env, whyidle, job
 
     def whyidle(self, *arguments, **options):
         return self.execute(*WHYIDLE, *arguments, **options)
@@ -110,9 +127,24 @@ class Shell:
         return self.script(*sources, flags=["--light", "--apply", "whyidle.toml"])
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="import each job's framework afresh")
+    parser.addoption("--repin", action="store_true", help="rewrite the files in tests/golden")
+
+
+def pytest_configure(config):
+    Shell.cold = config.option.cold or config.option.markexpr.startswith(("gpu", "installs"))
+
+
+def pytest_sessionfinish():
+    for server in preloaded.servers.values():
+        server.close()
+
+
 @pytest.fixture
 def shell(tmp_path, request):
     shell = Shell(tmp_path)
+    shell.cold |= bool(request.node.get_closest_marker("cold"))
     if SIMULATED:
         # Meters of its own, or NVML would count the jobs of other tests.
         shell.env["SIMGPU_METERS"] = str(shell.write("", name="meters"))

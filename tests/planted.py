@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 JOBS = Path(__file__).parent / "jobs"
+RECORDINGS = Path(__file__).parent / "recordings"
+QUEUE_RUNNERS = JOBS / "queue_runners.py"
 FAULTS = sorted((JOBS / "faults").glob("*.py"))
 GPU_FAULTS = sorted((JOBS / "gpu_faults").glob("*.py"))
 GRAPH_FAULTS = sorted((JOBS / "graph_faults").glob("*.py"))
@@ -28,6 +30,17 @@ def step(batch=x):
     optimizer.zero_grad()
     model(batch).square().mean().backward()
     optimizer.step()
+"""
+)
+# Building an optimizer imports torch's compiler, which takes seconds. These need none.
+BY_HAND = (
+    TINY
+    + """
+def step():
+    model(x).mean().backward()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight -= 0.01 * weight.grad
 """
 )
 
@@ -61,3 +74,13 @@ def assert_not_found(outcome, job):
     # Nor may the time turn up under another name. The cured models are small, so launches count.
     large = [each for each in outcome.report["findings"] if (each["share"] or 0) >= 0.5]
     assert {each["rule"] for each in large} <= {"launch-bound", "no-tensor-cores"}, outcome.stderr
+
+
+def assert_queue_is_judged(outcome, slow):
+    assert outcome.stdout == "['loss', 'train'] 60\n", outcome.stderr
+    assert outcome.report["throughput"]["steps"] == 60
+    assert outcome.per_step("samples_per_s") == pytest.approx(32)
+    assert outcome.per_step("tokens_per_s") == pytest.approx(32 * 20, rel=0.05)
+    assert ("slow-input" in outcome.rules) == slow, outcome.stderr
+    if slow:
+        assert "time.sleep" in outcome.report["findings"][0]["where"][0]["code"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from conftest import WHYIDLE
-from planted import WITH_OPTIMIZER
+from planted import BY_HAND
 
 import whyidle
 
@@ -26,14 +26,14 @@ def installed(shell):
     """A copy of the package with no bytecode yet. Python would cache it even if cut short."""
     folder, ignored = shell.folder / "installed", shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(whyidle.__file__).parent, folder / "whyidle", ignore=ignored)
-    shell.env["PYTHONPATH"] = str(folder)
+    shell.env["PYTHONPATH"], shell.cold = str(folder), True
     yield
     cached = list(folder.rglob("*.pyc"))
     assert cached and all(marshal.loads(each.read_bytes()[16:]) for each in cached)
 
 
 def test_a_job_with_a_size_limit_cannot_spoil_the_installed_probe(shell, installed):
-    job = shell.write(WITH_OPTIMIZER, "for _ in range(3): step()")
+    job = shell.write(BY_HAND, "for _ in range(3): step()")
     twice = f"ulimit -f 1; {sys.executable} -c pass; {sys.executable} {job}"
     outcome = shell.run("sh", "-c", twice)
     assert outcome.code == 0 and "Error" not in outcome.stderr, outcome.stderr
@@ -46,7 +46,7 @@ def test_a_size_limit_on_whyidle_itself_spoils_nothing(shell, installed):
 
 def test_a_full_disk(shell):
     """No file can grow past 4 kB, so the journal, the window and each report fail part-way."""
-    job = shell.write(WITH_OPTIMIZER, TRAIN)
+    job = shell.write(BY_HAND, TRAIN)
     flags = ["--save", "saved", "-o", "report.html"]
     outcome = shell.execute(*limited(8), "run", *flags, "--", sys.executable, job)
     assert (outcome.code, outcome.stdout) == (0, "trained\n"), outcome.stderr
@@ -56,7 +56,7 @@ def test_a_full_disk(shell):
 
 def test_no_folder_that_can_be_written(shell):
     """Python tries each temporary folder by writing a few bytes there."""
-    job = shell.write(WITH_OPTIMIZER, TRAIN.replace("3000", "3"), "raise SystemExit(3)")
+    job = shell.write(BY_HAND, TRAIN.replace("3000", "3"), "raise SystemExit(3)")
     job.write_text(
         job.read_text().replace(
             "import torch", "import tempfile; tempfile.tempdir = '.'\nimport torch", 1
@@ -69,7 +69,7 @@ def test_no_folder_that_can_be_written(shell):
 
 def test_a_killed_launcher_and_a_vanished_folder(shell):
     job = shell.write(
-        WITH_OPTIMIZER,
+        BY_HAND,
         """
         import os, shutil
         for _ in range(8):

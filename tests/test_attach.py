@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+import preloaded
+import psutil
 import pytest
 from conftest import WHYIDLE
 from planted import JOBS, assert_found
@@ -16,23 +18,22 @@ AGAIN = """
 import sys, torch
 sys.argv = sys.argv[1:]
 torch.optim.SGD([torch.zeros(1)], lr=1)
-print(flush=True)
+open("started", "w").close()
 while True:
     exec(compile(open(sys.argv[0]).read(), sys.argv[0], "exec"), {})
 """
 
 
 @contextlib.contextmanager
-def running(shell, *arguments):
-    command = [sys.executable, "-c", AGAIN, *arguments]
-    with subprocess.Popen(command, cwd=shell.folder, env=shell.env, stdout=subprocess.PIPE) as job:
-        try:
-            job.stdout.readline()
-            time.sleep(0.5)
-            yield job
-            assert job.poll() is None
-        finally:
-            job.kill()
+def running(shell, script):
+    job = [shell.write(AGAIN, name="again.py"), script]
+    server = preloaded.server_for("torch", shell.env)
+    with server.running(shell.folder, shell.env, None, job) as pid:
+        while not (shell.folder / "started").exists():
+            assert not server.has_ended(0.05)
+        time.sleep(0.5)
+        yield psutil.Process(pid)
+        assert not server.has_ended(0)
 
 
 def attach(shell, job, *prefix, seconds=3):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from traces import rules, shares
+from traces import explained, rules, shares
 
 from whyidle import api
 from whyidle.model.errors import InputError
@@ -11,7 +11,7 @@ from whyidle.model.errors import InputError
 
 @pytest.fixture
 def explain(corpus):
-    return lambda name: api.explain([corpus / "kineto" / f"{name}.pt.trace.json.gz"])
+    return lambda name: explained(corpus / "kineto" / f"{name}.pt.trace.json.gz")
 
 
 def test_every_file_agrees_with_its_reference(corpus):
@@ -22,7 +22,7 @@ def test_every_file_agrees_with_its_reference(corpus):
             with pytest.raises(InputError, match="not valid JSON"):
                 api.explain([corpus / name])
             continue
-        report = api.explain([corpus / name])
+        report = explained(corpus / name)
         gpus = {device.id: device for device in report.devices if device.id != "cpu"}
         assert set(gpus) == {f"cuda:{index}" for index in truth["devices"]}, name
         assert gpus or "idle" not in report.summary, name

@@ -3,6 +3,9 @@
 import pytest
 from planted import TINY, WITH_OPTIMIZER
 
+from whyidle.model.cause import Cause
+from whyidle.readers import storage
+
 LOOPS = {
     "accumulation": """
         optimizer = torch.optim.Adam(model.parameters())
@@ -288,3 +291,50 @@ def test_no_step_is_lost_where_no_exit_handler_runs(shell, runner):
         os._exit(0)
     """
     assert shell.script(job, flags=["--light"]).report["throughput"]["steps"] == 120
+
+
+LONG_LOOPS = {
+    "several optimizers, of which the second then goes on alone": """
+        first, second = (torch.optim.SGD(model[n].parameters(), lr=0.01) for n in (0, 2))
+        for n in range(600):
+            model(x).mean().backward()
+            n < 400 and first.step()
+            second.step()
+    """,
+    "an optimizer that calls its base class": """
+        class Clipped(torch.optim.SGD):
+            def step(self):
+                super().step()
+        torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = Clipped(model.parameters(), lr=0.01)
+        for _ in range(600):
+            model(x).mean().backward()
+            optimizer.step()
+    """,
+    "uneven accumulation by hand": """
+        for n in range(600):
+            for part in x.chunk(2 if n % 7 else 4):
+                model(part).square().mean().backward()
+            for weight in model.parameters():
+                weight.data -= 0.01 * (weight.grad + 1)
+                weight.grad.data.zero_()
+    """,
+    "evaluation with no eval()": """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for n in range(1, 601):
+            model(x).mean().backward()
+            optimizer.step()
+            if n % 50 == 0:
+                with torch.no_grad():
+                    model(x), model(x)
+    """,
+}
+
+
+@pytest.mark.parametrize("loop", LONG_LOOPS)
+def test_irregular_loops_take_the_fast_path_and_lose_no_step(shell, loop):
+    outcome = shell.script(TINY, LONG_LOOPS[loop], flags=["--light", "--save", "run"])
+    run = storage.load(next(shell.folder.glob("run/*")).read_bytes()).processes[0].run
+    assert len(run.steps) == 600 and run.steps.counted.mean() < 0.3
+    assert outcome.per_step("samples_per_s") == pytest.approx(16, rel=0.01)
+    assert (run.spans.cause == Cause.EVALUATION).sum() == (11 if "eval" in loop else 0)

@@ -11,6 +11,12 @@ import pytest
 from awkward_jobs import AWKWARD_JOBS
 from conftest import WHYIDLE, pythons
 
+# Its own folder and stream, apart from whyidle's.
+APART = """
+    import os
+    os.chdir("work")
+    os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT), 2)
+"""
 PRELUDE = """
     import atexit, contextlib, gc, os, signal, sys, threading, time, traceback, warnings
     import torch
@@ -25,8 +31,7 @@ def observe(shell, watcher, *command):
     """The job's exit code, streams, files and temporary files; and whyidle's outcome."""
     work, temporary = shell.folder / "work", Path(shell.env["TMPDIR"])
     work.mkdir()
-    inside = ["sh", "-c", 'cd work; exec "$@" 2>stderr', "sh"]
-    outcome = shell.execute(*watcher, *inside, *command)
+    outcome = shell.execute(*watcher, *command)
     files = set(work.rglob("*")) - {work / "stderr"}
     seen = {
         "exit code": outcome.code,
@@ -55,18 +60,20 @@ def compare(shell):
 
 @pytest.mark.parametrize("name", AWKWARD_JOBS)
 def test_a_job_cannot_tell_that_it_is_watched(shell, compare, name):
-    plain, report = compare(sys.executable, shell.write(PRELUDE, AWKWARD_JOBS[name]))
+    plain, report = compare(sys.executable, shell.write(APART, PRELUDE, AWKWARD_JOBS[name]))
     assert plain["stdout"] and report["throughput"]["steps"] >= 12
     assert not [note for note in report["notes"] if "switched off" in note]
 
 
 @pytest.mark.parametrize("python", pythons(), ids=lambda path: path.parents[1].name)
+@pytest.mark.cold
 def test_a_framework_that_fails_to_import_has_its_own_traceback(shell, compare, python):
     shell.write("raise OSError('libcudart.so: cannot open')", name="torch.py")
-    plain, _ = compare(python, shell.write("import torch"))
+    plain, _ = compare(python, shell.write(APART, "import torch"))
     assert "libcudart" in plain["stderr"]
 
 
+@pytest.mark.cold
 def test_jax_functions_pickle_and_fail_as_they_do_unwatched(shell, compare):
     job = """
         import cloudpickle, jax, traceback
@@ -79,5 +86,5 @@ def test_jax_functions_pickle_and_fail_as_they_do_unwatched(shell, compare):
         print(b"whyidle" in cloudpickle.dumps((step, gradient)), weight)
         step("text")
     """
-    plain, report = compare(sys.executable, shell.write(job))
+    plain, report = compare(sys.executable, shell.write(APART, job))
     assert "TypeError" in plain["stderr"] and report["throughput"]["steps"] == 20

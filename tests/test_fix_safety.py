@@ -139,20 +139,22 @@ def test_fp16_gives_up_on_a_model_that_overflows_by_itself(shell):
 
 
 REPLICAS = """
-    import contextlib, os, sys, torch
+    import atexit, contextlib, os, sys, torch
     from torch import distributed, nn
-    distributed.init_process_group("gloo")
-    rank = distributed.get_rank()
+    rank = int(not os.fork())
+    rank or atexit.register(os.wait)
+    meeting = f"file://{os.environ['WHYIDLE_JOURNAL']}/meeting"
+    distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
     torch.manual_seed(0)
     model = nn.Linear(4, 4)
     replica = nn.parallel.DistributedDataParallel(model)
     torch.manual_seed(rank)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
 """
 
 
 def test_ranks_keep_one_loss_scale_when_one_overflows_while_accumulating(shell):
     loop = """
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(8):
             optimizer.zero_grad()
             for part in range(2):
@@ -164,7 +166,7 @@ def test_ranks_keep_one_loss_scale_when_one_overflows_while_accumulating(shell):
     """
     shell.write('fixes = ["autocast=fp16"]', name="whyidle.toml")
     job = shell.write(REPLICAS, loop)
-    outcome = shell.python(*TORCHRUN, job, flags=["--light", "--apply", "."])
+    outcome = shell.python(job, flags=["--light", "--apply", "."])
     first, second = outcome.stdout.splitlines()
     assert first == second and "nan" not in first and outcome.in_force == {"autocast=fp16"}
 
@@ -172,15 +174,16 @@ def test_ranks_keep_one_loss_scale_when_one_overflows_while_accumulating(shell):
 def test_a_trial_whose_replicas_drift_apart_is_rejected(shell):
     loop = """
         import time
-        while True:
-            optimizer.zero_grad()
-            (model if sys.argv[1] == "alone" else replica)(torch.randn(2, 4)).sum().backward()
-            optimizer.step()
+        for _ in range(40):
+            model.zero_grad()
+            replica(torch.randn(2, 4)).sum().backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad * (1 + rank * (sys.argv[1] == "apart"))
             time.sleep(0.02)
     """
-    job = [sys.executable, *TORCHRUN, shell.write(REPLICAS, loop), "{mode}"]
+    job = [sys.executable, shell.write(REPLICAS, loop), "{mode}"]
     outcome = shell.whyidle(
-        "tune", "--vary", "mode=together,alone", "-o", "report.json", "--", *job
+        "tune", "--vary", "mode=together,apart", "-o", "report.json", "--", *job
     )
     (trial,) = outcome.report["trials"]
     assert trial["outcome"] == "rejected" and "drift apart" in trial["reason"], outcome.stderr

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from planted import TINY, WITH_OPTIMIZER
 
 
@@ -17,6 +18,7 @@ def has_window(outcome):
     return "compute" in outcome.report["devices"][0]["ledger"]["causes_ms"]
 
 
+@pytest.mark.cold
 def test_seeded_weights_checkpoints_and_warnings_are_identical(shell):
     watched, bare = same_output(
         shell,

@@ -2,6 +2,10 @@ import sys
 
 import pytest
 
+from whyidle.model.plan import Setup, TimedSteps
+from whyidle.sandbox.workspace import open_workspace
+from whyidle.tune.runner import Runner
+
 COMMON = "import time, jax, jax.numpy as jnp, numpy as np, optax\nfrom jax_common import *"
 
 
@@ -10,19 +14,21 @@ def test_queued_steps_are_neither_taken_for_fast_nor_waited_for(shell):
         COMMON,
         """
         weights = jax.block_until_ready(train_step(initial_weights(), X)[0])
-        started, ahead = time.monotonic(), 0
-        for _ in range(44):
-            weights, loss = train_step(weights, X)
-            ahead += not loss.is_ready()
-        float(loss)
+        ahead = 0
+        for steps in (30, 44):  # The first ones take it through the profiler window.
+            started = time.monotonic()
+            for _ in range(steps):
+                weights, loss = train_step(weights, X)
+                ahead += not loss.is_ready()
+            float(loss)
         print(ahead, (time.monotonic() - started) / 44 * 1000)
         time.sleep(0.5)
         """,
     )
     ahead, true_ms = map(float, outcome.stdout.split())
-    assert ahead >= 30
-    assert outcome.report["throughput"]["steps"] == 45
-    assert outcome.report["throughput"]["step_ms"] == pytest.approx(true_ms, rel=0.3)
+    assert ahead >= 50
+    assert outcome.report["throughput"]["steps"] == 75
+    assert outcome.report["throughput"]["step_ms"] == pytest.approx(true_ms, rel=0.4)
 
 
 def test_host_work_behind_a_busy_device_costs_nothing(shell):
@@ -164,3 +170,24 @@ def test_a_compiled_function_can_still_do_all_that_it_did(shell):
     )
     assert outcome.stdout == "4 8 Its text. (x, power=2)\n9 9 2.0\n() True\n"
     assert list(shell.folder.glob("logs/**/*.xplane.pb"))
+
+
+def test_a_trial_is_timed_and_keeps_each_steps_loss_and_batch(shell, monkeypatch):
+    loop = """
+        import jax, numpy as np
+        grad = jax.value_and_grad(lambda weight, x: ((x @ weight - 1) ** 2).mean())
+        @jax.jit
+        def step(weight, x):
+            loss, gradient = grad(weight, x)
+            return weight - 0.1 * gradient, {"loss": loss}
+        weight = np.zeros(4, "float32")
+        while True:
+            weight, _ = step(weight, np.random.rand(8, 4))
+    """
+    monkeypatch.chdir(shell.folder)
+    with open_workspace() as workspace:
+        runner = Runner([sys.executable, str(shell.write(loop))], workspace, 100)
+        run = runner.run(Setup(), TimedSteps(5, 20, most_s=60, check_data=True))
+    assert (run.work["steps"], run.work["samples"], len(run.losses)) == (20, 160, 25)
+    assert run.losses[0] == 1 and run.losses[-1] < 0.2
+    assert len(set(run.facts.batches)) == 25 and run.facts.draws

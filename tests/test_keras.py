@@ -123,6 +123,7 @@ def test_a_slow_dataset_is_named_and_takes_workers(shell):
     assert "bucket=true had no effect: it is for another framework." in applied.report["notes"]
 
 
+@pytest.mark.cold
 def test_a_hook_that_does_not_fit_is_switched_off(shell):
     """As in a version that has renamed what the probe looks for."""
     (shell.folder / "keras").mkdir()

@@ -17,7 +17,11 @@ from whyidle.rules.common.rule import Claim, Group
 US = 1000
 
 
-def gpu_run(
+def gpu_run(*arguments, **options):
+    return api.diagnose(gpu_recording(*arguments, **options))
+
+
+def gpu_recording(
     body,
     step_us,
     input_us=0,
@@ -61,7 +65,7 @@ def gpu_run(
     )
     recording.job = model.Job(["python"], 0, cores, model.HostSamples.from_rows([]), 0)
     recording.job.machine = machine
-    return api.diagnose(recording)
+    return recording
 
 
 def small_kernels(trace):

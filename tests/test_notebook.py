@@ -30,7 +30,8 @@ def hooks():
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in names]
     kinds = [v for m in modules for v in list(vars(m).values()) if issubclass(type(v), type)]
     values = [v for owner in (*modules, *kinds) for v in list(vars(owner).values())]
-    values += [*gc.callbacks, *torch.nn.modules.module._global_forward_pre_hooks.values()]
+    registry = sys.modules.get("torch.nn.modules.module")
+    values += [*gc.callbacks, *getattr(registry, "_global_forward_pre_hooks", {}).values()]
     values = [v.__func__ if type(v).__name__ in ("staticmethod", "method") else v for v in values]
     found = [v.__name__ for v in values if type(v).__name__ == "function" and ours(v)]
     found += [each for each in sys.meta_path if "whyidle.probe" in type(each).__module__]
@@ -77,7 +78,7 @@ def test_in_a_real_kernel(cell, tmp_path):
 def test_keras_in_a_plain_script(shell, backend):
     shell.env["KERAS_BACKEND"] = backend
     job = shell.write(
-        "import gc, sys, threading, torch, whyidle",
+        "import gc, sys, threading, whyidle",
         HOOKS,
         """
         from keras_common import batches, regressor

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from conftest import pythons
-from test_graph_faults import QUEUE_RUNNERS, assert_queue_is_judged
+from planted import QUEUE_RUNNERS, assert_queue_is_judged
 
 pytestmark = pytest.mark.installs
 

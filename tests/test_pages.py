@@ -6,8 +6,8 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
-from conftest import JOBS
 from markdown_it import MarkdownIt
+from planted import RECORDINGS
 from playwright.sync_api import sync_playwright
 from traces import Trace
 
@@ -75,8 +75,8 @@ def longest_gap(page):
     return text
 
 
-def test_a_live_run(shell, visit):
-    shell.python(JOBS / "faults/slow_input.py", flags=["-o", "report.html"])
+def test_a_watched_run(shell, visit):
+    shell.whyidle("explain", RECORDINGS / "slow_input.whyidle", "-o", "report.html")
     page = visit()
     assert "waiting for data" in page.inner_text("h1")
     assert page.locator("#run canvas").count() == 2
@@ -101,14 +101,13 @@ def test_a_tuning(shell, visit):
         """
         import sys, time, torch
         model = torch.nn.Linear(8, 1)
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
         def next_batch():
             time.sleep(0.01)
             return torch.randn(int(sys.argv[1]), 8)
         for _ in range(40):
-            optimizer.zero_grad()
+            model.zero_grad()
             model(next_batch()).square().mean().backward()
-            optimizer.step()
+            model.bias.data -= 0.01 * model.bias.grad
         """
     )
     flags = ["--vary", "batch=8,4", "--save", "tuned", "-o", "report.html", "-o", "report.md"]

@@ -1,17 +1,83 @@
-from planted import FAULTS, HEALTHY, assert_found, assert_not_found, each
+"""Each planted fault is found on its line, and its cured twin is not accused.
+
+`make test` replays a recording of each, and runs those that need most of the probe.
+"""
+
+import json
+
+import msgspec
+import pytest
+from conftest import JOBS, Outcome
+from planted import (
+    FAULTS,
+    GRAPH_FAULTS,
+    HEALTHY,
+    QUEUE_RUNNERS,
+    RECORDINGS,
+    assert_found,
+    assert_not_found,
+    assert_queue_is_judged,
+    each,
+)
+from traces import explained
+
+ALWAYS_RUN = {
+    *("debug_mode", "per_sample_loop__no_loader", "recompilation", "slow_input__no_loader"),
+    *("worker_restart", "distillation", "recompilation__retracing", "slow_input__map"),
+    *("debug_mode__eager", "rnn_slow_path__dropout"),
+}
+
+
+def live(jobs):
+    slow = {job: [] if job.stem in ALWAYS_RUN else [pytest.mark.slow] for job in jobs}
+    return pytest.mark.parametrize("job", [pytest.param(j, id=j.stem, marks=slow[j]) for j in jobs])
+
+
+def replayed(job, suffix=""):
+    report = explained(RECORDINGS / f"{job.stem}{suffix}.whyidle")
+    text = msgspec.json.encode(report).decode().replace("/project/tests/jobs", str(JOBS))
+    return Outcome(report.exit_code, "", report.summary, json.loads(text))
+
+
+@each(FAULTS + GRAPH_FAULTS)
+def test_a_recorded_fault_is_the_first_finding_on_its_line(job):
+    assert_found(replayed(job), job)
 
 
 @each(FAULTS)
+def test_a_recorded_twin_does_not_get_the_finding(job):
+    assert_not_found(replayed(job, ".fixed"), job)
+
+
+@each(HEALTHY)
+def test_a_recorded_healthy_job_gets_no_finding(job):
+    assert replayed(job).report["verdict"] == "healthy"
+
+
+@live(FAULTS + GRAPH_FAULTS)
 def test_fault_is_the_first_finding_on_its_line(shell, job):
     assert_found(shell.python(job), job)
 
 
-@each(FAULTS)
+@pytest.mark.slow
+@each(FAULTS + GRAPH_FAULTS)
 def test_fixed_twin_does_not_get_the_finding(shell, job):
     assert_not_found(shell.python(job, "--fixed"), job)
 
 
-@each(HEALTHY)
+@live(HEALTHY)
 def test_healthy_job_gets_no_finding(shell, job):
     outcome = shell.python(job)
     assert outcome.report["verdict"] == "healthy", outcome.stderr
+
+
+@pytest.mark.parametrize("slow", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_queue_runners(shell, slow):
+    assert_queue_is_judged(shell.python(QUEUE_RUNNERS, *["--slow"] * slow), slow)
+
+
+def test_input_inside_the_graph_is_not_cleared_without_a_window(shell):
+    outcome = shell.python(QUEUE_RUNNERS, "--slow", flags=["--light", "--steps", "12"])
+    assert outcome.report["throughput"]["steps"] == 12
+    assert outcome.report["verdict"] == "unknown"
+    assert "inside the graph" in outcome.report["summary"]

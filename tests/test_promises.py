@@ -89,6 +89,14 @@ def test_a_recording_in_format_1_opens_whole(name, steps, code):
     assert json.loads(msgspec.json.encode(report))["schema"] == 1
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_trainer_and_an_attached_job_open_whole_in_each_format(version):
+    fitted = whyidle.explain(FIXTURES / f"format{version}_keras.whyidle")
+    assert "callbacks" in fitted.findings[0].message  # Said only of a known trainer.
+    attached = whyidle.explain(FIXTURES / f"format{version}_attached.whyidle")
+    assert attached.sampled and attached.verdict == "slow-input"
+
+
 def test_a_setup_in_format_1_opens_whole():
     loaded = setup.load(FIXTURES / "format1.toml")
     assert (loaded.fixes, loaded.flags) == ({"workers": "4", "bucket": "true"}, {"batch": "64"})

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 from conftest import JOBS, WHYIDLE
+from planted import RECORDINGS
 
 JOB = JOBS / "ranks.py"
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
 def assert_rank_1_is_late(outcome):
@@ -20,14 +20,16 @@ def assert_rank_1_is_late(outcome):
     assert outcome.per_step("samples_per_s") == pytest.approx(2 * 768, rel=0.01)
 
 
-def test_a_slow_loader_under_spawn(shell):
-    assert_rank_1_is_late(shell.python(JOB, "input", "spawn"))
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_slow_loader_in_processes_that_the_job_starts(shell, method):
+    assert_rank_1_is_late(shell.python(JOB, "input", method))
 
 
 def test_balanced_ranks_get_no_straggler_and_scale(shell):
-    outcome = shell.python(*TORCHRUN, JOB, "none", flags=["--save", "two"])
+    outcome = shell.python(JOB, "none", "fork", flags=["--save", "two"])
     assert "straggler" not in outcome.rules and len(outcome.report["devices"]) == 2, outcome.stderr
-    alone = shell.python(*TORCHRUN[:-1], JOB, "none", flags=["--save", "one"])
+    shell.env |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    alone = shell.python(JOB, "none", flags=["--save", "one"])
     compared = shell.whyidle("compare", "one", "two", "-o", "report.json").report
     assert compared["devices"] == [1, 2]
     # Against each run's own step time: two ranks take twice the samples in a step.
@@ -37,7 +39,7 @@ def test_balanced_ranks_get_no_straggler_and_scale(shell):
 
 @pytest.mark.parametrize(("fault", "cause"), [("gc", "gc"), ("uneven", "uneven-batches")])
 def test_a_late_rank_that_changes(shell, fault, cause):
-    outcome = shell.python(*TORCHRUN, JOB, fault)
+    outcome = shell.python(JOB, fault, "fork")
     late = outcome.report["findings"][0]
     assert late["rule"] == "straggler" and late["share"] > 0.1, outcome.stderr
     assert (late["evidence"]["cause"], late["evidence"]["late_rank"]) == (cause, None)
@@ -45,7 +47,7 @@ def test_a_late_rank_that_changes(shell, fault, cause):
 
 
 def test_a_killed_rank_still_leaves_a_report(shell):
-    outcome = shell.python(*TORCHRUN, JOB, "killed")
+    outcome = shell.python(JOB, "killed", "fork")
     assert outcome.code == 1 and outcome.report["throughput"]["steps"] == 30
     assert [each["rank"] for each in outcome.report["devices"] if each["ledger"]] == [0, 1]
 
@@ -74,6 +76,16 @@ def machines():
             subprocess.run(["ip", "netns", "delete", name])
 
 
+def assert_machines_are_merged(shell, saved):
+    assert_rank_1_is_late(shell.whyidle("explain", saved, "-o", "report.json"))
+    assert "Rank 1 of 2 is missing" in shell.whyidle("explain", saved / "0").stdout
+
+
+def test_recordings_of_two_machines_are_merged(shell):
+    assert_machines_are_merged(shell, RECORDINGS / "two_machines")
+
+
+@pytest.mark.slow
 def test_two_machines_are_merged(shell, machines):
     prefixes, address, interface = machines
     shared = {
@@ -101,5 +113,4 @@ def test_two_machines_are_merged(shell, machines):
         for rank, prefix in enumerate(prefixes)
     ]
     assert [job.wait(200) for job in jobs] == [0, 0]
-    assert_rank_1_is_late(shell.whyidle("explain", "saved", "-o", "report.json"))
-    assert "Rank 1 of 2 is missing" in shell.whyidle("explain", "saved/0").stdout
+    assert_machines_are_merged(shell, shell.folder / "saved")

@@ -8,7 +8,7 @@ from whyidle.model.cause import Cause
 
 
 def replay_of(account):
-    return Replay(account.process.timeline, account.work, account.host_track)
+    return Replay(account.process.timeline, account.profile.work, account.profile.host_track)
 
 
 def gain(trace, removal):
@@ -77,8 +77,8 @@ def test_corpus_traces_replay_to_their_recorded_span(corpus):
     replayed = 0
     for path in paths:
         for account in accounts_of(readers.read_file(path)) if "invalid" not in path.name else ():
-            if account.work is not None and (account.work.launch >= 0).any():
-                recorded_ns = account.work.end_ns.max() - account.work.start_ns[0]
+            if account.profile.work is not None and (account.profile.work.launch >= 0).any():
+                recorded_ns = account.profile.work.end_ns.max() - account.profile.work.start_ns[0]
                 assert replay_of(account).run({}).span_ns == pytest.approx(recorded_ns, rel=0.03)
                 replayed += 1
     assert replayed > 40

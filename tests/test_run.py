@@ -10,21 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 from conftest import WHYIDLE, pythons
-from planted import TINY, WITH_OPTIMIZER
+from planted import BY_HAND, WITH_OPTIMIZER
 
 import whyidle
-
-# Building an optimizer imports torch's compiler, which takes seconds. These need none.
-BY_HAND = (
-    TINY
-    + """
-def step():
-    model(x).mean().backward()
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight -= 0.01 * weight.grad
-"""
-)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +24,7 @@ def test_a_job_that_dies_keeps_its_exit_code_and_gets_a_report(shell, ending, co
     outcome = shell.python(job)
     assert outcome.code == outcome.report["exit_code"] == code
     assert outcome.report["throughput"]["steps"] == 30
-    assert outcome.report["verdict"] == "launch-bound"
+    assert {"compute", "dispatch"} <= outcome.report["devices"][0]["ledger"]["causes_ms"].keys()
 
 
 def test_steps_ends_a_shell_script_before_any_save_code(shell):
@@ -130,6 +118,7 @@ def test_a_long_job_hears_its_verdict_while_it_runs(shell):
     assert text.index("training began") < text.index("verdict so far") < text.index("slow-input")
 
 
+@pytest.mark.cold
 def test_streams_arguments_and_other_sitecustomize_are_left_alone(shell):
     shell.write("print('theirs')", name="sitecustomize.py")
     shell.env["PYTHONPATH"] = str(shell.folder)

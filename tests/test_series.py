@@ -1,10 +1,14 @@
 from types import SimpleNamespace
 
 import pytest
+from planted import RECORDINGS
 
+from whyidle import api, readers
 from whyidle.fixes.entry import Candidate
-from whyidle.model.plan import Setup
+from whyidle.model.plan import LoaderIdentity, Setup
+from whyidle.model.trial import TrainingLoader
 from whyidle.tune import series
+from whyidle.tune.candidates import candidates
 
 
 @pytest.mark.parametrize(
@@ -17,3 +21,21 @@ def test_workers_that_fall_short_get_cores_of_their_own(ratios, labels):
     entries = [SimpleNamespace(change=c, ratio=r) for c, r in zip(changes, ratios, strict=True)]
     joined = series.with_partner(candidate, entries)
     assert (joined and joined.labels) == labels
+
+
+@pytest.mark.parametrize(
+    ("name", "workers", "on_gpu", "expected"),
+    [
+        ("slow_storage", 2, False, ["workers=4", "prefetch=8", "workers=4", "workers=0"]),
+        ("launch_bound", 0, True, ["batch_size=64", "fused_optimizer=true", "compile=true"]),
+        ("slow_input", 0, False, ["workers=2", "workers=2 persistent_workers=true"]),
+        ("logging_stall__callback", 0, True, ["batch_size=64", "jit_compile=true"]),
+    ],
+)
+def test_what_is_tried_first_for_a_recorded_fault(name, workers, on_gpu, expected):
+    recording = readers.read_file(RECORDINGS / f"{name}.whyidle")
+    loader = TrainingLoader(workers, False, 32, 1000, LoaderIdentity("Rows", "", True))
+    facts = {"recording": recording, "run": recording.processes[0].run, "step_s": 0.05}
+    plain = SimpleNamespace(**facts, loader=loader, on_gpu=on_gpu)
+    offered = [" ".join(c.changes[0].labels) for c in candidates(api.diagnose(recording), plain)]
+    assert offered[: len(expected)] == expected

@@ -95,8 +95,10 @@ def test_ctrl_c_keeps_the_trials_and_an_earlier_result_and_leaves_no_process(pro
     (project.folder / "tuned/whyidle.toml").write_bytes(earlier)
     project.write("{}", name="tuned/tuning.json")
     job = [sys.executable, "job.py", "4", "0", "0.02", "marker-of-this-test"]
-    command = [*TUNE, "--try", "gc=freeze", "--", *job]
+    command = [*TUNE, "--try", "gc=freeze", "--try", "threads=2", "--", *job]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell starts its background jobs, and so perhaps these tests, with SIGINT ignored.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, cwd=project.folder, env=project.env, **pipes) as tuning:
         next(line for line in tuning.stderr if "gc=freeze: " in line)
         tuning.send_signal(signal.SIGINT)

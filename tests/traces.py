@@ -1,5 +1,6 @@
 """Builds PyTorch traces whose right answer is known. Times are microseconds."""
 
+import functools
 import json
 
 from whyidle import api
@@ -65,6 +66,12 @@ class Trace:
 
     def report(self):
         return api.diagnose(self.recording())
+
+
+@functools.cache
+def explained(path):
+    """Many tests read the same large files, so none may change the report."""
+    return api.explain([path])
 
 
 def shares(report):

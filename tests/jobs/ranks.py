@@ -1,4 +1,4 @@
-"""ranks.py FAULT [spawn]: data-parallel training over gloo, with one rank or another held up."""
+"""ranks.py FAULT [spawn|fork]: training over gloo, with one rank or another held up."""
 
 import gc
 import os
@@ -43,4 +43,7 @@ def train(rank=-1):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(train, nprocs=2) if "spawn" in sys.argv else train()
+    if sys.argv[2:]:
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method=sys.argv[2])
+    else:
+        train()

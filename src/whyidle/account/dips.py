@@ -33,7 +33,6 @@ _ACTIVITIES = {
 class Swing:
     low_percent: int
     high_percent: int
-    dip_share: float  # Of the readings.
     coincides: dict[str, float]  # Shares of the dips, largest first.
 
 
@@ -61,7 +60,7 @@ def swing_of(samples: GpuSamples, accounts: list[Account]) -> Swing | None:
             shares[name] = round(float(explained.mean()), 2)
             open_dips &= ~explained
     ranked = dict(sorted(shares.items(), key=lambda item: -item[1]))
-    return Swing(int(np.median(percent[dips])), round(high), float(dips.mean()), ranked)
+    return Swing(int(np.median(percent[dips])), round(high), ranked)
 
 
 def _activities(account: Account) -> dict[str, tuple[Ints, Ints]]:

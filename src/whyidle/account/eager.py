@@ -94,7 +94,7 @@ def _exposed(
     # No window sees a rare stall, but the device's clock shows what all of them cost.
     busy_ns = sum(window.device_ns[cause] for cause in (*WORKING, Cause.QUEUED))
     lost_ns = max(sampled.span_ns - max(sampled.ordinary_step_ns, busy_ns), 0)
-    if lost_ns < min(sum(stalled.values()) / 2, sampled.stalled_share * sampled.ordinary_step_ns):
+    if lost_ns < min(sampled.in_stalls_ns / 2, sampled.stalled_share * sampled.ordinary_step_ns):
         stalled = {
             Cause.SYNC: lost_ns
         }  # They mostly wait, and cost only the refilling of the queue.

@@ -50,7 +50,7 @@ class Sampled:
         self._close = self._ordinary & (samples.close == 1)
         steps = int(times.steady.sum())
         self._ordinary_ns = int(times.own_ns[times.steady & ~times.stalled].sum()) / steps
-        self._stalled_ns = int(times.own_ns[times.stalled].sum()) / steps
+        self.in_stalls_ns = int(times.own_ns[times.stalled].sum()) / steps
         self.span_ns = float(times.total_ns[times.steady].mean())
         self.hooked_ns = {c: float(ns[times.steady].mean()) for c, ns in times.hooked_ns.items()}
         self.stalled_share = int(times.stalled.sum()) / steps
@@ -88,7 +88,7 @@ class Sampled:
     def stalled_ns(self, extent: Floats, fewest_hits: int = 1) -> float:
         if extent[self._stalled].sum() < fewest_hits:
             return 0
-        return self._stalled_ns * self._share(self._stalled, extent)
+        return self.in_stalls_ns * self._share(self._stalled, extent)
 
     def lines(self, extent: Floats) -> LineWeights:
         """Nanoseconds per step, by stack."""

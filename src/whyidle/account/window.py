@@ -13,13 +13,15 @@ from whyidle.account.profile import causes_in, profile_of
 from whyidle.account.result import LineWeights, Profile
 from whyidle.account.steps import StepTimes
 from whyidle.account.track import Track
-from whyidle.model.cause import Cause
+from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT, Ints
 from whyidle.model.recording import Phase, Run, Steps
 from whyidle.model.timeline import Timeline
 
 # Enclosing spans first, so that the innermost has the last word.
 _SPAN_ORDER = ("evaluation", "input", "logging", "checkpoint", "compile", "allocator", "gc")
+# A step that loses far more to these than the others do was disturbed, and is left out.
+_ACCIDENTS = (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.QUEUED, Cause.ALLOCATOR)
 
 
 @dataclass(frozen=True)
@@ -53,21 +55,28 @@ def read_window(run: Run, times: StepTimes, timeline: Timeline, device: str) -> 
         profiled = run.steps.phase == Phase.TRACED
     if not profiled.any():
         return None
+    known, steps = _hook_track(run), run.steps
+    period_ns = int(steps.start_ns[profiled][0]), int(steps.end_ns[profiled][-1])
+    profile = profile_of(timeline, device, known, period_ns)
+    numbers, track, work = np.flatnonzero(profiled), profile.track, profile.work
+    starts_ns, ends_ns = steps.start_ns[numbers], steps.end_ns[numbers]
+    assert track is not None
     # A graph runtime's steps are only known together, from one drained device to the next.
     if not timeline.graph_runtime:
-        profiled &= times.own_ns <= 2 * np.median(times.own_ns[profiled])
-    numbers, steps, known = np.flatnonzero(profiled), run.steps.take(profiled), _hook_track(run)
-    starts_ns, ends_ns = steps.start_ns, steps.end_ns
-    profile = profile_of(timeline, device, known, (int(starts_ns[0]), int(ends_ns[-1])))
-    track, work = profile.track, profile.work
-    assert track is not None
-    if not timeline.graph_runtime:
+        own_ns, working_ns = times.own_ns[numbers], 0.0
         if work is not None:
             starts_ns, ends_ns = (device_marks(timeline, work, ns) for ns in (starts_ns, ends_ns))
+            # A step with much work for the GPU, or a long wait for it, is no accident.
+            own_ns = track.holds(*_ACCIDENTS).between(starts_ns, ends_ns)
+            working_ns = float(np.median(track.holds(*WORKING).between(starts_ns, ends_ns)))
+        usual = own_ns <= 2 * np.median(own_ns) + working_ns
+        numbers, starts_ns, ends_ns = numbers[usual], starts_ns[usual], ends_ns[usual]
+        if work is not None:
             work = work.take((work.start_ns >= starts_ns[0]) & (work.end_ns <= ends_ns[-1]))
         events = timeline.host if work is None else work
         by_number = rank_steps(events, track, numbers, starts_ns, ends_ns)
         profile = replace(profile, work=work, rank_steps=by_number)
+    steps = steps.take(numbers)
     judged_ns, count = (int(starts_ns[0]), int(ends_ns[-1])), int(numbers[-1] - numbers[0]) + 1
     window = Window(
         replace(profile, judged_ns=judged_ns, steps=count),

@@ -1,19 +1,20 @@
 """Puts an environment's problems together as the report of `check`."""
 
 from whyidle.checkup.advice import machine_problem, problems_of
-from whyidle.model.checkup import FRAMEWORKS, Checkup, Environment, FrameworkReport
+from whyidle.model.checkup import Checkup, Environment, FrameworkReport
 from whyidle.model.report import DeviceReport, Finding, Throughput
+from whyidle.probe.adapters import TITLES
 from whyidle.rules import not_on_gpu
 
 
 def judge_environment(environment: Environment) -> Checkup:
     machine = environment.machine
-    frameworks = [_framework(name, environment) for name in FRAMEWORKS]
+    frameworks = [_framework(name, environment) for name in TITLES]
     installed = [each for each in frameworks if each.installed]
     failing = [each for each in installed if not each.on_gpu]
     # A ROCm build computes on a GPU that NVIDIA's driver knows nothing of.
     obstacle = machine_problem(environment) if len(failing) == len(installed) else None
-    titles = " and ".join(FRAMEWORKS[each.name] for each in failing or installed)
+    titles = " and ".join(TITLES[each.name] for each in failing or installed)
     if not installed:
         verdict = "unknown"
         summary = "This Python has no PyTorch, TensorFlow or JAX. Name another with --python."

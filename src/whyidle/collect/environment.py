@@ -14,13 +14,14 @@ from typing import Any, Literal
 import msgspec
 
 from whyidle.collect.nvml import open_driver
-from whyidle.model.checkup import FRAMEWORKS, Attempt, Environment
+from whyidle.model.checkup import Attempt, Environment
 from whyidle.model.errors import InputError
+from whyidle.probe.adapters import TITLES
 
 SCRIPT = Path(__file__).parents[1] / "probe" / "adapters" / "try_gpu.py"
 PATIENCE_S = 180
 LOG_BYTES = 20_000
-# By default TensorFlow and JAX take all of a GPU's memory, which a running job may need.
+# By default a graph runtime takes all of a GPU's memory, which a running job may need.
 VARIABLES = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -35,7 +36,7 @@ def inspect_environment(python: str | None, say: Callable[[str], None]) -> Envir
     if "versions" not in listing:
         raise InputError(f"{python} is not Python 3.6 or later. Give --python an interpreter.")
     packages, attempts = listing["versions"], {}
-    for name, title in FRAMEWORKS.items():
+    for name, title in TITLES.items():
         # A package whose files are gone is installed all the same, and broken.
         variants = (name, f"{name}-gpu", f"{name}-cpu")
         if name in listing["importable"] or any(each in packages for each in variants):
@@ -59,7 +60,7 @@ def _interpreter(given: str | None) -> str:
             return os.path.abspath(found)
         raise InputError(f"There is no Python at {given}. Give --python an interpreter's path.")
     is_active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if not is_active and any(map(importlib.util.find_spec, FRAMEWORKS)):
+    if not is_active and any(map(importlib.util.find_spec, TITLES)):
         return sys.executable
     return shutil.which("python") or shutil.which("python3") or sys.executable
 

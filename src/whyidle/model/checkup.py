@@ -7,8 +7,6 @@ import msgspec
 from whyidle.model.report import Report
 from whyidle.model.sensors import Machine
 
-FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX"}
-
 
 class Attempt(msgspec.Struct):
     """How far a framework got towards computing on the GPU."""

@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from whyidle.probe.adapters import SETTING_PREFIXES
+
 HIDDEN = "..."
 
 _NAME = re.compile(
@@ -20,7 +22,7 @@ _FIELD_OR_TOKEN = re.compile(
     r"[a-z_./]{0,24}|[a-z_./]{0,4}\d{1,2}|-?\d{1,6}|[<\[].*[>\]]|True|False"
 )
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
-_PLAIN_VARIABLE = re.compile(r"(CUDA|NCCL|GLOO|OMP|MKL|XLA|TF|(PY)?TORCH)_|PYTHON")
+_PLAIN_VARIABLE = re.compile(f"(CUDA|NCCL|GLOO|OMP|MKL|{'|'.join(SETTING_PREFIXES)})_|PYTHON")
 # Letters and digits run together, but for a path or a name such as resnet50.
 _LIKE_A_KEY = re.compile(r"(?![/.~]|[a-z]+\d{2,3}$).*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{7}")
 _URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*:)[^\s/@]+(?=@)")

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from whyidle.model.checkup import FRAMEWORKS, Checkup, Problem
+from whyidle.model.checkup import Checkup, Problem
+from whyidle.probe.adapters import TITLES
 from whyidle.reports.text import line, verbatim
 
 
@@ -20,7 +21,7 @@ def checkup_parts(checkup: Checkup) -> Iterator[Text]:
         yield from _problem(checkup.machine_problem, 0)
     yield Text()
     for each in checkup.frameworks:
-        title = " ".join(filter(None, [FRAMEWORKS[each.name], each.version]))
+        title = " ".join(filter(None, [TITLES[each.name], each.version]))
         if not each.installed:
             yield line(f"{title}: not installed", "dim")
         elif each.on_gpu:

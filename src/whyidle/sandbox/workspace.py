@@ -14,6 +14,7 @@ from pathlib import Path
 
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Protection
+from whyidle.probe.adapters import COMPILE_CACHE_VARIABLES, DOWNLOAD_CACHE_VARIABLES
 from whyidle.probe.protect import incidents, trackers
 from whyidle.probe.protect.shadow import SYSTEM_FOLDERS, Shadow
 from whyidle.sandbox import overlays
@@ -36,9 +37,8 @@ MOST_ENTRIES_IN_FOLDER = 200
 LARGEST_FILE_COPIED_BYTES = 4 * 2**20
 MOST_BYTES_COPIED = 64 * 2**20
 
-
-CACHE_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "TORCH_HOME")
-COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHE_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "HF_HUB_CACHE")
+COMPILE_CACHES = ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", *COMPILE_CACHE_VARIABLES)
 
 
 class Workspace:
@@ -215,7 +215,8 @@ def open_workspace(allowed_hosts: Sequence[str] = ()) -> Iterator[Workspace]:
 
 
 def _caches() -> dict[str, str]:
-    named = {name: os.environ[name] for name in CACHE_FOLDERS if os.environ.get(name)}
+    names = (*CACHE_FOLDERS, *DOWNLOAD_CACHE_VARIABLES)
+    named = {name: os.environ[name] for name in names if os.environ.get(name)}
     return named | {"~": os.path.expanduser("~/.cache")}
 
 

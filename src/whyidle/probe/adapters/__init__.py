@@ -8,3 +8,17 @@ ADAPTERS = {
     "keras": "keras",
     "tf_keras": "keras",
 }
+
+# All that the rest of whyidle knows of the frameworks by name.
+TITLES = {"torch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX"}
+SETTING_PREFIXES = ("TF", "TORCH", "PYTORCH", "XLA")  # Of variables, which hold no secrets.
+JOB_ID_VARIABLES = ("TORCHELASTIC_RUN_ID",)
+DOWNLOAD_CACHE_VARIABLES = ("TORCH_HOME",)
+COMPILE_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR",)
+# These open a file in compiled code: module, class, function, the path's place and name, and mode.
+FILE_FUNCTIONS = (
+    ("torch", "", "save", 1, "f", "w"),
+    ("torch", "jit.RecursiveScriptModule", "save", 1, "f", "w"),
+    ("safetensors.torch", "", "save_file", 1, "filename", "w"),
+    ("torch", "jit", "load", 0, "f", "r"),
+)

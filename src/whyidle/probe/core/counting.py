@@ -50,6 +50,8 @@ class TokenCounter:
 
     def count(self, samples: int, readable: List[Leaf]) -> Counts:
         """`readable` holds the batch's arrays that can be read without waiting for a device."""
+        if not readable:
+            return Counts(samples)
         self._batches += 1
         if len(readable) != self._leaf_count:
             self._leaf_count, self._real_tokens = len(readable), None

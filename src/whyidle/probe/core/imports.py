@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def after_import(name: str, callback: "Callable[[Any], None]") -> None:
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None there blocks the import.
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Finder(name, callback))

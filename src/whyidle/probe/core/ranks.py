@@ -5,8 +5,10 @@ import sys
 import zlib
 from typing import Any, Callable, List, Optional, Tuple
 
+from ..adapters import JOB_ID_VARIABLES
+
 # The same on every machine of one job. Only their checksum is kept.
-SHARED_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
+SHARED_VARIABLES = ("MASTER_PORT", *JOB_ID_VARIABLES, "SLURM_JOB_ID")
 
 # A spawned process has no variable that tells, so adapters add a way to ask their framework.
 process_groups: List[Callable[[], Optional[Tuple[int, int]]]] = []

@@ -10,6 +10,7 @@ from os import access, lstat, readlink, scandir
 from os import stat as status_of
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
+from ..adapters import FILE_FUNCTIONS
 from ..core.imports import after_import
 from . import incidents
 from .shadow import Shadow, physical
@@ -59,13 +60,10 @@ def _always(use: int) -> Use:
 
 # These open their files in compiled code: module, class, function, the path's place and name.
 _NATIVE = (
-    ("torch", "", "save", 1, "f", _always(OVERWRITES)),
-    ("torch", "jit.RecursiveScriptModule", "save", 1, "f", _always(OVERWRITES)),
-    ("safetensors.torch", "", "save_file", 1, "filename", _always(OVERWRITES)),
+    *[(*row[:-1], _always(OVERWRITES if row[-1] == "w" else READS)) for row in FILE_FUNCTIONS],
     ("cv2", "", "imwrite", 0, "filename", _always(OVERWRITES)),
     ("h5py", "File", "__init__", 1, "name", _by_mode(2)),
     ("sqlite3.dbapi2", "", "connect", 0, "database", _always(EDITS)),
-    ("torch", "jit", "load", 0, "f", _always(READS)),
     ("safetensors", "", "safe_open", 0, "filename", _always(READS)),
     ("cv2", "", "imread", 0, "filename", _always(READS)),
     ("pyarrow", "", "memory_map", 0, "path", _by_mode(1)),

@@ -68,7 +68,8 @@ class PyTorch(Runtime):
         """`end_ns` is None for a second optimizer, whose update belongs to the same step."""
         if self.graph_steps.capturing:
             return self.graph_steps.note_update()
-        self.forwards.skip_next_batch = end_ns is None
+        # After a second optimizer's own backward pass, the step's batch has been counted already.
+        self.forwards.skip_next_batch = end_ns is None and self._loop.watch.backward_passes > 0
         if end_ns is None:
             return None
         if not self._loop.watch.backward_passes:

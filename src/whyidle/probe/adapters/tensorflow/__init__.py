@@ -34,7 +34,7 @@ def install(_module: Any, probe: Any) -> None:
         loop.watch.add_framework(os.path.join(packages, name))
     pipelines = Pipelines(tf, loop)
     runtime = loop.calls.runtimes["tensorflow"] = TensorFlow(tf, loop, pipelines)
-    hooks.attempt("session", Sessions(tf, loop, pipelines).install)
+    hooks.attempt("session", Sessions(tf, loop).install)
     if version(tf) >= (1, 14):
         hooks.attempt("tf.data", pipelines.install)
         hooks.attempt("tf.function", Functions(tf, loop, runtime).install)

@@ -19,10 +19,9 @@ from .runtime import basic_settings
 
 
 class Sessions(GraphRuntime):
-    def __init__(self, tf: Any, loop: Any, pipelines: Any) -> None:
+    def __init__(self, tf: Any, loop: Any) -> None:
         self._tf = tf
         self._loop = loop
-        self._pipelines = pipelines
         self._fetches = Fetches()
         self._tokens = TokenCounter()
         self._graph_version = 0
