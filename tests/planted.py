@@ -43,6 +43,18 @@ def step():
             weight -= 0.01 * weight.grad
 """
 )
+REPLICAS = """
+    import atexit, contextlib, os, sys, torch
+    from torch import distributed, nn
+    rank = int(not os.fork())
+    rank or atexit.register(os.wait)
+    meeting = f"file://{os.environ['WHYIDLE_JOURNAL']}/meeting"
+    distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    replica = nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(rank)
+"""
 
 
 def each(paths):

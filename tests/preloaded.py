@@ -8,6 +8,7 @@ whyidle's child; only its `exec` is missing, so the probe meets a framework that
 import contextlib
 import json
 import os
+import py_compile
 import select
 import signal
 import subprocess
@@ -84,8 +85,6 @@ with open(main.__file__, "rb") as source:
     code = compile(source.read(), main.__file__, "exec")
 exec(code, vars(main))
 """
-# Under such a name, reports take the server's frame for the standard library's.
-START = f"exec(compile({SERVER!r}, '<frozen preloaded>', 'exec'))"
 
 
 class Server:
@@ -99,7 +98,11 @@ class Server:
         variables.pop("KERAS_BACKEND", None)
         self.folder = tempfile.TemporaryDirectory(prefix="preloaded-")
         self.streams = [Path(self.folder.name, name) for name in ("stdout", "stderr")]
-        command = [sys.executable, "-c", START, IMPORTS[framework]]
+        source = Path(self.folder.name, "server.py")
+        source.write_text(SERVER)
+        # Under such a name, reports take the server's frame for the standard library's.
+        compiled = py_compile.compile(source, f"{source}c", "<frozen preloaded>")
+        command = [sys.executable, compiled, IMPORTS[framework]]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         self.process = subprocess.Popen(command, env=variables, cwd=self.folder.name, **pipes)
 
@@ -131,6 +134,22 @@ class Server:
     def close(self):
         self.process.communicate()
         self.folder.cleanup()
+
+
+class Trial:
+    """In the place of an unprotected trial's supervisor."""
+
+    def __init__(self, command, variables):
+        self.server, self.returncode = server_for("torch", variables), None
+        self.running = self.server.running(os.getcwd(), variables, None, command[1:])
+        self.pid = self.running.__enter__()
+
+    def poll(self):
+        return 0 if self.server.has_ended(0) else None
+
+    def communicate(self):
+        self.running.__exit__(None, None, None)
+        return b"", None
 
 
 servers = {}

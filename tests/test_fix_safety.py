@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from planted import TINY, WITH_OPTIMIZER
+from planted import REPLICAS, TINY, WITH_OPTIMIZER
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
@@ -138,20 +138,6 @@ def test_fp16_gives_up_on_a_model_that_overflows_by_itself(shell):
     assert outcome.stdout == "True\n" and "overflows" in gave_up(outcome)["autocast=fp16"]
 
 
-REPLICAS = """
-    import atexit, contextlib, os, sys, torch
-    from torch import distributed, nn
-    rank = int(not os.fork())
-    rank or atexit.register(os.wait)
-    meeting = f"file://{os.environ['WHYIDLE_JOURNAL']}/meeting"
-    distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
-    torch.manual_seed(0)
-    model = nn.Linear(4, 4)
-    replica = nn.parallel.DistributedDataParallel(model)
-    torch.manual_seed(rank)
-"""
-
-
 def test_ranks_keep_one_loss_scale_when_one_overflows_while_accumulating(shell):
     loop = """
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -169,24 +155,6 @@ def test_ranks_keep_one_loss_scale_when_one_overflows_while_accumulating(shell):
     outcome = shell.python(job, flags=["--light", "--apply", "."])
     first, second = outcome.stdout.splitlines()
     assert first == second and "nan" not in first and outcome.in_force == {"autocast=fp16"}
-
-
-def test_a_trial_whose_replicas_drift_apart_is_rejected(shell):
-    loop = """
-        import time
-        for _ in range(40):
-            model.zero_grad()
-            replica(torch.randn(2, 4)).sum().backward()
-            for weight in model.parameters():
-                weight.data -= 0.1 * weight.grad * (1 + rank * (sys.argv[1] == "apart"))
-            time.sleep(0.02)
-    """
-    job = [sys.executable, shell.write(REPLICAS, loop), "{mode}"]
-    outcome = shell.whyidle(
-        "tune", "--vary", "mode=together,apart", "-o", "report.json", "--", *job
-    )
-    (trial,) = outcome.report["trials"]
-    assert trial["outcome"] == "rejected" and "drift apart" in trial["reason"], outcome.stderr
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ def hooks():
     ours = lambda value: "/whyidle/probe/" in file(value)
     names = ("torch", "jax", "keras", "tensorflow", "optax")
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in names]
+    modules = list(filter(None, modules))
     kinds = [v for m in modules for v in list(vars(m).values()) if issubclass(type(v), type)]
     values = [v for owner in (*modules, *kinds) for v in list(vars(owner).values())]
     registry = sys.modules.get("torch.nn.modules.module")

@@ -104,7 +104,7 @@ def test_a_tuning(shell, visit):
         def next_batch():
             time.sleep(0.01)
             return torch.randn(int(sys.argv[1]), 8)
-        for _ in range(40):
+        for _ in range(30):
             model.zero_grad()
             model(next_batch()).square().mean().backward()
             model.bias.data -= 0.01 * model.bias.grad

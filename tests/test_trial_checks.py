@@ -3,8 +3,10 @@
 import sys
 import textwrap
 
+import preloaded
 import psutil
 import pytest
+from planted import REPLICAS
 
 from whyidle.model.plan import Setup, TimedSteps
 from whyidle.sandbox.workspace import open_workspace
@@ -40,17 +42,19 @@ for epoch in itertools.count():
 
 
 @pytest.fixture
-def screen(tmp_path, monkeypatch):
+def screen(tmp_path, monkeypatch, shell):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
-    def screen(source, *changes, allowed="optimisation"):
-        (tmp_path / "job.py").write_text(START + textwrap.dedent(source) + LOOP)
+    def screen(source, *changes, allowed="optimisation", loop=LOOP):
+        (tmp_path / "job.py").write_text(START + textwrap.dedent(source) + textwrap.dedent(loop))
         with open_workspace() as workspace:
+            if not shell.cold:
+                workspace.start = preloaded.Trial
             runner = runners.Runner([sys.executable, "job.py", "{flag}"], workspace, 200)
             plain_setup, timed_steps = Setup(flags={"flag": "plain"}), TimedSteps(3, 40, most_s=60)
             plain = runner.run(plain_setup, checking(timed_steps))
-            setup = Setup({}, plain_setup.flags, plain.loader.identity)
+            setup = Setup({}, plain_setup.flags, plain.loader and plain.loader.identity)
             examined = Examination(Baseline(setup), None, plain, plain, timed_steps)
             evaluation = Evaluation(runner, examined, "samples", allowed, [], print, print)
             return [evaluation.screen(change).trial for change in changes]
@@ -155,6 +159,22 @@ def test_a_change_that_harms_learning_is_rejected(screen):
         assert words in trial.reason
 
 
+def test_a_trial_whose_replicas_drift_apart_is_rejected(screen):
+    loop = """
+        while True:
+            model.zero_grad()
+            replica(torch.randn(2, 4)).sum().backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad * (1 + rank * (flag == "apart"))
+    """
+    same, apart = screen(
+        REPLICAS, *(Setup(flags={"flag": f}) for f in ("same", "apart")), loop=loop
+    )
+    assert same.outcome != "rejected", same.reason
+    assert apart.outcome == "rejected" and "drift apart" in apart.reason
+
+
+@pytest.mark.cold
 def test_a_hang_a_crash_and_a_lack_of_memory_are_recorded(screen, monkeypatch):
     monkeypatch.setattr(runners, "PATIENCE", 2)
     monkeypatch.setattr(runners, "LEAST_PATIENCE_S", 1)

@@ -39,6 +39,9 @@ def train(rank=-1):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
+    # torch deadlocks if it frees the model while gloo's thread still holds the last reduction.
+    time.sleep(0.3)
+    del model
     distributed.destroy_process_group()
 
 
