@@ -1,18 +1,19 @@
 """hook_job.py FORM: prints what the probe's hooks add to a step, in microseconds.
 
 Two processes differ by more than the hooks cost, so one process takes steps with and without
-them in turn. Before each it does 4.5 ms of untimed arithmetic: the step is then as long, and the
-caches as cold, as in a real job. Steps that are watched in detail come twice as often as in one.
+them in turn. Untimed arithmetic fills each step up to 5 ms, so that the caches are as cold as in a
+real job. A second figure is the CPU time of the probe's own threads, for each step.
 """
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
 import numpy as np
 
-STEPS, SETTLING_STEPS, PAD_S = 2400, 400, 0.0045
+STEPS, SETTLING_STEPS, STEP_S, LEAST_PAD_S = 4400, 400, 0.005, 0.002
 # A step this far over the median was preempted. The probe's own slow steps are far shorter.
 PREEMPTED_S = 0.0015
 FRAMEWORKS = ("torch", "tensorflow", "keras")
@@ -36,13 +37,17 @@ def probe_threads_s() -> float:
     def is_probes(frame: object) -> bool:
         return bool(frame) and ("/probe/" in frame.f_code.co_filename or is_probes(frame.f_back))
 
-    threads = [t for t, frame in sys._current_frames().items() if is_probes(frame)]
+    others = sys._current_frames().items()
+    threads = [t for t, frame in others if t != threading.get_ident() and is_probes(frame)]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
 
 
 def turns() -> Iterator[bool]:
     """The caller makes one step for each, with its hooks if it is true."""
-    places, times_s = [], {True: [], False: []}
+    places, times_s, until_s = [], {True: [], False: []}, 0.0
+    for name, module in list(sys.modules.items()):
+        if name.endswith(".core.loop"):  # The probe sees only every other step.
+            module.DETAIL_EVERY_NS *= 2
     for step in range(STEPS):
         if step == SETTLING_STEPS:
             times_s, threads_s = {True: [], False: []}, probe_threads_s()
@@ -53,7 +58,7 @@ def turns() -> Iterator[bool]:
         for owner, name, value in kept:
             # Both arms set them, since that empties the interpreter's caches.
             setattr(owner, name, value.__wrapped__ if is_hook(value) and not hooked else value)
-        until_s = time.perf_counter() + PAD_S
+        until_s = max(until_s + STEP_S, time.perf_counter() + LEAST_PAD_S)
         while time.perf_counter() < until_s:
             rows @ weights
         start_s = time.perf_counter()
@@ -63,7 +68,7 @@ def turns() -> Iterator[bool]:
             setattr(owner, name, value)
     added_s = np.array(times_s[True]) - np.array(times_s[False])
     sampling_s = (probe_threads_s() - threads_s) / (STEPS - SETTLING_STEPS)
-    print(1e6 * (added_s[np.abs(added_s) < PREEMPTED_S].mean() + sampling_s), flush=True)
+    print(1e6 * added_s[np.abs(added_s) < PREEMPTED_S].mean(), 1e6 * sampling_s, flush=True)
 
 
 def run_torch() -> None:
@@ -105,9 +110,11 @@ def run_jax() -> None:
     compiled, layer = jax.jit(step), np.zeros((32, 1), "float32")
     bare = getattr(compiled, "_whyidle_original", compiled)
     x, y = np.ones((32, 32), "float32"), np.ones((32, 1), "float32")
+    losses = []
     for hooked in turns():
         layer, loss = (compiled if hooked else bare)(layer, x, y)
-        loss.block_until_ready()
+        # The probe holds the latest loss, so that both arms' would be freed in the hooked one.
+        losses.append(loss.block_until_ready())
 
 
 def run_tensorflow() -> None:

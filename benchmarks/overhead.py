@@ -40,10 +40,10 @@ def take_turns(commands: list[list[str]], blocks: int, steps: int) -> list[list[
     return answers
 
 
-def hook_cost_us(form: str) -> float:
-    """The control is an unwatched job, to show the noise."""
+def costs_us(form: str) -> list[float]:
+    """Of the hooks, and of the probe's threads. The control is unwatched, to show the noise."""
     command = [*HOOK_JOB, "loader"] if form == "control" else [*RUN, "--light", *HOOK_JOB, form]
-    return float(subprocess.run(command, capture_output=True, check=True).stdout)
+    return [*map(float, subprocess.run(command, capture_output=True, check=True).stdout.split())]
 
 
 def window_cost_s(width: int) -> tuple[float, float]:
@@ -54,12 +54,13 @@ def window_cost_s(width: int) -> tuple[float, float]:
     return watched_s.sum() - bare_s.sum(), 1000 * np.median(bare_s)
 
 
-def reported_step_ms(width: int, flags: list[str]) -> float:
+def reported_over_own_step(width: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        command = [*RUN, *flags, "-o", str(report), "--", *JOB, "--width", str(width)]
-        subprocess.run(command, input=b"600\n", capture_output=True, check=True)
-        return json.loads(report.read_text())["throughput"]["step_ms"]
+        command = [*RUN, "-o", str(report), "--", *JOB, "--width", str(width)]
+        printed = subprocess.run(command, input=b"600\n", capture_output=True, check=True).stdout
+        own_ms = 1000 * statistics.mean(json.loads(printed)["steps_s"])
+        return json.loads(report.read_text())["throughput"]["step_ms"] / own_ms
 
 
 def show(name: str, values: list[float], unit: str) -> None:
@@ -75,14 +76,16 @@ def main() -> None:
     options = parser.parse_args()
     rounds, width = range(options.rounds), options.width
     for form in options.forms:
-        show(f"always on, per 5 ms step: {form}", [hook_cost_us(form) for _ in rounds], "µs")
+        hooks_us, threads_us = zip(*(costs_us(form) for _ in rounds), strict=True)
+        show(f"hooks, per 5 ms step: {form}", list(hooks_us), "µs")
+        show("  the probe's own threads", list(threads_us), "µs")
     if options.forms != FORMS:
         return
     costs_s, steps_ms = zip(*(window_cost_s(width) for _ in rounds), strict=True)
     show("bare step of the next two", list(steps_ms), "ms")
     show("window and all other one-off work", list(costs_s), "s")
-    ratios = [reported_step_ms(width, []) / reported_step_ms(width, ["--light"]) for _ in rounds]
-    show("reported step, with a window over --light", ratios, "×")
+    ratios = [reported_over_own_step(width) for _ in rounds]
+    show("reported step, over the job's own clock", ratios, "×")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,12 @@ What a compiled function did while it was traced tells which of its calls are st
 """
 
 import functools
-import threading
+from _thread import get_ident
 from collections.abc import Mapping
 from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
 
 from ..core.clock import now_ns
-from ..core.hooks import RAISED, Args
+from ..core.hooks import RAISED, Args, Before
 from ..core.loop import Loop
 from ..core.runtime import Runtime
 from ..core.transparent import hide_frames
@@ -57,8 +57,9 @@ class Repeats:
 class Function:
     """What is known of one compiled function."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, compiled: Callable[[], Any] = bool) -> None:
         self.name = name
+        self.compiled = compiled  # A weak reference to the framework's object.
         self.marks = 0
         self.last_call = -2  # The training call after which it last ran.
         self.repeats: Optional[Repeats] = None
@@ -85,6 +86,9 @@ class Calls:
         self._others: Dict[str, int] = {}
         self._fast: Optional[Function] = None  # Each call of it is one step, and nothing else.
 
+    def announce(self, by_trainer: bool) -> None:
+        self.announced, self._fast = [] if by_trainer else None, None
+
     def mark(self, marks: int) -> None:
         """From any thread: a strategy traces each replica on one of its own."""
         self._marks |= marks
@@ -96,37 +100,45 @@ class Calls:
         finally:
             self._marks |= outer
 
-    def around(self, label: str, bare: Any, runtime: GraphRuntime, function: Function) -> Any:
-        """Wraps a compiled function. The one that makes the steps has a fast path."""
-        loop, watch = self._loop, self._watch
+    def around(
+        self, label: str, bare: Any, runtime: GraphRuntime, before: Before, own: Optional[Function]
+    ) -> Any:
+        """Wraps a compiled function, or without `own` the `__call__` of them all.
 
-        def before(args: Args, kwargs: Dict[str, Any]) -> Any:
-            return self.before(runtime, function, (*args, kwargs) if kwargs else args)
-
+        The one that makes the steps has a fast path.
+        """
+        loop, watch, gc = self._loop, self._watch, self._watch.collections
         hooked = loop.hooks.wrap(label, bare, before, self.after)
 
         @functools.wraps(bare)
         def call(*args: Any, **kwargs: Any) -> Any:
-            thread = threading.get_ident()
+            function, thread = self._fast, get_ident()
             try:
                 if (
-                    function is not self._fast
+                    function is None
+                    or not (function is own if own else function.compiled() is args[0])
+                    or loop.in_detail
                     or self.inside
                     or watch.depth
                     or thread != watch.thread
                 ):
                     return hooked(*args, **kwargs)
-                token = (runtime, function, args, now_ns(), watch.claimed_ns)
-                self.inside, self._marks, self.traced, result = thread, 0, False, RAISED
+                start_ns, claimed_ns = now_ns(), watch.in_spans_ns + gc.read_ns
+                self.inside, self._marks = thread, 0
+                self.traced, result = False, RAISED
                 try:
                     result = bare(*args, **kwargs)
                     return result
                 finally:
-                    if self.traced or result is RAISED or not loop.end_fast_step():
-                        loop.hooks.attempt(label, self.after, token, result)
-                    else:
+                    is_usual = not (self.traced or result is RAISED or self.announced)
+                    if is_usual and (self.announced is not None or loop.end_fast_step()):
                         self.inside = 0
                         runtime.note_result(result)
+                        if self.announced is not None:
+                            self.began_ns, self.announced = start_ns, [function]
+                    else:
+                        token = (runtime, function, args[not own :], start_ns, claimed_ns)
+                        loop.hooks.attempt(label, self.after, token, result)
             except BaseException as error:
                 hide_frames(error)
                 raise
@@ -134,7 +146,7 @@ class Calls:
         return call
 
     def before(self, runtime: GraphRuntime, function: Function, args: Args) -> Any:
-        thread, watch = threading.get_ident(), self._watch
+        thread, watch = get_ident(), self._watch
         if self.inside == thread:
             outer, self._marks = self._marks, 0
             return None, function, outer
@@ -147,7 +159,7 @@ class Calls:
 
     def after(self, token: Any, result: Any) -> None:
         runtime, function = token[0], token[1]
-        if self.inside != threading.get_ident():
+        if self.inside != get_ident():
             return  # A helper's call, which the training thread's has overtaken.
         function.marks |= self._marks
         if runtime is None:
@@ -187,6 +199,7 @@ class Calls:
         else:
             self.began_ns = self.began_ns if self.announced else token[3]
             self.announced.append(function)
+            self._fast = None if loop.in_detail else function
 
     def after_tracing(self, token: Any, _result: Any) -> None:
         """For a function that was traced ahead of its first call."""

@@ -22,8 +22,8 @@ class CollectionTimer:
 
     def __init__(self, on_long: Callable[[int, int, int], None]) -> None:
         self._on_long = on_long  # Gets its start, its end and its stack.
-        self._stamps_ns: Deque[int] = deque(maxlen=MOST_STAMPS)  # A start is negative.
-        self._total_ns = self._start_ns = 0
+        self.unread: Deque[int] = deque(maxlen=MOST_STAMPS)  # Times, with a start negative.
+        self.read_ns = self._start_ns = 0  # The total while nothing is unread, for the fast path.
         self._forced_at = NO_STACK
 
     def install(self, here: Callable[[], int]) -> None:
@@ -50,20 +50,20 @@ class CollectionTimer:
         """
         signed_ns = map(operator.xor, iter(now_ns, None), itertools.cycle((-1, 0)))
         # Multiplying large integers runs signal handlers too, as does converting to a string.
-        empty_strings = map({None: ""}.get, map(self._stamps_ns.append, signed_ns))
+        empty_strings = map({None: ""}.get, map(self.unread.append, signed_ns))
         stamp = property(functools.partial(next, empty_strings))
         # Formatting reads the property, and ignores the callback's own arguments.
         return functools.partial("{0.stamp}".format, type("Clock", (), {"stamp": stamp})())
 
     def total_ns(self) -> int:
-        while self._stamps_ns:
+        while self.unread:
             try:
-                stamp_ns = self._stamps_ns.popleft()
+                stamp_ns = self.unread.popleft()
             except IndexError:  # Another thread has taken it.
                 break
             start_ns, self._start_ns = self._start_ns, max(-stamp_ns, 0)
             if start_ns and stamp_ns > 0:
-                self._total_ns += stamp_ns - start_ns
+                self.read_ns += stamp_ns - start_ns
                 if stamp_ns - start_ns > LONG_COLLECTION_NS:
                     self._on_long(start_ns, stamp_ns, self._forced_at)
-        return self._total_ns
+        return self.read_ns

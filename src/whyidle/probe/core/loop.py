@@ -5,6 +5,7 @@ steady job is watched in detail twice a second, and the steps between take a fas
 reads the clock. An adapter leaves it on meeting anything unusual.
 """
 
+import functools
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ from .journal import Journal
 from .runtime import Runtime
 from .stop import stop_job
 from .thread_callback import AtThreadEnd
+from .transparent import hide_frames
 from .trial import Trial
 from .watch import PARTIAL, WARM_UP_STEPS, Counts, Watch
 from .window import Window
@@ -60,6 +62,7 @@ class Loop:
         self.training_calls = 0  # One may make several steps. Those on the fast path come later.
         self.compiled = False  # In the call in progress.
         self.usual_call_ns = self.fast_until_ns = self.next_reading_ns = 0
+        self.fast_iterator = 0  # An id: a reference would keep abandoned workers alive.
         # The end of each, and the running totals of input and collection time.
         self.fast_steps: List[Tuple[int, int, int]] = []
         self._pid = os.getpid()
@@ -77,8 +80,35 @@ class Loop:
         end_ns, steps, watch = now_ns(), self.fast_steps, self.watch
         if end_ns >= self.fast_until_ns or len(steps) >= self._most_fast_steps:
             return False
-        steps.append((end_ns, watch.input_ns, watch.collections.total_ns()))
+        gc = watch.collections
+        steps.append((end_ns, watch.input_ns, gc.total_ns() if gc.unread else gc.read_ns))
         return True
+
+    def around_fetch(self, bare: Any, hooked: Any, is_compiling: Callable[[], bool] = bool) -> Any:
+        """Wraps an iterator's `__next__`. Each call that it saves costs 3 µs with cold caches."""
+        watch, gc = self.watch, self.watch.collections
+
+        @functools.wraps(bare)
+        def fetch(iterator: Any) -> Any:
+            if is_compiling():
+                return bare(iterator)
+            try:
+                if id(iterator) != self.fast_iterator or watch.depth:
+                    return hooked(iterator)
+                watch.depth += 1
+                gc_ns = gc.total_ns() if gc.unread else gc.read_ns
+                start_ns = now_ns() - watch.in_spans_ns - gc_ns
+                try:
+                    return bare(iterator)
+                finally:
+                    gc_ns = gc.total_ns() if gc.unread else gc.read_ns
+                    watch.input_ns += now_ns() - watch.in_spans_ns - gc_ns - start_ns
+                    watch.depth -= 1
+            except BaseException as error:
+                hide_frames(error)
+                raise
+
+        return fetch
 
     def end_call(self, end_ns: int, inferred: bool, steps: int = 1, began_ns: int = 0) -> None:
         """`inferred` says that no optimizer announced it. Several steps need `began_ns`."""
@@ -158,7 +188,7 @@ class Loop:
 
     def leave_fast_path(self) -> None:
         if not self.in_detail:
-            self.in_detail, self.fast_until_ns = True, 0
+            self.in_detail, self.fast_until_ns, self.fast_iterator = True, 0, 0
             self.training_calls += len(self.fast_steps)
             self.watch.end_uncounted_steps(self.fast_steps, self._inferred)
             del self.fast_steps[:]

@@ -97,7 +97,10 @@ class Functions:
             self._last_lowered = function
             return calls.before(runtime, function, ())
 
-        watched = Watched(calls.around("jit", compiled, runtime, function), compiled)
+        def before(args: Args, kwargs: Dict[str, Any]) -> Any:
+            return calls.before(runtime, function, (*args, kwargs) if kwargs else args)
+
+        watched = Watched(calls.around("jit", compiled, runtime, before, function), compiled)
         watched.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
         watched.lower = hooks.wrap("jit", compiled.lower, before_lowering, calls.after_tracing)
         return watched

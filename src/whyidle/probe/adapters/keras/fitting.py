@@ -126,28 +126,31 @@ class Fitting:
                 "examples": feeding.examples,
                 "fixed_epoch_batches": arguments.get("steps_per_epoch"),
             }
-        self._model, loop.calls.announced = model, []
+        self._model = model
+        loop.calls.announce(True)
         return arguments
 
     def _end(self) -> None:
         self._model = None
         if self._feeding is not None:
             self._feeding.close()
-            self._feeding = self._loop.calls.announced = None
+            self._feeding = None
+            self._loop.calls.announce(False)
             self._after_validation((), {})
 
     def _before_one_batch(self, args: Args, kwargs: Dict[str, Any]) -> Any:
         loop = self._loop
         if loop.calls.announced is not None or loop.watch.depth:
             return None
-        loop.facts["trainer"], loop.calls.announced = "keras", []
-        loop.calls.counts_batches = False
+        loop.facts["trainer"], loop.calls.counts_batches = "keras", False
+        loop.calls.announce(True)
         return str(id(args[0])), args[1] if len(args) > 1 else kwargs.get("x")
 
     def _after_one_batch(self, token: Tuple[str, Any], result: Any) -> None:
         """Each model has a function of the same name, and a session's has no hook at all."""
         loop, (name, x) = self._loop, token
-        loop.calls.announced, loop.calls.counts_batches = None, True
+        loop.calls.counts_batches = True
+        loop.calls.announce(False)
         if result is RAISED:
             return
         if loop.in_detail:

@@ -1,6 +1,5 @@
 """Times DataLoaders, and tells training's fetches from evaluation's by what follows them."""
 
-import functools
 import inspect
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
@@ -11,7 +10,6 @@ from ...core import patches, records
 from ...core.clock import now_ns
 from ...core.hooks import RAISED, Args
 from ...core.stacks import NO_STACK
-from ...core.transparent import hide_frames
 from ...core.watch import PROFILED, TRACED, Counts, Entered
 from ...core.weak import WeakMap
 from .batches import BatchCounter
@@ -79,7 +77,6 @@ class Loaders:
     def reset(self) -> None:
         self.pending: Dict[Tuple[_Loader, bool], _Fetches] = {}
         self.gave_tensors = False
-        self.fast_iterator = NOBODY  # An id: a reference would keep abandoned workers alive.
         self.training: Optional[_Loader] = None
         self.replaced_training_loader = False
         self._built_at: Dict[int, int] = {}
@@ -91,32 +88,11 @@ class Loaders:
         patch("loader", loader, "__init__", self._before_init)
         patch("loader", loader, "__iter__", self._before_iter, self._after_iter)
         iterator: Any = dataloader._BaseDataLoaderIter
-        patches.replace(iterator, "__next__", self._around_fetch(iterator.__next__))
-        watch_workers(self._watch, self._hooks)
-
-    def _around_fetch(self, bare: Any) -> Any:
-        watch, is_compiling = self._watch, is_dynamo_compiling
+        bare = iterator.__next__
         hooked = self._hooks.wrap("loader", bare, self._before_next, self._after_next)
-
-        @functools.wraps(bare)
-        def fetch(iterator: Any) -> Any:
-            if is_compiling():
-                return bare(iterator)
-            try:
-                if id(iterator) != self.fast_iterator:
-                    return hooked(iterator)
-                watch.depth += 1
-                start_ns = now_ns() - watch.claimed_ns
-                try:
-                    return bare(iterator)
-                finally:
-                    watch.input_ns += now_ns() - watch.claimed_ns - start_ns
-                    watch.depth -= 1
-            except BaseException as error:
-                hide_frames(error)
-                raise
-
-        return fetch
+        fetch = self._loop.around_fetch(bare, hooked, is_dynamo_compiling)
+        patches.replace(iterator, "__next__", fetch)
+        watch_workers(self._watch, self._hooks)
 
     def _before_init(self, args: Args, kwargs: Dict[str, Any]) -> None:
         # Trainers rebuild the user's loader around the same dataset. The first line is theirs.

@@ -12,7 +12,7 @@ from ...core.watch import WARM_UP_STEPS
 from .device_clock import DeviceClock
 from .forwards import Forwards
 from .graph_steps import GraphSteps
-from .loaders import NOBODY, Loaders
+from .loaders import Loaders
 from .profiler import Profiler
 from .settings import Settings
 from .updates import Updates
@@ -100,12 +100,11 @@ class PyTorch(Runtime):
     def enter_fast_path(self) -> bool:
         if not self.updates.enter_fast_path():
             return False
-        self.loaders.fast_iterator = self.loaders.training.iterator if self.loaders.training else 0
+        self._loop.fast_iterator = self.loaders.training.iterator if self.loaders.training else 0
         self.forwards.disarm()
         return True
 
     def leave_fast_path(self) -> None:
-        self.loaders.fast_iterator = NOBODY
         self.updates.leave_fast_path()
         self.forwards.arm()
 

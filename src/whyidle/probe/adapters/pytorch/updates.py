@@ -11,12 +11,13 @@ import torch
 from ...core import patches
 from ...core.clock import now_ns
 from ...core.hooks import RAISED, Args
-from ...core.transparent import PicklesAsOriginal, hide_frames, wraps
+from ...core.transparent import PicklesAsOriginal, hide_frames
 
 MOST_OPTIMIZERS = 4096
 MOST_GRAPH_NODES = 2000
 PASSES_AWAITED = 67  # A prime, so that it falls into step with no accumulation.
 BYTES_COMPARED = 4096
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 # Cheaper than torch's general question, and only Dynamo follows Python's code.
 is_dynamo_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
@@ -46,6 +47,7 @@ class Updates:
         self._weight: Callable[[], Any] = lambda: None
         self._optimizer: Callable[[], Any] = lambda: None
         self._fingerprint: Any = None
+        self._view: Tuple[Any, Any, Any] = (bool, None, None)  # Of the weight's memory.
         self._changes_are_visible = False
         self._weights_passed_over = 0
 
@@ -116,17 +118,22 @@ class Updates:
         """The fast path of hand-written updates, each of which only the next pass shows."""
         loop = self._loop
 
-        @wraps(bare)
+        @functools.wraps(bare)
         def backward(*args: Any, **kwargs: Any) -> Any:
-            weight = self._weight() if self._accumulates else None
-            updated = weight is None or _fingerprint(weight) != self._fingerprint
-            if not (loop.end_fast_step() if updated else now_ns() < loop.fast_until_ns):
-                loop.leave_fast_path()
-                return hooked(*args, **kwargs)
-            result = bare(*args, **kwargs)
-            if weight is not None and (updated or weight.is_cuda):
-                self._fingerprint = _fingerprint(weight)
-            return result
+            try:
+                weight = self._weight() if self._accumulates else None
+                seen = None if weight is None else self._take_fingerprint(weight)
+                updated = seen is None or seen != self._fingerprint
+                if not (loop.end_fast_step() if updated else now_ns() < loop.fast_until_ns):
+                    loop.leave_fast_path()
+                    return hooked(*args, **kwargs)
+                result = bare(*args, **kwargs)
+                if seen is not None:  # A pass changes only the gradient, which a GPU's includes.
+                    self._fingerprint = self._take_fingerprint(weight) if len(seen) == 2 else seen
+                return result
+            except BaseException as error:
+                hide_frames(error)
+                raise
 
         return backward
 
@@ -226,7 +233,7 @@ class Updates:
     def _after_backward(self, infers: bool, result: Any) -> None:
         self.in_backward = False
         if infers and result is not RAISED and self._weight() is not None:
-            self._fingerprint = _fingerprint(self._weight())
+            self._fingerprint = self._take_fingerprint(self._weight())
         self._runtime.after_backward()
 
     def _weights_changed(self) -> bool:
@@ -237,7 +244,7 @@ class Updates:
         if weight is None:
             return True
         # Once the weights have diverged, an update leaves them as they were.
-        if _fingerprint(weight) != before or (len(before) == 3 and _has_diverged(weight)):
+        if self._take_fingerprint(weight) != before or (len(before) == 3 and _has_diverged(weight)):
             self._changes_are_visible = True
             return True
         if not self._changes_are_visible and self._watch.backward_passes % PASSES_AWAITED == 0:
@@ -245,6 +252,22 @@ class Updates:
             self._weights_passed_over += 1
         # On a GPU an update through `.data` leaves no sign that can be read without a sync.
         return weight.is_cuda and not (self._changes_are_visible or self._optimizer_built)
+
+    def _take_fingerprint(self, weight: Any) -> Tuple[Any, ...]:
+        """An update through `.data` does not raise the version, so this has some values as well."""
+        viewed, place, values = self._view
+        if viewed() is not weight or place != (weight.data_ptr(), weight.numel()):
+            if weight.is_cuda:
+                gradient = weight.grad
+                return weight._version, None if gradient is None else gradient._version
+            is_plain = type(weight) in PLAIN_TENSORS and weight.layout is torch.strided
+            if not (is_plain and weight.device.type == "cpu" and weight.is_contiguous()):
+                return (weight._version,)
+            place = (weight.data_ptr(), weight.numel())
+            size = min(place[1] * weight.element_size(), BYTES_COMPARED) if place[0] else 0
+            values = (ctypes.c_char * size).from_address(place[0])
+            self._view = (weakref.ref(weight), place, values)
+        return weight._version, place[1], values.raw
 
     def has_uncounted_update(self) -> bool:
         return self._lead is None and self._weights_changed()
@@ -270,18 +293,6 @@ def _nearest_weight(outputs: Any, passed_over: int) -> Any:
     parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
     ranked = sorted(parameters or leaves, key=lambda leaf: int(leaf.numel()))
     return ranked[passed_over % len(ranked)] if ranked else None
-
-
-def _fingerprint(weight: Any) -> Tuple[Any, ...]:
-    if weight.is_cuda:
-        gradient = weight.grad
-        return weight._version, None if gradient is None else gradient._version
-    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout is torch.strided
-    if not (is_plain and weight.device.type == "cpu" and weight.is_contiguous()):
-        return (weight._version,)
-    # An update through `.data` does not raise the version, so compare some values as well.
-    size = min(weight.numel() * weight.element_size(), BYTES_COMPARED)
-    return weight._version, size, ctypes.string_at(weight.data_ptr(), size)
 
 
 def _has_diverged(weight: Any) -> bool:

@@ -4,7 +4,8 @@ import sys
 import weakref
 from typing import Any, Dict
 
-from ...core.hooks import RAISED, Args
+from ...core import patches
+from ...core.hooks import RAISED, Args, signed_as
 from ...core.loop import Loop
 from ..graph_runtime import DIFFERENTIATES, Function, loss_among
 from .runtime import TensorFlow
@@ -26,7 +27,8 @@ class Functions:
     def install(self) -> None:
         hooks, calls = self._loop.hooks, self._loop.calls
         compiled = sys.modules[EAGER + "def_function"].Function
-        hooks.patch("tf.function", compiled, "__call__", self._before, calls.after)
+        call = calls.around("tf.function", compiled.__call__, self._runtime, self._before, None)
+        patches.replace(compiled, "__call__", signed_as(compiled.__call__, call))
         hooks.patch(
             "tf.function", compiled, "get_concrete_function", self._before, calls.after_tracing
         )
@@ -44,7 +46,7 @@ class Functions:
             return None  # It is being built into a session's graph.
         function = self._known.get(args[0])
         if function is None:
-            function = self._known[args[0]] = Function(args[0]._name)
+            function = self._known[args[0]] = Function(args[0]._name, weakref.ref(args[0]))
         return calls.before(self._runtime, function, (*args[1:], kwargs) if kwargs else args[1:])
 
     def _before_tracing(self, _args: Args, _kwargs: Dict[str, Any]) -> None:

@@ -4,8 +4,8 @@ import sys
 import weakref
 from typing import Any, Dict, List, Optional
 
-from ...core import records
-from ...core.hooks import RAISED, Args
+from ...core import patches, records
+from ...core.hooks import RAISED, Args, signed_as
 from ...core.stacks import NO_STACK
 
 DATA = "tensorflow.python.data.ops."
@@ -38,6 +38,7 @@ class Pipeline:
 class Pipelines:
     def __init__(self, tf: Any, loop: Any) -> None:
         self.last_batch: Any = None
+        self.last_iterator = 0  # Its id.
         self.forced_eager_at = NO_STACK
         self.training: Optional[Pipeline] = None
         self.latest = Pipeline()
@@ -55,7 +56,11 @@ class Pipelines:
         for module, name in ITERATORS:
             kind = getattr(sys.modules.get(module), name, None)
             for method in set(FETCHES).intersection(vars(kind) if kind else ()):
-                hooks.patch("tf.data", kind, method, self._before_fetch, self._after_fetch)
+                bare = vars(kind)[method]
+                fetch = hooks.wrap("tf.data", bare, self._before_fetch, self._after_fetch)
+                if method != "get_next":  # Which may take a name.
+                    fetch = self._loop.around_fetch(bare, fetch)
+                patches.replace(kind, method, signed_as(bare, fetch))
         for name in ("run_functions_eagerly", "experimental_run_functions_eagerly"):
             if hasattr(self._tf.config, name):
                 hooks.patch("settings", self._tf.config, name, self._before_forcing)
@@ -138,6 +143,7 @@ class Pipelines:
                 watch.journal.write(
                     records.Span("input", token[0][0], end_ns, own_ns, watch.here())
                 )
+        self.last_iterator = id(token[1])
         if loop.in_detail and batch is not RAISED and loop.calls.announced is None:
             if not watch.steps:
                 self.training = self._of_iterator.get(token[1], self.latest)

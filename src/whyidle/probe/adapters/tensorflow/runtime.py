@@ -41,6 +41,10 @@ class TensorFlow(GraphRuntime):
     def leaves(self, value: Any) -> List[Any]:
         return [leaf for _, leaf in named_leaves(value) if leaf.shape is not None]
 
+    def enter_fast_path(self) -> bool:
+        self._loop.fast_iterator, self.pipelines.last_iterator = self.pipelines.last_iterator, 0
+        return True
+
     def count(self, function: Any, args: Args, result: Any, steps: int) -> Counts:
         self.pipelines.last_batch = None
         for each in args:
