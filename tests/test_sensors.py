@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
+
+from whyidle.collect.pace import Pace
 
 # The job plays the GPU's part too: `show` sets what the driver reports, with ME for its own id.
 JOB = """
@@ -109,6 +112,17 @@ def test_mig_and_a_gpu_that_drops_off_give_absent_readings(shell, driver):
 def test_a_driver_that_is_not_loaded_is_a_note(shell, driver):
     outcome = shell.script(JOB, "train(0.7)", flags=["--light"])
     assert "it is not loaded" in outcome.stderr and not gpus_of(outcome)
+
+
+def test_one_slow_sample_leaves_no_gap_and_many_are_spaced_out():
+    pace, waits_s = Pace(0.2, 0.004), []
+    for _ in range(6):
+        with pace.sampling():
+            until_s = time.thread_time() + 0.02
+            while time.thread_time() < until_s:
+                pass
+        waits_s.append(pace.wait_s)
+    assert waits_s[0] <= 0.2 and waits_s[-1] > 10
 
 
 def test_another_processs_load_is_not_the_jobs(shell):

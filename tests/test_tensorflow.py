@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from whyidle.readers import storage
+
 MODEL = """
     import keras, numpy as np, tensorflow as tf
     keras.utils.set_random_seed(0)
@@ -85,6 +87,19 @@ def test_a_pipeline_that_is_read_inside_the_step(shell):
     assert plain.per_step("samples_per_s") == pytest.approx(16)
     applied = shell.applying("workers=4 prefetch=4", MODEL, source)
     assert applied.in_force == {"workers=4", "prefetch=4"}
+
+
+def test_the_fast_path_loses_no_step_and_times_each_fetch(shell):
+    source = """
+        step = tf.function(lambda x: optimizer.apply(gradients(x)))
+        for x in dataset.repeat(30):
+            step(x)
+    """
+    outcome = shell.script(MODEL, source, flags=["--light", "--save", "run"])
+    steps = storage.load(next(shell.folder.glob("run/*")).read_bytes()).processes[0].run.steps
+    assert len(steps) == 300 and (steps.counted == 0).sum() > 100
+    assert steps.input_ns[steps.counted == 0].min() > 0
+    assert outcome.per_step("samples_per_s") == pytest.approx(16)
 
 
 def test_many_steps_in_one_compiled_call(shell):
