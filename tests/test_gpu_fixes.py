@@ -113,6 +113,7 @@ PLAIN = "return super().forward(x) * self.scale"
     ("forward", "between", "reason"),
     [
         (PLAIN, "model.scale = 1 + step // 15", None),
+        ("global kept; kept = super().forward(x); return kept", "", None),
         (f"{PLAIN} * random.random()", "", "random numbers on the CPU"),
         (f"self.calls += 1; {PLAIN} * min(self.calls / 20, 1)", "", "changes its own attributes"),
         (
@@ -129,7 +130,7 @@ PLAIN = "return super().forward(x) * self.scale"
         (f"{PLAIN} * x.std().item()", "", "wait for the GPU"),
         (f"torch.cuda.synchronize(); {PLAIN}", "", "cannot be replayed"),
     ],
-    ids=["set", "draws", "counts", "hooked", "retained", "penalty", "reads", "spoils a capture"],
+    ids=["set", "kept", "draws", "counts", "hooked", "retained", "penalty", "reads", "syncs"],
 )
 def test_a_graph_never_changes_what_an_awkward_model_learns(shell, forward, between, reason):
     outcome = shell.applying("cuda_graph=true", AWKWARD.format(forward=forward, between=between))

@@ -19,5 +19,7 @@ class Signals(Dataset):
 
 
 model, optimizer = classifier()
-for x, y in DataLoader(Signals(), batch_size=64):
+loader = DataLoader(Signals(), batch_size=64)
+# On a slow host, stacking the samples alone would keep a GPU waiting.
+for x, y in list(loader) if FIXED else loader:
     train_step(model, optimizer, x, y)

@@ -1,3 +1,5 @@
+import time
+
 import torch
 from common import FIXED, update
 from torch import nn
@@ -11,5 +13,7 @@ for _ in range(40):
     for layer in layers:
         hidden = layer(hidden).tanh()
         peaks.append(hidden.max() if FIXED else hidden.max().item())  # blame
-        sum(range(60000))  # Host work that a full queue would hide.
+        until_s = time.perf_counter() + 0.0007
+        while time.perf_counter() < until_s:  # Host work that a full queue would hide.
+            pass
     update(optimizer, hidden.square().mean())

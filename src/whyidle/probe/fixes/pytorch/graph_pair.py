@@ -20,8 +20,10 @@ class GraphPair:
         self._device = self._inputs[0].device
         self._autocast = torch.is_autocast_enabled(), _autocast_type()
         self._weights = [each for each in module.parameters() if each.requires_grad]
+        # On other leaves: while a result of this run lives, it ties them to the wrong stream.
+        trial = map_tensors(_leaf_like, batch)
         reason = replay.waits_for_device(
-            lambda: self._effects(lambda: call(*args, **kwargs), self._inputs)
+            lambda: self._effects(lambda: call(*trial[0], **trial[1]), tensors_in(trial))
         )
         if reason:
             raise RuntimeError(reason)
