@@ -186,6 +186,10 @@ def _slowest_stage(lines: list[Line]) -> int | None:
     own_ns = Counter(totals_ns)
     for stage, ns in totals_ns.items():
         own_ns[stage[:-1]] -= ns
-    slowest = max(totals_ns, key=own_ns.__getitem__, default=())
+    # A buffer only waits, and partly for work that the window's edges cut off.
+    working = [stage for stage in totals_ns if stage[-1] not in ("Root", "Model", "Prefetch")]
+    slowest = max(working, key=own_ns.__getitem__, default=())
+    if 10 * own_ns[slowest] < max(own_ns.values(), default=0):
+        return None
     functions = [name for name in slowest if re.fullmatch(_ONE_STAGE, name)]
     return len(functions) - 1 if functions and functions[-1] == slowest[-1] else None
