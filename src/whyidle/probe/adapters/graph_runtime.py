@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
 
 from ..core.clock import now_ns
-from ..core.hooks import RAISED, Args, Before
+from ..core.hooks import RAISED, Args
 from ..core.loop import Loop
 from ..core.runtime import Runtime
 from ..core.transparent import hide_frames
@@ -19,6 +19,7 @@ from ..fixes.interpreter import Collections
 T = TypeVar("T")
 DIFFERENTIATES, UPDATES = 1, 2
 MOST_NAMES = 4096
+PIPELINE_WINDOW_NS = 1000000000
 
 
 def graph_loop(probe: Any) -> Loop:
@@ -33,6 +34,12 @@ def graph_loop(probe: Any) -> Loop:
 
 
 class GraphRuntime(Runtime):
+    _loop: Any
+
+    def shortest_window_ns(self) -> int:
+        """A pipeline's stage is seen only if it begins and ends a batch inside the window."""
+        return PIPELINE_WINDOW_NS if self._loop.settings.get("input_stages_at") else 0
+
     def count(self, function: "Function", args: Args, result: Any, steps: int) -> Counts:
         """The batches among a compiled function's arguments."""
         raise NotImplementedError
@@ -101,14 +108,13 @@ class Calls:
             self._marks |= outer
 
     def around(
-        self, label: str, bare: Any, runtime: GraphRuntime, before: Before, own: Optional[Function]
+        self, label: str, runtime: GraphRuntime, own: Optional[Function], bare: Any, hooked: Any
     ) -> Any:
         """Wraps a compiled function, or without `own` the `__call__` of them all.
 
         The one that makes the steps has a fast path.
         """
         loop, watch, gc = self._loop, self._watch, self._watch.collections
-        hooked = loop.hooks.wrap(label, bare, before, self.after)
 
         @functools.wraps(bare)
         def call(*args: Any, **kwargs: Any) -> Any:

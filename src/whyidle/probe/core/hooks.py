@@ -72,13 +72,19 @@ class Hooks:
         return watched
 
     def patch(
-        self, label: str, owner: Any, name: str, before: Before, after: Optional[After] = None
+        self,
+        label: str,
+        owner: Any,
+        name: str,
+        before: Before,
+        after: Optional[After] = None,
+        fast: Callable[[Any, Any], Any] = lambda bare, hooked: hooked,
     ) -> None:
+        """`fast` may put a fast path in front of the hooks."""
         try:
-            original = getattr(owner, name)
-            patches.replace(
-                owner, name, signed_as(original, self.wrap(label, original, before, after))
-            )
+            bare = getattr(owner, name)
+            wrapper = fast(bare, self.wrap(label, bare, before, after))
+            patches.replace(owner, name, signed_as(bare, wrapper))
         except AttributeError as error:
             self.fail(label, error)
 

@@ -23,6 +23,10 @@ class Runtime:
     def profiler_obstacle(self) -> Any:
         """Why no profiler may start now, if so."""
 
+    def shortest_window_ns(self) -> int:
+        """Unless it has had its full number of steps by then."""
+        return 0
+
     def can_switch_profiler(self) -> bool:
         """At the end of this step."""
         return True

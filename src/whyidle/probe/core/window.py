@@ -18,8 +18,6 @@ CALLS_RANGE = (2, 7)
 TRACED_CALLS = 2
 # Each part of the window ends early once it has taken this long.
 BUDGETS_NS = {TRACED: 100000000, PROFILED: 300000000}
-# A pipeline's stage is seen only if it begins and ends a batch inside the window.
-PIPELINE_BUDGET_NS = 1000000000
 # The whole window ends early once it has cost this much.
 LONGEST_DELAY_NS = 2000000000
 MOST_GROWTH_BYTES = 256 * 2**20
@@ -180,8 +178,8 @@ class Window:
         if not loop.runtime.has_device_clock:  # The device may be far behind the host.
             usual_ns = int(self._call_ns)
             took_ns = max(took_ns, (self._part_calls - self._calls_left) * usual_ns)
-        budget_ns = PIPELINE_BUDGET_NS if loop.settings.get("input_stages_at") else None
-        is_over = self._calls_left <= 0 or took_ns > (budget_ns or BUDGETS_NS[watch.phase])
+        budget_ns = max(BUDGETS_NS[watch.phase], loop.runtime.shortest_window_ns())
+        is_over = self._calls_left <= 0 or took_ns > budget_ns
         # A GPU's first profiled step holds CUPTI's start-up, so there one step is never enough.
         may_end = self._calls >= CALLS_RANGE[0]
         if watch.phase == TRACED:

@@ -100,7 +100,8 @@ class Functions:
         def before(args: Args, kwargs: Dict[str, Any]) -> Any:
             return calls.before(runtime, function, (*args, kwargs) if kwargs else args)
 
-        watched = Watched(calls.around("jit", compiled, runtime, before, function), compiled)
+        hooked = self._loop.hooks.wrap("jit", compiled, before, calls.after)
+        watched = Watched(calls.around("jit", runtime, function, compiled, hooked), compiled)
         watched.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
         watched.lower = hooks.wrap("jit", compiled.lower, before_lowering, calls.after_tracing)
         return watched

@@ -1,12 +1,13 @@
 """Times DataLoaders, and tells training's fetches from evaluation's by what follows them."""
 
+import functools
 import inspect
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import torch
 from torch.utils.data import dataloader
 
-from ...core import patches, records
+from ...core import records
 from ...core.clock import now_ns
 from ...core.hooks import RAISED, Args
 from ...core.stacks import NO_STACK
@@ -87,11 +88,9 @@ class Loaders:
         patch, loader = self._hooks.patch, dataloader.DataLoader
         patch("loader", loader, "__init__", self._before_init)
         patch("loader", loader, "__iter__", self._before_iter, self._after_iter)
-        iterator: Any = dataloader._BaseDataLoaderIter
-        bare = iterator.__next__
-        hooked = self._hooks.wrap("loader", bare, self._before_next, self._after_next)
-        fetch = self._loop.around_fetch(bare, hooked, is_dynamo_compiling)
-        patches.replace(iterator, "__next__", fetch)
+        fast = functools.partial(self._loop.around_fetch, is_compiling=is_dynamo_compiling)
+        iterator = dataloader._BaseDataLoaderIter
+        patch("loader", iterator, "__next__", self._before_next, self._after_next, fast)
         watch_workers(self._watch, self._hooks)
 
     def _before_init(self, args: Args, kwargs: Dict[str, Any]) -> None:

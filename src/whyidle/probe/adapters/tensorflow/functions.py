@@ -1,11 +1,11 @@
 """Follows tf.function, gradient tapes and optimizers."""
 
+import functools
 import sys
 import weakref
 from typing import Any, Dict
 
-from ...core import patches
-from ...core.hooks import RAISED, Args, signed_as
+from ...core.hooks import RAISED, Args
 from ...core.loop import Loop
 from ..graph_runtime import DIFFERENTIATES, Function, loss_among
 from .runtime import TensorFlow
@@ -27,8 +27,8 @@ class Functions:
     def install(self) -> None:
         hooks, calls = self._loop.hooks, self._loop.calls
         compiled = sys.modules[EAGER + "def_function"].Function
-        call = calls.around("tf.function", compiled.__call__, self._runtime, self._before, None)
-        patches.replace(compiled, "__call__", signed_as(compiled.__call__, call))
+        fast = functools.partial(calls.around, "tf.function", self._runtime, None)
+        hooks.patch("tf.function", compiled, "__call__", self._before, calls.after, fast)
         hooks.patch(
             "tf.function", compiled, "get_concrete_function", self._before, calls.after_tracing
         )

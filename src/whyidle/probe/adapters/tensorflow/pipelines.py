@@ -4,8 +4,8 @@ import sys
 import weakref
 from typing import Any, Dict, List, Optional
 
-from ...core import patches, records
-from ...core.hooks import RAISED, Args, signed_as
+from ...core import records
+from ...core.hooks import RAISED, Args
 from ...core.stacks import NO_STACK
 
 DATA = "tensorflow.python.data.ops."
@@ -56,11 +56,8 @@ class Pipelines:
         for module, name in ITERATORS:
             kind = getattr(sys.modules.get(module), name, None)
             for method in set(FETCHES).intersection(vars(kind) if kind else ()):
-                bare = vars(kind)[method]
-                fetch = hooks.wrap("tf.data", bare, self._before_fetch, self._after_fetch)
-                if method != "get_next":  # Which may take a name.
-                    fetch = self._loop.around_fetch(bare, fetch)
-                patches.replace(kind, method, signed_as(bare, fetch))
+                fast = [self._loop.around_fetch] * (method != "get_next")  # That may take a name.
+                hooks.patch("tf.data", kind, method, self._before_fetch, self._after_fetch, *fast)
         for name in ("run_functions_eagerly", "experimental_run_functions_eagerly"):
             if hasattr(self._tf.config, name):
                 hooks.patch("settings", self._tf.config, name, self._before_forcing)
