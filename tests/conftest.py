@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import json
 import os
@@ -11,6 +12,14 @@ from pathlib import Path
 import preloaded
 import pytest
 from hypothesis import settings
+
+from whyidle.fixes.entry import Candidate
+from whyidle.model.plan import Block, Setup
+from whyidle.sandbox.workspace import open_workspace
+from whyidle.tune import blocks, checks
+from whyidle.tune.evaluation import Evaluation, Tally
+from whyidle.tune.examination import Baseline, Examination
+from whyidle.tune.runner import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -151,6 +160,34 @@ def shell(tmp_path, request):
         if request.node.get_closest_marker("paced"):
             shell.env["SIMGPU_PACED"] = "1"
     return shell
+
+
+@pytest.fixture
+def evaluation(shell, monkeypatch):
+    """Gives what tries fixes on a script, which is started unprotected and barely diagnosed."""
+    monkeypatch.chdir(shell.folder)
+    for name, value in shell.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(checks, "LEARNING_S", 0.2)
+    monkeypatch.setattr(blocks, "SHARE_OF_START", 0)
+
+    def evaluation(*sources, allowed="optimisation", source="user", prefix=()):
+        command = [sys.executable, *prefix, shell.write(*sources).name, "{flag}"]
+        workspace = cleanup.enter_context(open_workspace())
+        if not shell.cold:
+            workspace.start = preloaded.Trial
+        runner, flags = Runner(command, workspace, 250), {"flag": "plain"}
+        cleanup.callback(runner.close)
+        plain = runner.start(Setup(flags=flags), Block(3, 24, checks=True, keeps_snapshot=True))
+        baseline = Baseline(Setup({}, flags, plain.loader and plain.loader.identity))
+        rhythm = blocks.Rhythm(plain.step_s, 1, False)
+        examined = Examination(baseline, None, None, None, plain, rhythm, [plain])
+        tally = Tally(runner, print, print, examined=[examined])
+        checking = checks.Checks(runner, examined, allowed)
+        return Evaluation(tally, examined, checking, Candidate([], source))
+
+    with contextlib.ExitStack() as cleanup:
+        yield evaluation
 
 
 def pytest_runtest_setup(item):

@@ -145,10 +145,14 @@ class Trial:
         self.pid = self.running.__enter__()
 
     def poll(self):
-        return 0 if self.server.has_ended(0) else None
+        if self.returncode is None and self.server.has_ended(0):
+            self.communicate()
+        return self.returncode
 
     def communicate(self):
-        self.running.__exit__(None, None, None)
+        if self.returncode is None:
+            self.running.__exit__(None, None, None)
+            self.returncode = self.server.exit_code
         return b"", None
 
 

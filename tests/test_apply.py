@@ -191,32 +191,3 @@ def test_varied_values_fill_the_command(shell):
     outcome = shell.run(sys.executable, "-c", show, "-b={size}", "{a}", flags=["--apply", "."])
     assert json.loads(outcome.stdout) == ["-b=64", "{a}"]
     assert "other=x is not applied" in outcome.stderr
-
-
-def test_switches_turn_off_and_on_between_steps(shell):
-    outcome = shell.applying(
-        "threads=2 autocast=bf16 fused_optimizer=true gc=freeze batch_size=8",
-        TINY,
-        """
-        import gc
-        from _whyidle_probe.core.loop import Loop
-        (loop,) = [each for each in gc.get_objects() if type(each) is Loop]
-        optimizer = torch.optim.Adam(model.parameters())
-        model[0].register_forward_hook(lambda _, __, out: seen.append(out.dtype))
-        fused = torch._fused_adam_
-        torch._fused_adam_ = lambda *a, **k: seen.append("fused") or fused(*a, **k)
-        names = ["threads", "autocast", "fused_optimizer", "gc", "batch_size"]
-        for on in (None, False, True, False):
-            turned = on is None or [loop.fixes.turn(name, on) for name in names]
-            for batch in DataLoader(x, 4, True):
-                seen = []
-                model(batch).sum().backward()
-                optimizer.step()
-            print(torch.get_num_threads(), gc.get_freeze_count() > 0, len(batch), *seen)
-        print(turned)
-        """,
-    )
-    on, off = "2 True 8 torch.bfloat16 fused", "1 False 8 torch.float32"
-    assert outcome.stdout.splitlines() == [on, off, on, off, "[True, True, True, True, False]"]
-    assert outcome.in_force == {"batch_size=8"}
-    assert "threads=2 had no effect: it is off." in outcome.report["notes"]

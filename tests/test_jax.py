@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from whyidle.model.plan import Setup, TimedSteps
+from whyidle.model.plan import Block, Setup
 from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune.runner import Runner
 
@@ -187,7 +187,8 @@ def test_a_trial_is_timed_and_keeps_each_steps_loss_and_batch(shell, monkeypatch
     monkeypatch.chdir(shell.folder)
     with open_workspace() as workspace:
         runner = Runner([sys.executable, str(shell.write(loop))], workspace, 100)
-        run = runner.run(Setup(), TimedSteps(5, 20, most_s=60, check_data=True))
-    assert (run.work["steps"], run.work["samples"], len(run.losses)) == (20, 160, 25)
+        run = runner.start(Setup(), Block(5, 20, checks=True))
+        runner.close()
+    assert (run.work.steps, run.work.samples, len(run.losses)) == (20, 160, 25)
     assert run.losses[0] == 1 and run.losses[-1] < 0.2
     assert len(set(run.facts.batches)) == 25 and run.facts.draws

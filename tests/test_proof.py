@@ -1,18 +1,45 @@
 """The statistics, on simulated runs."""
 
+import itertools
 import math
 import random
+import statistics
 
 import pytest
 
 from whyidle.tune import proof
+from whyidle.tune.proof import Pair
+from whyidle.tune.work import Work, common_unit
 
 
-def settle(rng, speedup, deviation, things_tried=1):
-    ratios = []
-    while (outcome := proof.decide(ratios, things_tried)) is None:
-        ratios.append(speedup * math.exp(rng.gauss(0, deviation)))
-    return outcome, ratios
+def noisy(rng, deviation):
+    return lambda: math.exp(rng.gauss(0, deviation))
+
+
+def bursty(rng):
+    """A neighbour that halves the pace, and comes and goes every few blocks."""
+    slowdown = 1
+
+    def seconds():
+        nonlocal slowdown
+        slowdown = 3 - slowdown if rng.random() < 0.3 else slowdown
+        return slowdown * rng.gauss(1, 0.01)
+
+    return seconds
+
+
+def settle(rng, seconds, speedup=1, number=1, started=False):
+    pairs, outcome, chance = [], None, proof.chance_for(number)
+    best_plain_per_s = max(1 / seconds(), 1 / seconds())
+    while outcome is None and len(pairs) < 150:
+        plain_s, own_s = rng.sample([seconds(), seconds()], 2)
+        pairs.append(Pair(1, plain_s, 1, own_s / speedup))
+        best_plain_per_s = max(best_plain_per_s, 1 / plain_s)
+        if started:
+            outcome = proof.decide_started(pairs, chance, best_plain_per_s)
+        else:
+            outcome = proof.decide_switched(pairs, pairs, chance)
+    return outcome, pairs
 
 
 @pytest.mark.parametrize(
@@ -29,44 +56,73 @@ def test_quantiles_match_the_tables(tail, freedom, value):
     assert proof.student_quantile(tail, freedom) == pytest.approx(value, abs=0.001)
 
 
-@pytest.mark.parametrize("deviation", [0.01, 0.05, 0.3])
-def test_a_tuning_of_five_useless_fixes_seldom_has_a_winner(deviation):
+def test_the_chances_of_any_number_of_proofs_sum_to_one_in_a_hundred():
+    assert 0.0099 < sum(map(proof.chance_for, range(1, 10**4))) <= 0.01
+
+
+def test_the_bets_are_fair_whatever_the_sizes_of_the_differences():
+    sizes = [0.01, 0.7, 0.2, 0.05, 2, 0.1]
+    stakes = [
+        proof.evidence([Pair(1, 1, 1, math.exp(a * b)) for a, b in zip(sizes, signs, strict=True)])
+        for signs in itertools.product((1, -1), repeat=len(sizes))
+    ]
+    assert statistics.fmean(stakes) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("noise", [lambda rng: noisy(rng, 0.05), bursty])
+def test_a_tuning_of_five_useless_fixes_seldom_has_a_winner(noise, started):
+    rng, count = random.Random(0), 100 if started else 20
+    tunings = [
+        [settle(rng, noise(rng), 1, number, started)[0] for number in range(1, 6)]
+        for _ in range(count)
+    ]
+    assert sum("faster" in outcomes for outcomes in tunings) <= 0.01 * count
+
+
+@pytest.mark.parametrize(
+    ("speedup", "deviation", "started"),
+    [(1.05, 0.03, False), (1.5, 0.2, False), (1.15, 0.03, True)],
+)
+def test_a_true_gain_is_found_and_its_interval_holds_it(speedup, deviation, started):
     rng = random.Random(0)
-    tunings = [[settle(rng, 1, deviation, 5)[0] for _ in range(5)] for _ in range(200)]
-    assert sum("faster" in outcomes for outcomes in tunings) <= 0.04 * len(tunings)
+    results = [settle(rng, noisy(rng, deviation), speedup, 3, started) for _ in range(60)]
+    gains = [proof.gain_of(pairs, started) for outcome, pairs in results if outcome == "faster"]
+    assert len(gains) >= 54
+    assert sum(gain.low <= speedup <= gain.high for gain in gains) >= 0.96 * len(gains)
 
 
-@pytest.mark.parametrize("deviation", [0.03, 0.1])
-def test_a_true_gain_is_found_and_its_interval_holds_it(deviation):
-    rng = random.Random(0)
-    results = [settle(rng, 1.15, deviation, 3) for _ in range(200)]
-    gains = [proof.gain_of(ratios, 3) for outcome, ratios in results if outcome == "faster"]
-    assert len(gains) >= 180
-    assert sum(gain.low <= 1.15 <= gain.high for gain in gains) >= 0.97 * len(gains)
+def test_few_pairs_prove_nothing_and_a_trifle_is_no_gain():
+    pairs, rng = [Pair(1, 3, 1, 1)] * 8, random.Random(0)
+    assert proof.decide_switched(pairs, pairs, proof.chance_for(1)) is None
+    assert proof.decide_started(pairs[:2], 0.002, 1 / 3, last_chance=True) != "faster"
+    assert settle(rng, noisy(rng, 0), 1.02)[0] == "no-difference"
 
 
-def test_trying_more_things_widens_the_interval():
-    ratios = [1.2, 1.25, 1.22, 1.18]
-    assert proof.gain_of(ratios, 20).low < proof.gain_of(ratios, 1).low
+def test_a_rare_slow_block_outweighs_many_slightly_faster_ones():
+    pairs = [Pair(1, 1, 1, 0.9 if number % 20 else 4) for number in range(60)]
+    assert proof.evidence(pairs) > 10**6 and proof.speedup_of(pairs) < 1
+    assert proof.decide_switched(pairs, pairs, 0.01) != "faster"
 
 
-def test_two_rounds_prove_nothing_and_a_trifle_is_no_gain():
-    assert proof.decide([3.0, 3.0], 1, last_chance=True) == "no-difference"
-    assert settle(random.Random(0), 1.02, 0)[0] == "no-difference"
-
-
-def test_a_neighbour_that_halves_the_pace_now_and_then_makes_few_false_wins():
-    rng, wins = random.Random(0), 0
-
-    def rate():
-        return rng.choice([1, 0.5]) * rng.gauss(1, 0.01)
-
-    for _ in range(2000):
-        rates, plain, outcome = [], [], None
-        before = [rate(), rate()]
-        while outcome is None:
-            rates.append(rate()), plain.append(rate())
-            ratios = [ours / theirs for ours, theirs in zip(rates, plain, strict=True)]
-            outcome = proof.decide(ratios, 1, is_clear=proof.beats_the_best(rates, plain + before))
-        wins += outcome == "faster"
-    assert wins <= 0.015 * 2000
+@pytest.mark.parametrize(
+    ("before", "after", "unit"),
+    [
+        ((8, 64, 128), (32, 256, 512), "tokens"),
+        # Padding was recognised on one side only, either way round.
+        ((8, 60, 128), (32, 512, 512), "samples"),
+        ((32, 512, 512), (8, 60, 128), "samples"),
+        # Bucketing leaves the samples as they are.
+        ((8, 64, 512), (8, 64, 64), "tokens"),
+        # The samples themselves are longer, and then shorter.
+        ((8, 256, 256), (8, 1024, 1024), "tokens"),
+        ((8, 1024, 1024), (8, 256, 256), "tokens"),
+        # Unexplained, so the smaller gain.
+        ((8, 64, 128), (8, 80, 128), "samples"),
+        ((8, 80, 128), (8, 64, 128), "tokens"),
+        ((8, 64, 128), (8, 0, 0), "samples"),
+        ((8, 0, 0), (0, 0, 0), "steps"),
+    ],
+)
+def test_both_sides_count_their_work_in_one_unit(before, after, unit):
+    assert common_unit(Work(1, *before), Work(1, *after)) == unit

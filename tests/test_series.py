@@ -27,7 +27,7 @@ def test_workers_that_fall_short_get_cores_of_their_own(ratios, labels):
     ("name", "workers", "on_gpu", "expected"),
     [
         ("slow_storage", 2, False, ["workers=4", "prefetch=8", "workers=4", "workers=0"]),
-        ("launch_bound", 0, True, ["batch_size=64", "fused_optimizer=true", "compile=true"]),
+        ("launch_bound", 0, True, ["fused_optimizer=true", "batch_size=64", "compile=true"]),
         ("slow_input", 0, False, ["workers=2", "workers=2 persistent_workers=true"]),
         ("logging_stall__callback", 0, True, ["batch_size=64", "jit_compile=true"]),
     ],
@@ -35,7 +35,13 @@ def test_workers_that_fall_short_get_cores_of_their_own(ratios, labels):
 def test_what_is_tried_first_for_a_recorded_fault(name, workers, on_gpu, expected):
     recording = readers.read_file(RECORDINGS / f"{name}.whyidle")
     loader = TrainingLoader(workers, False, 32, 1000, LoaderIdentity("Rows", "", True))
-    facts = {"recording": recording, "run": recording.processes[0].run, "step_s": 0.05}
-    plain = SimpleNamespace(**facts, loader=loader, on_gpu=on_gpu)
-    offered = [" ".join(c.changes[0].labels) for c in candidates(api.diagnose(recording), plain)]
+    examined = SimpleNamespace(
+        recording=recording,
+        report=api.diagnose(recording),
+        run=recording.processes[0].run,
+        diagnosis=SimpleNamespace(loader=loader, restart_share=0),
+        rhythm=SimpleNamespace(step_s=0.05),
+        on_gpu=on_gpu,
+    )
+    offered = [" ".join(each.changes[0].labels) for each in candidates(examined)]
     assert offered[: len(expected)] == expected

@@ -1,18 +1,11 @@
-"""What one screening makes of a fix: its class, or the reason to reject it."""
+"""What the checks make of a fix: its class, or the reason to reject it."""
 
-import sys
-import textwrap
-
-import preloaded
 import psutil
 import pytest
 from planted import REPLICAS
 
-from whyidle.model.plan import Setup, TimedSteps
-from whyidle.sandbox.workspace import open_workspace
+from whyidle.model.plan import Setup
 from whyidle.tune import runner as runners
-from whyidle.tune.evaluation import Baseline, Evaluation, Examination
-from whyidle.tune.timed_steps import checking
 
 START = """
 import itertools, os, random, sys, time, torch
@@ -42,22 +35,13 @@ for epoch in itertools.count():
 
 
 @pytest.fixture
-def screen(tmp_path, monkeypatch, shell):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
+def screen(evaluation):
     def screen(source, *changes, allowed="optimisation", loop=LOOP):
-        (tmp_path / "job.py").write_text(START + textwrap.dedent(source) + textwrap.dedent(loop))
-        with open_workspace() as workspace:
-            if not shell.cold:
-                workspace.start = preloaded.Trial
-            runner = runners.Runner([sys.executable, "job.py", "{flag}"], workspace, 200)
-            plain_setup, timed_steps = Setup(flags={"flag": "plain"}), TimedSteps(3, 40, most_s=60)
-            plain = runner.run(plain_setup, checking(timed_steps))
-            setup = Setup({}, plain_setup.flags, plain.loader and plain.loader.identity)
-            examined = Examination(Baseline(setup), None, plain, plain, timed_steps)
-            evaluation = Evaluation(runner, examined, "samples", allowed, [], print, print)
-            return [evaluation.screen(change).trial for change in changes]
+        tried = evaluation(START, source, loop, allowed=allowed)
+        entries = [tried.screen(change) for change in changes]
+        for entry in entries:
+            tried.check(entry)
+        return [entry.trial for entry in entries]
 
     return screen
 
@@ -91,6 +75,11 @@ REJECTED = {
                 return rows[index] * self.rng.random()
     """,
     "differ from those read without": """
+        class Data(Rows):
+            def __getitem__(self, index):
+                return rows[index] * (get_worker_info() is None)
+    """,
+    "keeps its own place": """
         class Data(Rows):
             cursor = itertools.cycle(rows)
             def __getitem__(self, index):
@@ -131,7 +120,7 @@ ACCEPTED = {
 def test_the_class_of_workers_is_measured(screen, dataset):
     risk, source = ACCEPTED[dataset]
     (trial,) = screen(source, WORKERS)
-    assert (trial.risk, trial.reason) == (risk, "run once")
+    assert (trial.risk, trial.reason) == (risk, "screened only")
 
 
 def test_a_measured_class_above_allow_is_rejected(screen):

@@ -20,8 +20,12 @@ class Progress:
         self._steps: Counter[Path] = Counter()
         self._stop_by_s = float("inf")
 
-    def update(self) -> None:
+    def update(self) -> list[records.BlockResult | records.BatchRead]:
+        """Gives what is new of a trial."""
+        news = []
         for path in self.folder.glob("*.jsonl"):
+            if path.stat().st_size == self._offsets[path]:
+                continue
             with path.open("rb") as journal:
                 journal.seek(self._offsets[path])
                 lines = journal.read().split(b"\n")[:-1]
@@ -35,6 +39,13 @@ class Progress:
                     self.steps_at_window_end = self._steps[path]
                 elif isinstance(record, records.FixState) and record.gave_up:
                     self.switched_off[f"{record.name}={record.value}"] = record.obstacle
+                elif isinstance(record, records.BlockResult | records.BatchRead):
+                    news.append(record)
+        return news
+
+    @property
+    def trainers(self) -> list[Path]:
+        return [path for path, _ in self._steps.most_common()]
 
     @property
     def steps(self) -> int:

@@ -12,6 +12,7 @@ TRUE = ("true",)
 ONE_THREAD = Setup({"threads": "1"})
 INPUT_RULES = ("slow-input", "slow-storage", "worker-restart")
 MOST_PREFETCH = 8
+LEAST_RESTART_SHARE = 0.04
 GROUP_SIZES = range(2, 129)
 USUAL_GROUP = 32
 LONGEST_GROUPED_STEP_S = 0.02
@@ -133,7 +134,15 @@ _TOKENS = "Pass batch_sampler=whyidle.feed.TokenBatchSampler(lengths, {value})."
 _ENTRIES = [
     Fix("prefetch", "exact", _PREFETCH, for_finding=_more_prefetch),
     Fix("workers", "exact", _WORKERS, least=0, search=_search_workers, for_finding=_other_workers),
-    Fix("persistent_workers", "exact", {"torch": _loader("persistent_workers")}, TRUE),
+    Fix(
+        "persistent_workers",
+        "exact",
+        {"torch": _loader("persistent_workers")},
+        TRUE,
+        guess=lambda job: (
+            job.restart_share > LEAST_RESTART_SHARE and one_of("persistent_workers", "true")
+        ),
+    ),
     Fix("pin_memory", "exact", {"torch": _loader("pin_memory", _PIN)}, TRUE),
     Fix("debug", "exact", _DEBUG, ("off",)),
     Fix("gc", "exact", dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC)), (*_GC,)),
@@ -142,6 +151,7 @@ _ENTRIES = [
         "threads",
         "numerics",
         {"torch": _THREADS},
+        reaches_evaluation=True,
         # Small operators share out badly.
         search=lambda job, value, finding: one_of("threads", *dict.fromkeys((value, "1"))),
         guess=_fewer_threads,
@@ -157,12 +167,13 @@ _ENTRIES = [
         TRUE,
         guess=lambda job: one_of("fused_optimizer", "true"),
     ),
-    Fix("tf32", "numerics", _torch(_TF32), TRUE),
+    Fix("tf32", "numerics", _torch(_TF32), TRUE, reaches_evaluation=True),
     Fix(
         "cudnn_benchmark",
         "numerics",
         _torch("Set torch.backends.cudnn.benchmark = {value} before training."),
         ("true", "false"),
+        reaches_evaluation=True,
         guess=lambda job: (
             job.on_gpu
             and "aten::convolution" in job.operators

@@ -40,6 +40,7 @@ class Job:
     loader: TrainingLoader | None
     on_gpu: bool
     step_s: float
+    restart_share: float  # Of the time, in starting workers.
     cores: float  # For each process.
     operators: list[str]
     rules: list[str]  # Of its findings.
@@ -73,6 +74,7 @@ class Fix:
     values: tuple[str, ...] = ()  # With none, a whole number.
     least: int = 1
     resizes_batches: bool = False
+    reaches_evaluation: bool = False
     start_s: float = 0  # How long it may keep a job from its first steps.
     # What to try where a finding names it with a value, if not just that value.
     search: Callable[[Job, str, Finding], Candidate] | None = None

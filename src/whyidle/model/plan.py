@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 
@@ -37,16 +38,27 @@ class Setup(msgspec.Struct, frozen=True):
         return [re.sub(r"\{([^{}]+)\}", value, argument) for argument in command]
 
 
-class TimedSteps(msgspec.Struct, frozen=True):
-    """The timed part of a trial. It ends once every `least` is reached, or at `most_s`."""
+Diagnosis = Literal["light", "profiled"]
 
-    warm_up_steps: int
-    least_steps: int
-    most_s: float
-    least_samples: int = 0
+
+class Block(msgspec.Struct, frozen=True):
+    """A stretch of a trial, in calls of the training step. One call may make several steps."""
+
+    settle_calls: int
+    timed_calls: int  # This many are timed again and again, until each `least` is reached.
     least_s: float = 0
-    check_data: bool = False
-    diagnose: bool = False
+    least_calls: int = 0  # Given up after `most_s`.
+    most_s: float = 0
+    most_calls: int | None = None
+    fixes: dict[str, str] = {}  # Switched on for it. Those of the plan stay on.
+    begins_comparison: bool = False  # The other fixes may then free what they hold.
+    counts: bool = True  # Whether every step's work is counted.
+    checks: bool = False  # Whether losses and checksums of the data are kept.
+    diagnosis: Diagnosis | None = None
+    keeps_snapshot: bool = False  # Of a job's first block.
+    # From the snapshot, or with the weights held as they are; on the batches from `first_batch`.
+    replay: Literal["train", "held"] | None = None
+    first_batch: int = 0
 
 
 class Protection(msgspec.Struct):
@@ -59,5 +71,5 @@ class Protection(msgspec.Struct):
 class Plan(msgspec.Struct):
     fixes: dict[str, str]
     loader: LoaderIdentity | None = None
-    trial: TimedSteps | None = None
+    trial: Block | None = None  # The first. The others come as files.
     protection: Protection | None = None

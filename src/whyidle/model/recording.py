@@ -8,7 +8,7 @@ from whyidle.model.columns import ABSENT, Ints, Table
 from whyidle.model.sensors import Machine
 from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import Timeline
-from whyidle.model.trial import FixState, TrialFacts
+from whyidle.model.trial import FixState
 
 
 class Phase(IntEnum):
@@ -164,7 +164,6 @@ class Run(msgspec.Struct):
     epoch_starts_ns: list[int] = []
     device_ends: DeviceEnds | None = None
     fixes: list[FixState] = []
-    trial: TrialFacts | None = None
 
     @property
     def settings(self) -> Settings:

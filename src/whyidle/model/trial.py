@@ -34,6 +34,7 @@ class TrainingLoader(msgspec.Struct):
 class BatchRead(msgspec.Struct):
     """One batch, as the process that built it saw it."""
 
+    check: int
     dataset: str
     examples: int | None
     worker: int | None
@@ -45,16 +46,62 @@ class BatchRead(msgspec.Struct):
     own_generator: int | None = None  # The state of the dataset's own, if it drew from that.
 
 
-class TrialFacts(msgspec.Struct):
-    warm_up_steps: int
-    stopped: bool  # Or else the job ended by itself.
-    peak_bytes: int
-    batches: list[int]  # Checksums.
-    losses: list[str | None]  # One a step, as text, since JSON has no NaN.
-    draws: bool  # Whether it took random numbers that parallel input would take in another order.
-    loader: TrainingLoader | None = None
-    reads: list[BatchRead] = []  # Of that loader.
-    drained_batches: int = 0  # That workers had built before the timed steps began.
-    dataset_changes: bool = False
+class Totals(msgspec.Struct):
+    """Over some steps. Only long collections are among them."""
+
+    calls: int = 0
+    steps: int = 0
+    input_ns: int = 0
+    restart_ns: int = 0  # The part of that which went on starting and ending workers' epochs.
+    evaluation_ns: int = 0
+    evaluation_count: int = 0
+    checkpoint_ns: int = 0
+    compile_ns: int = 0
+    compile_count: int = 0
+    gc_ns: int = 0
+    gc_count: int = 0
+
+    def plus(self, *others: "Totals") -> "Totals":
+        return Totals(*map(sum, zip(*map(msgspec.structs.astuple, (self, *others)), strict=True)))
+
+
+class Checked(msgspec.Struct):
+    """Of a replay's timed steps, or of all the steps of any other block."""
+
+    batches: list[int] = []  # Checksums.
+    losses: list[str | None] = []  # One a step, as text, since JSON has no NaN.
+    sizes: list[tuple[int, int, int]] = []  # Each step's samples, tokens and backward passes.
+    # Whether it took random numbers that another way of reading would take in another order.
+    draws: bool = False
+    rewound: bool = False  # Whether it began at the snapshot.
+    reads: list[BatchRead] = []  # Of the training loader.
     weights_moved: bool | None = None
     weights_checksum: int | None = None
+
+
+class BlockResult(msgspec.Struct):
+    """Of one rank."""
+
+    number: int
+    world_size: int
+    ended: bool  # By itself, before the block did.
+    calls_so_far: int
+    took_ns: int
+    timed: Totals
+    whole: Totals  # With the settling steps, but for those of start-up.
+    peak_bytes: int
+    graph_runtime: bool
+    loader: TrainingLoader | None
+    fixes: list[FixState]
+    unswitchable: list[str]
+    samples: float = 0  # This and the next two are for a step, and zero if they were not counted.
+    tokens: float = 0
+    positions: float = 0
+    checked: Checked | None = None
+    batches_per_step: int = 1
+    drained_batches: int = 0  # That workers had built before the timed steps began.
+    restart_ns: int = 0  # What this loader last took to start and end an epoch.
+    stands_in: bool = False  # Whether that loader is ours, in place of the job's.
+    dataset_changes: bool = False
+    profiler_lingers: bool = False
+    allocated_bytes: int | None = None  # On the GPU, at the block's end.

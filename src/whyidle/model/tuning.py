@@ -36,6 +36,8 @@ class Trial(msgspec.Struct):
     one_off_s: float | None = None
     payback_steps: int | None = None
     predicted: tuple[float, float] | None = None  # By the finding that called for it.
+    unit: Unit | None = None  # That both arms' work was counted in.
+    proven_at_s: float | None = None  # From the tuning's start.
 
 
 class CurvePoint(msgspec.Struct):
@@ -46,6 +48,7 @@ class CurvePoint(msgspec.Struct):
     peak_memory_bytes: int | None = None
     loss: float | None = None  # After the curve's `equal_time_s`.
     failure: str | None = None
+    learns_as_well: bool | None = None
 
 
 class BatchCurve(msgspec.Struct):
@@ -83,6 +86,10 @@ class Tuning(Report, kw_only=True):
     protection: str
     elapsed_s: float
     loss_curves: list[LossCurve] = msgspec.field(default_factory=list)
+    confirmed: bool = False  # Whether `best` has run from the start, as `run --apply` runs it.
+    untried: list[str] = msgspec.field(default_factory=list)  # For want of time.
+    starts: int | None = None
+    start_s: float | None = None  # Until the job's first step.
 
 
 class CauseChange(msgspec.Struct):

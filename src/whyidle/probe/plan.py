@@ -1,4 +1,4 @@
-"""What the launcher asks of this job beyond watching it: fixes, and the terms of a trial."""
+"""What the launcher asks of this job beyond watching it: fixes, and a trial's first block."""
 
 import json
 import random
@@ -22,10 +22,9 @@ class Plan:
         if self.trial is not None:
             random.seed(SEED)
             after_import("numpy.random", lambda module: module.seed(SEED))
-        if self.fixes:
-            from .fixes import interpreter
+        from .fixes import interpreter
 
-            interpreter.before_imports(self.fixes)
+        interpreter.before_imports(self.fixes, self.trial is not None)
 
 
 def _protect(terms: Dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import linecache
 import os
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,19 +16,26 @@ from whyidle.model.stacks import Frame, Origin, Stacks
 from whyidle.probe.core import records
 
 T = TypeVar("T")
+Edit = Callable[[Iterable[bytes]], Iterable[bytes]]
 LONGEST_CODE = 200
+LASTING = {records.Process, records.Frame, records.Stack, records.TrainingCall, records.FixState}
 
 
 class Journal:
-    def __init__(self, path: Path, stacks: Stacks) -> None:
+    def __init__(self, path: Path, stacks: Stacks, edit: Edit = iter) -> None:
         self.path = path
+        self.since_ns = 0  # When the latest diagnosis of a trial began.
         self._records: dict[type, list[Any]] = defaultdict(list)
         self.steps = self.all(records.Step)
         with path.open("rb") as lines:
-            for record in decode_records(lines):
+            for record in decode_records(edit(lines)):
                 self._records[type(record)].append(record)
                 if isinstance(record, records.Drained) and self.steps:
                     self.steps[-1] = self.steps[-1]._replace(end_ns=record.at_ns)
+                elif isinstance(record, records.NewDiagnosis):
+                    self.since_ns = record.at_ns
+                    for kind in self._records.keys() - LASTING:
+                        self._records[kind].clear()
         self.notes = [each.text for each in self.all(records.Note)]
         self.role = None
         if self.all(records.Process):

@@ -4,7 +4,6 @@ import linecache
 import statistics
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from whyidle.model.cause import Cause
@@ -25,22 +24,19 @@ from whyidle.model.recording import (
 )
 from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import HostKind, Lines, Timeline
-from whyidle.model.trial import BatchRead, FixState, TrialFacts
+from whyidle.model.trial import FixState
 from whyidle.probe.core import records
 from whyidle.readers import kineto, source, tensorflow
 from whyidle.readers.feeding import feeding_stacks
-from whyidle.readers.journal import Journal
+from whyidle.readers.journal import Edit, Journal
 
 
-def read(folder: Path, job: Job) -> Recording:
+def read(folder: Path, job: Job, edit: Edit = iter) -> Recording:
     linecache.checkcache()
     stacks = Stacks()
-    journals = [Journal(path, stacks) for path in sorted(folder.glob("*.jsonl"))]
+    journals = [Journal(path, stacks, edit) for path in sorted(folder.glob("*.jsonl"))]
     notes = list(dict.fromkeys(text for each in journals for text in each.notes))
     trainers = _one_job([each for each in journals if each.role and each.steps], notes)
-    reads = [
-        msgspec.convert(r.fields, BatchRead) for j in journals for r in j.all(records.BatchRead)
-    ]
     processes: list[Process] = []
     for rank, trainer in trainers:
         workers = [
@@ -48,9 +44,9 @@ def read(folder: Path, job: Job) -> Recording:
             for each in journals
             if each.role == "worker"
             and (each.who.parent_pid == trainer.who.pid or len(trainers) == 1)
+            and all(sample.at_ns > trainer.since_ns for sample in each.all(records.Sample)[-1:])
         ]
         run = _run(trainer, workers, stacks)
-        run.trial = _trial(trainer, reads)
         notes += [] if processes else _fix_notes(run.fixes)
         group = trainer.who.world_size, trainer.who.job_key, trainer.who.python
         processes.append(Process(rank, _window(trainer, stacks, notes), run, None, *group))
@@ -134,16 +130,6 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
         device_ends=DeviceEnds.from_rows(trainer.all(records.DeviceEnd)),
         fixes=[FixState(*each._replace(stack=trainer.stack(each.stack))) for each in fixes],
     )
-
-
-def _trial(trainer: Journal, reads: list[BatchRead]) -> TrialFacts | None:
-    for record in trainer.all(records.TrialFacts)[-1:]:
-        facts = msgspec.convert(record.fields, TrialFacts)
-        if facts.loader and facts.loader.identity:
-            wanted = (facts.loader.identity.dataset, facts.loader.examples)
-            facts.reads = [read for read in reads if (read.dataset, read.examples) == wanted]
-        return facts
-    return None
 
 
 def _spans(journal: Journal, spans: list[records.Span]) -> Spans:

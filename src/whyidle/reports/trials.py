@@ -11,6 +11,7 @@ from whyidle.reports.text import columns, line, number, short_path, verbatim
 
 MOST_REWRITES = 2
 SMALLEST_CHANGE = 0.02
+RECOMMENDED = "is the smallest within 10% of the fastest that was shown to learn as well."
 
 
 def _label(trial: Trial) -> str:
@@ -54,7 +55,9 @@ def tuning_parts(tuning: Tuning) -> Iterator[Text]:
         yield Text()
         labels = columns([[_label(trial), trial.risk.ljust(12)] for trial in tuning.trials])
         for label, trial in zip(labels, tuning.trials, strict=True):
-            style = "green" if trial.outcome == "faster" else ""
+            style = (
+                "green" if trial.outcome == "faster" and trial.learns_as_well is not False else ""
+            )
             yield line(f"{label.ljust(max(map(len, labels)))}  {outcome_of(trial)}", style, 2)
     shown = None
     for risk, best in tuning.best_by_risk.items():
@@ -94,8 +97,9 @@ def _curve(curve: BatchCurve) -> Iterator[Text]:
         peak_mib = point.peak_memory_bytes and point.peak_memory_bytes / 2**20
         values = [point.samples_per_s, *[point.tokens_per_s] * has_tokens, peak_mib]
         loss = "" if point.loss is None else f"{point.loss:.4g}"
+        loss += ", worse" * (point.learns_as_well is False)
         rows.append([point.fix, *(number(value) if value else "" for value in values), loss])
-    yield line(f"Batch size: {curve.recommended} is the smallest within 10% of the best.", "bold")
+    yield line(f"Batch size: {curve.recommended} {RECOMMENDED}", "bold")
     yield from (line(row, indent=2) for row in columns(rows))
     yield from (line(f"{p.fix}  {p.failure}", indent=2) for p in curve.points if p.failure)
 

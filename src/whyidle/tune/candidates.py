@@ -5,35 +5,55 @@ from dataclasses import replace
 
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate, Job, one_of
-from whyidle.model.report import Finding, Report
-from whyidle.tune.measurement import Measurement
+from whyidle.model.report import Finding
+from whyidle.model.tuning import RISKS
+from whyidle.tune.examination import Examination
 
 # Compiling costs minutes where the others cost seconds.
 SLOW_START_S = 120
 
 
-def candidates(report: Report, plain: Measurement) -> Iterator[Candidate]:
-    """Findings come ranked by their ceilings."""
-    recording, settings = plain.recording, plain.run.settings
-    assert recording.job is not None
-    cores, timeline = (
-        recording.job.usable_cores / len(recording.processes),
-        recording.processes[0].timeline,
+def candidates(examined: Examination) -> list[Candidate]:
+    """By what the ledger says that each could gain, which is the order of the findings."""
+    recording, findings, settings = (
+        examined.recording,
+        examined.report.findings,
+        examined.run.settings,
     )
-    operators, rules = timeline.names if timeline else [], [each.rule for each in report.findings]
-    job = Job(settings, plain.loader, plain.on_gpu, plain.step_s, cores, operators, rules)
-    for finding in report.findings:
+    assert recording.job is not None
+    timeline = recording.processes[0].timeline
+    job = Job(
+        settings,
+        examined.diagnosis.loader,
+        examined.on_gpu,
+        examined.rhythm.step_s,
+        examined.diagnosis.restart_share,
+        recording.job.usable_cores / len(recording.processes),
+        timeline.names if timeline else [],
+        [each.rule for each in findings],
+    )
+    ranked = []
+    for rank, finding in enumerate(findings):
         others = [each for fix in FIXES.values() for each in fix.for_finding(job, finding)]
-        offered = sorted([*others, *_named(job, finding)], key=lambda each: each.source == "guess")
-        yield from (replace(each, predicted=finding.predicted) for each in offered)
+        for each in (*_named(job, finding), *others):
+            ranked.append((rank, replace(each, predicted=finding.predicted)))
     for fix in FIXES.values():
         if settings.trainers[0] in fix.edits and (guess := fix.guess(job)):
-            yield guess
+            ranked.append((len(findings), guess))
+    return [candidate for _, candidate in sorted(ranked, key=_priority)]
+
+
+def _priority(ranked: tuple[int, Candidate]) -> tuple[bool, bool, int, bool]:
+    rank, candidate = ranked
+    is_guess = candidate.source == "guess"
+    fixes = [FIXES[name] for name in candidate.changes[0].fixes if not is_guess]
+    is_slow = any(each.start_s > SLOW_START_S for each in fixes)
+    changes_learning = any(each.least_risk == RISKS[-1] for each in fixes)
+    return is_guess, is_slow, rank, changes_learning
 
 
 def _named(job: Job, finding: Finding) -> Iterator[Candidate]:
-    named = [label.split("=") for label in finding.fixes]
-    for name, value in sorted(named, key=lambda each: FIXES[each[0]].start_s > SLOW_START_S):
+    for name, value in (label.split("=") for label in finding.fixes):
         search = FIXES[name].search
         candidate = search(job, value, finding) if search else one_of(name, value)
         yield replace(candidate, source="finding")

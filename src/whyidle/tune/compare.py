@@ -12,17 +12,18 @@ from whyidle.model.errors import InputError
 from whyidle.model.report import Throughput
 from whyidle.model.tuning import CauseChange, Comparison, Outcome, Unit
 from whyidle.tune.proof import Gain, student_quantile
+from whyidle.tune.work import Work, common_unit
 
 # Neighbouring steps are alike, so the spread is taken between blocks of them.
 BLOCKS = 8
 # Two runs of one job differ by more than the steps of either show. As a standard deviation:
-BETWEEN_RUNS = 0.025
+BETWEEN_RUNS = 0.075
 # What is assumed of steps too few to show their spread.
 UNSEEN_SPREAD = 0.1
 
 ONE_RUN_EACH = (
-    "The interval allows for the spread of the steps and for a few percent between runs, but not "
-    "for a busy machine."
+    "Two runs of one job often differ by 10%, which the interval allows for. To prove a smaller "
+    "gain, use whyidle tune, with --vary for a flag of the job's own."
 )
 
 
@@ -31,11 +32,9 @@ def compare(before: list[Examined], after: list[Examined]) -> Comparison:
     reports = [conclude(side) for side in (before, after)]
     timed = [_slowest(each, side) for each, side in zip(accounts, ("first", "second"), strict=True)]
     rates = [report.throughput for report in reports]
-    units: tuple[Unit, ...] = ("tokens", "samples", "steps")
-    unit = next(unit for unit in units if all(_rate(each, unit) for each in rates))
+    unit = common_unit(*(_work(rate, each) for rate, each in zip(rates, timed, strict=True)))
     speedup = (_rate(rates[1], unit) or 0) / (_rate(rates[0], unit) or math.inf)
-    half = math.hypot(*map(_half_width, timed))
-    gain = Gain(speedup, speedup / math.exp(half), speedup * math.exp(half))
+    gain = Gain(speedup, math.hypot(*map(_half_width, timed)))
     outcome: Outcome = "faster" if gain.low > 1 else "slower" if gain.high < 1 else "no-difference"
     figures = f"{speedup:.2f}× as many {unit} a second ({gain.low:.2f} to {gain.high:.2f})"
     result = Comparison(
@@ -92,6 +91,14 @@ def _rate(throughput: Throughput, unit: Unit) -> float | None:
     if unit == "steps":
         return 1000 / throughput.step_ms if throughput.step_ms else None
     return throughput.tokens_per_s if unit == "tokens" else throughput.samples_per_s
+
+
+def _work(rates: Throughput, account: Account) -> Work:
+    """In a second."""
+    tokens, run = rates.tokens_per_s or 0, account.process.run
+    steps = run.steps.take(run.steps.tokens > 0) if run else None
+    padding = steps.positions.sum() / steps.tokens.sum() if steps is not None and len(steps) else 1
+    return Work(1, rates.samples_per_s or 0, tokens, tokens * float(padding))
 
 
 def _half_width(account: Account) -> float:

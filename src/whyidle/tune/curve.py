@@ -4,46 +4,51 @@ import math
 
 import numpy as np
 
-from whyidle.model.tuning import BatchCurve, CurvePoint, LossCurve, Unit
+from whyidle.model.tuning import BatchCurve, CurvePoint, LossCurve
 from whyidle.tune import learning
-from whyidle.tune.evaluation import Entry
+from whyidle.tune.checks import Checks
+from whyidle.tune.examination import Entry
 from whyidle.tune.measurement import Measurement
+from whyidle.tune.work import total
 
 NEAR_THE_BEST = 0.9
 MOST_LOSS_POINTS = 60
 
 
-def smallest_near_best(runs: list[Measurement], unit: Unit) -> Measurement:
-    best_per_s = max(run.rate_per_s(unit) or 0 for run in runs)
-    near = [run for run in runs if (run.rate_per_s(unit) or 0) >= NEAR_THE_BEST * best_per_s]
-    return min(near, key=lambda run: run.per_step("samples") or 0)
-
-
-def draw(plain: Measurement, plain_label: str, entries: list[Entry], unit: Unit) -> BatchCurve:
-    runs = [(plain_label, plain)]
-    runs += [(each.change.labels[0], each.screening) for each in entries if each.screening]
-    seconds = min(learning.training_s(run) for _, run in runs)
-    points = []
-    for label, run in sorted(runs, key=lambda pair: pair[1].per_step("samples") or 0):
-        losses, size = learning.losses_at(plain, run, seconds), run.per_step("samples")
-        points.append(
-            CurvePoint(
-                label,
-                size and round(size, 1),
-                run.rate_per_s("samples"),
-                run.rate_per_s("tokens"),
-                run.facts.peak_bytes,
-                None if losses is None else float(losses.mean()),
-            )
-        )
+def draw(plain_label: str, entries: list[Entry], checks: Checks, on_gpu: bool) -> BatchCurve | None:
+    ran = [each for each in entries if not each.is_out]
+    if not ran:
+        return None
+    plain = _point(plain_label, [pair[0] for each in ran for pair in each.screening])
+    plain.loss, points, speedups = checks.plain_loss, [plain], {plain_label: 1.0}
+    for each in ran:
+        points.append(point := _point(each.change.labels[0], [own for _, own in each.screening]))
+        point.loss = each.loss
+        point.learns_as_well = each.learns_less is None if each.training else None
+        if each.training and each.learns_less is None:
+            speedups[point.fix] = each.ratio
+    points.sort(key=lambda each: each.batch_size or 0)
+    least = NEAR_THE_BEST * max(speedups.values())
+    recommended = next(each.fix for each in points if speedups.get(each.fix, 0) >= least)
     points += [
         CurvePoint(each.change.labels[0], None, failure=each.trial.reason)
         for each in entries
-        if each.screening is None
+        if each.is_out
     ]
-    chosen = smallest_near_best([run for _, run in runs], unit)
-    recommended = next(label for label, run in runs if run is chosen)
-    return BatchCurve(points, recommended, round(seconds, 2), "gpu" if plain.on_gpu else "process")
+    return BatchCurve(
+        points, recommended, round(checks.learning_s, 2), "gpu" if on_gpu else "process"
+    )
+
+
+def _point(label: str, blocks: list[Measurement]) -> CurvePoint:
+    work, seconds = total(each.work for each in blocks), sum(each.timed_s for each in blocks)
+    return CurvePoint(
+        label,
+        round(work.samples / work.steps, 1) or None,
+        work.samples / seconds or None,
+        work.tokens / seconds or None,
+        min(each.result.peak_bytes for each in blocks),
+    )
 
 
 def of_losses(plain: Measurement, label: str, run: Measurement) -> LossCurve | None:

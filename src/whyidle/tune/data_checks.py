@@ -18,12 +18,12 @@ SAME_FIRST_LOSS = 0.02
 
 def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str | None:
     before, after = plain.loader, trial.loader
-    if plain.run.settings.graph_runtime:
-        has_workers = any(fix.name == "workers" for fix in trial.run.fixes)
+    if plain.result.graph_runtime:
+        has_workers = any(fix.name == "workers" for fix in trial.result.fixes)
         return _graph_fault(plain, twin, trial) if has_workers else None
     if before is None or after is None or not after.workers:
         return None
-    if after.persistent and not before.persistent and trial.facts.dataset_changes:
+    if after.persistent and not before.persistent and trial.result.dataset_changes:
         return "the job changes its dataset between epochs, which lasting workers never see"
     if after.workers == before.workers:
         return None
@@ -32,6 +32,8 @@ def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str
             return "the workers share one open file and corrupt each other's reads; open it in each"
         if after.streams and _repeats_stream(plain.facts.reads, trial.facts.reads):
             return "the dataset does not split its stream by worker, so each one duplicates it"
+        if not after.streams and _ignores_keys(plain.facts.reads, trial.facts.reads):
+            return "the dataset keeps its own place, so every worker reads the same samples"
     if _repeats_draws(trial.facts.reads) and not _repeats_draws(plain.facts.reads):
         return "each worker gets a copy of the dataset's random generator, and repeats its draws"
     if not after.streams and (share := _changed_share(plain, twin, trial)) > MOST_WRONG_SHARE:
@@ -56,16 +58,18 @@ def measured_risk(plain: Measurement, twin: Measurement, trial: Measurement, fla
     same_loader = plain.loader == trial.loader
     if flags and same_loader and _changed_share(plain, twin, trial) > MOST_WRONG_SHARE:
         return "optimisation"
-    same_batches = _agree(plain.facts.batches, trial.facts.batches)
-    if flags and same_batches and len(plain.losses) and len(trial.losses):
+    same_data = same_batches(plain, trial)
+    if flags and same_data and len(plain.losses) and len(trial.losses):
         wobble = abs(plain.losses[0] - twin.losses[0]) if len(twin.losses) else 0
         if not np.isclose(trial.losses[0], plain.losses[0], SAME_FIRST_LOSS, 3 * wobble):
             return "optimisation"
     # The check itself made random augmentation agree. In a real run, workers draw their own.
     draws = any(read.seed is not None or read.own_generator for read in trial.facts.reads)
-    if not same_loader and (draws or not same_batches):
+    if not same_loader and (draws or not same_data):
         return "numerics"
-    if not same_batches and _agree(plain.facts.batches, twin.facts.batches):
+    if _shifts_draws(plain, trial):
+        return "numerics"
+    if not same_data and same_batches(plain, twin):
         return "numerics"
     repeatable = len(plain.losses) > 0 and _agree(list(plain.losses), list(twin.losses))
     if repeatable:
@@ -73,10 +77,24 @@ def measured_risk(plain: Measurement, twin: Measurement, trial: Measurement, fla
     return "numerics" if flags else "exact"
 
 
+def _shifts_draws(plain: Measurement, trial: Measurement) -> bool:
+    """Workers that last take no new seed for an epoch, which shifts every later draw."""
+    before, after = plain.loader, trial.loader
+    if not (before and after and after.identity) or before.persistent == after.persistent:
+        return False
+    return after.identity.shuffled or plain.facts.draws
+
+
 def same_batch_size(plain: Measurement, trial: Measurement) -> bool:
     sizes = [each.loader.batch_size if each.loader else None for each in (plain, trial)]
-    first = [float(np.median(each.run.steps.samples[:8])) for each in (plain, trial)]
+    first = [
+        float(np.median([size[0] for size in each.facts.sizes[:8]] or 0)) for each in (plain, trial)
+    ]
     return sizes[0] == sizes[1] and abs(first[0] - first[1]) <= SAME_SIZE * abs(first[0])
+
+
+def same_batches(plain: Measurement, trial: Measurement) -> bool:
+    return _agree(plain.facts.batches, trial.facts.batches)
 
 
 def _agree(first: list[int] | list[float], second: list[int] | list[float]) -> bool:
@@ -105,6 +123,12 @@ def _changed_share(plain: Measurement, twin: Measurement, trial: Measurement) ->
 def _repeats_draws(reads: list[BatchRead]) -> bool:
     starts = {(read.own_generator, read.pid) for read in reads if read.worker is not None}
     return any(count > 1 for count in Counter(state for state, _ in starts if state).values())
+
+
+def _ignores_keys(plain: list[BatchRead], trial: list[BatchRead]) -> bool:
+    firsts = list({read.worker: read for read in reversed(trial) if read.samples}.values())
+    contents = {frozenset(checksum for _, checksum in read.samples or ()) for read in firsts}
+    return len(contents) == 1 < len(firsts) and _repeated_share(plain[:2]) < 0.25
 
 
 def _repeats_stream(plain: list[BatchRead], trial: list[BatchRead]) -> bool:

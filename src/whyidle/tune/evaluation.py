@@ -1,250 +1,280 @@
-"""Tries changes against one way of running the job: screens each once, then proves the hopeful."""
+"""Tries changes against one way of running the job: screens each, then proves the hopeful."""
 
-import contextlib
 import math
 import random
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import msgspec
+from msgspec.structs import replace
 
 from whyidle.fixes import FIXES
-from whyidle.model.plan import Setup, TimedSteps
-from whyidle.model.report import Report
-from whyidle.model.tuning import Outcome, Risk, Trial, Unit, riskiest, within
-from whyidle.tune import data_checks, learning, proof
+from whyidle.fixes.entry import Candidate
+from whyidle.model.plan import Block, Setup
+from whyidle.model.tuning import Outcome, Trial, riskiest
+from whyidle.tune import proof
+from whyidle.tune.checks import Checks
+from whyidle.tune.examination import Baseline, Entry, Examination
+from whyidle.tune.failure import JobError, OutOfTimeError
 from whyidle.tune.measurement import Measurement
-from whyidle.tune.runner import Failure, OutOfTimeError, Runner
-from whyidle.tune.timed_steps import checking, elastic
+from whyidle.tune.pauses import with_pauses
+from whyidle.tune.runner import TOO_SHORT, Runner, UnswitchableError
 
-# One run is enough to call a trial slower only if it is this far behind.
+SCREENING_ROUNDS, SCREENING_S = 2, 3.0
+# A screening is enough to call a trial slower only if it is this far behind.
 CLEARLY_SLOWER = 0.75
 LEAST_ONE_OFF_S = 1.0
-FEWEST_LEARNING_STEPS = 6
+MOST_PAIRS = 400
+MOST_ATTEMPTS = 4
+NARROWING_S = 8.0
+SCREENED = "screened only"
+UNSETTLED = "there was no time to settle this"
 
 
 @dataclass
-class Baseline:
-    """A proven way to run the job; at first, the plain one."""
+class Tally:
+    """What all the comparisons of a tuning share."""
 
-    setup: Setup
-    risk: Risk = "exact"
-    gain: proof.Gain = field(default_factory=proof.Gain)
-    trial: Trial | None = None
-    screening: Measurement | None = None
-
-
-@dataclass
-class Examination:
-    baseline: Baseline
-    report: Report
-    diagnosis: Measurement
-    plain: Measurement  # The baseline, run as a screening is.
-    timed_steps: TimedSteps
-    longer: Measurement | None = None  # The same again, for as long as a large batch needed.
-
-    @property
-    def learner(self) -> Measurement:
-        return self.longer or self.plain
-
-
-@dataclass(eq=False)
-class Entry:
-    change: Setup
-    setup: Setup
-    trial: Trial
-    screening: Measurement | None = None  # Absent if it failed or was rejected.
-    ratio: float = 0
-    same_batches: bool = True
-    ratios: list[float] = field(default_factory=list)
-    rates: list[float] = field(default_factory=list)
-    plain_rates: list[float] = field(default_factory=list)
+    runner: Runner
+    on_run: Callable[[str], None]
+    on_result: Callable[[Trial | None], None]
+    trials: list[Trial] = field(default_factory=list)
+    winners: list[Baseline] = field(default_factory=list)
+    examined: list[Examination] = field(default_factory=list)
+    proofs: int = 0
 
 
 @dataclass
 class Evaluation:
-    runner: Runner
+    tally: Tally
     examined: Examination
-    unit: Unit
-    allowed: Risk
-    trials: list[Trial]  # Every one of the tuning so far; new ones are added.
-    on_run: Callable[[str], None]
-    on_result: Callable[[Trial], None]
-    most_rounds: int = proof.LOOKS[-1]
-    predicted: tuple[float, float] | None = None
+    checks: Checks
+    candidate: Candidate
+    _plain: Measurement | None = None
 
     def screen(self, change: Setup) -> Entry:
-        baseline, plain = self.examined.baseline, self.examined.plain
+        tally, baseline = self.tally, self.examined.baseline
         setup = baseline.setup.plus(change)
         risk = riskiest(baseline.risk, *(FIXES[name].least_risk for name in change.fixes))
-        resizes = any(FIXES[name].resizes_batches for name in change.fixes)
-        timed_steps = self._steps_to_time(same_batches=not (change.flags or resizes))
-        self.on_run(f"trying {' '.join(change.labels)}")
-        result = self.runner.run(setup, checking(timed_steps))
         trial = Trial(setup.labels, risk, "no-difference", against=baseline.setup.labels)
-        trial.predicted, entry = self.predicted, Entry(change, setup, trial)
-        self.trials.append(trial)
-        if isinstance(result, Failure):
-            trial.outcome, trial.reason = "failed", result.reason
-        elif reason := self._objection(entry, result):
-            trial.outcome, trial.reason = "rejected", reason
-        else:
-            entry.screening, entry.ratio = result, self._ratio(result, plain)
-            one_off_s = result.one_off_s - plain.one_off_s
-            trial.speedup, trial.rate_per_s = round(entry.ratio, 3), result.rate_per_s(self.unit)
-            trial.outcome = "slower" if entry.ratio < CLEARLY_SLOWER else "no-difference"
-            trial.reason = "run once"
-            if one_off_s >= max(LEAST_ONE_OFF_S, plain.one_off_s / 2):
-                trial.one_off_s = round(one_off_s, 1)
-        self.on_result(trial)
+        trial.predicted = self.candidate.predicted
+        trial.learns_as_well = baseline.trial.learns_as_well if baseline.trial else None
+        entry = Entry(change, setup, trial, tally.runner.can_switch(change))
+        tally.on_run(f"trying {' '.join(change.labels)}")
+        with self._blaming([entry]):
+            try:
+                (self._screen_switched if entry.is_switched else self._screen_started)(entry)
+            except UnswitchableError:
+                entry.is_switched, entry.screening = False, []
+                self._screen_started(entry)
+        tally.trials.append(trial)
+        if not entry.is_switched:
+            self.check(entry)
+        self.restate(entry)
         return entry
 
-    def _steps_to_time(self, same_batches: bool) -> TimedSteps:
-        timed_steps = self.examined.timed_steps
-        return timed_steps if same_batches else elastic(timed_steps, self.examined.plain)
+    def _screen_switched(self, entry: Entry) -> None:
+        runner = self.tally.runner
+        settle_calls = self.examined.rhythm.settle_calls
+        first = Block(settle_calls, 2 * settle_calls, begins_comparison=True)
+        entry.latest = runner.run(entry.setup, first)
+        if entry.latest.one_off_s >= LEAST_ONE_OFF_S + entry.latest.result.restart_ns / 1e9:
+            entry.trial.one_off_s = round(entry.latest.one_off_s, 1)
+        if not any(fix.gave_up for fix in entry.latest.result.fixes):
+            self.race([entry], SCREENING_ROUNDS, SCREENING_S)
+        self._read_back(entry)
 
-    def _objection(self, entry: Entry, result: Measurement) -> str | None:
-        """The checks that come before speed: effect, data and loss."""
-        plain, twin, trial = self.examined.plain, self.examined.diagnosis, entry.trial
-        for fix in result.run.fixes:
-            if fix.obstacle and fix.name in entry.change.fixes:
-                return fix.describe(fix.name)
-        if fault := data_checks.data_fault(plain, twin, result):
-            return fault
-        own_risk = riskiest(
-            data_checks.measured_risk(plain, twin, result, bool(entry.change.flags)),
-            *(FIXES[name].least_risk for name in entry.change.fixes),
+    def _screen_started(self, entry: Entry) -> None:
+        plain = self.checks.plain_starts()[0]
+        entry.latest = self.checks.start(entry.setup)
+        entry.screening = [(plain, entry.latest)]
+        one_off_s = entry.latest.one_off_s - plain.one_off_s
+        if one_off_s >= max(LEAST_ONE_OFF_S, plain.one_off_s / 2):
+            entry.trial.one_off_s = round(one_off_s, 1)
+        self._read_back(entry)
+
+    def _read_back(self, entry: Entry) -> None:
+        assert entry.latest is not None and self.tally.runner.job is not None
+        earlier = self.examined.baseline.entry
+        lines = {name: at for name, at in self.tally.runner.job.lines_of_fixes().items() if at}
+        entry.lines = (earlier.lines if earlier else {}) | lines
+        for name in entry.change.fixes.keys() & entry.latest.obstacles.keys():
+            _drop(entry, "rejected", entry.latest.obstacles[name])
+
+    def restate(self, entry: Entry) -> None:
+        """As its screening stands."""
+        trial = entry.trial
+        if not entry.is_out:
+            speedup = proof.speedup_of(self._whole(entry, entry.screening))
+            trial.outcome = "slower" if speedup < CLEARLY_SLOWER else "no-difference"
+            trial.speedup, trial.unit = round(speedup, 3), entry.unit
+            trial.rate_per_s = entry.screening[-1][1].rate_per_s(entry.unit)
+            trial.reason = entry.learns_less or SCREENED
+        self.tally.on_result(trial)
+
+    def check(self, entry: Entry) -> bool:
+        """Whether it is still in the running."""
+        if not (entry.is_checked or entry.is_out):
+            with self._blaming([entry]):
+                if reason := self.checks.objection(entry):
+                    _drop(entry, "rejected", reason)
+            entry.is_checked = True
+        return not entry.is_out
+
+    @contextmanager
+    def _blaming(self, running: list[Entry]) -> Iterator[None]:
+        """A switch may also break the job after it has been turned off."""
+        try:
+            yield
+        except JobError as error:
+            _drop(running[0], "failed", error.reason)
+
+    def race(self, entries: list[Entry], rounds: int, allowed_s: float) -> None:
+        """A round of screening or more, side by side where the job lasts long enough."""
+        runner = self.tally.runner
+        lasts, until_s = (
+            runner.calls_in_a_start(entries[0].setup) == math.inf,
+            runner.elapsed_s + allowed_s,
         )
-        trial.risk = riskiest(trial.risk, own_risk)
-        entry.same_batches = data_checks.same_batch_size(plain, result)
-        if not within(trial.risk, self.allowed):
-            return f"its class proved to be {trial.risk}, which --allow rules out"
-        if fault := learning.stops_learning(plain, result, own_risk != "optimisation"):
-            return fault
-        if self.unit not in result.work or (self.unit == "steps" and own_risk == "optimisation"):
-            return "its work could not be counted, and steps of other sizes cannot be compared"
-        earlier = self.examined.baseline.trial
-        trial.learns_as_well = earlier.learns_as_well if earlier else None
-        if own_risk == "optimisation":
-            self._train_as_long_as(result)
-            trial.learns_as_well = learning.learns_as_well(self.examined.learner, result)[0]
-        return None
+        for _ in range(rounds):
+            for some in [entries] if lasts else [[each] for each in entries]:
+                for entry, pair in self._round(some):
+                    entry.screening.append(pair)
+            if runner.elapsed_s > until_s:
+                break
 
-    def _train_as_long_as(self, result: Measurement) -> None:
-        """The plain run may end before a large batch has taken more than a step or two."""
-        examined, seconds = self.examined, learning.training_s(result)
-        if learning.training_s(examined.learner) >= FEWEST_LEARNING_STEPS * result.step_s:
-            return
-        timed_steps = msgspec.structs.replace(
-            examined.timed_steps, least_s=seconds, most_s=2 * seconds
-        )
-        with contextlib.suppress(OutOfTimeError):
-            longer = self.runner.run(examined.baseline.setup, checking(timed_steps))
-            examined.longer = examined.longer if isinstance(longer, Failure) else longer
+    def _round(self, entries: list[Entry]) -> list[tuple[Entry, tuple[Measurement, Measurement]]]:
+        """A block of each, and one without any, in random order."""
+        for attempt in range(MOST_ATTEMPTS):
+            if not (entries := [each for each in entries if not each.is_out]):
+                return []
+            if attempt > 1:  # The job keeps ending between the blocks.
+                self.tally.runner.close()
+            arms: list[Entry | None] = [None, *entries]
+            random.SystemRandom().shuffle(arms)
+            blocks, running, is_switched = {}, entries[:1], entries[0].is_switched
+            # Every block is sized before any has run, so that its place cannot affect its length.
+            orders = {arm: self._block(arm, entries) for arm in arms}
+            with self._blaming(running):
+                for arm in arms:
+                    running[0] = arm or running[0]
+                    blocks[arm] = self._run(arm, orders[arm], is_switched)
+                if not is_switched or len({each.start for each in blocks.values()}) == 1:
+                    return [(each, (blocks[None], blocks[each])) for each in entries]
+        for entry in entries:
+            _drop(entry, "failed", entry.trial.reason if entry.is_out else TOO_SHORT)
+        return []
 
-    def _ratio(self, result: Measurement, plain: Measurement) -> float:
-        unit = self.unit if self.unit in result.work and self.unit in plain.work else "steps"
-        ratio = (result.rate_per_s(unit) or 0) / (plain.rate_per_s(unit) or math.inf)
-        if data_checks.same_batch_size(plain, result):
-            return ratio
-        # Other steps were timed, which meet other pauses. Give both arms the plain job's.
-        training = ratio * (1 - plain.paused_share) / (1 - result.paused_share)
-        return 1 / ((1 - plain.paused_share) / training + plain.paused_share)
+    def _block(self, arm: Entry | None, entries: list[Entry]) -> Block:
+        rhythm, plain = self.examined.rhythm, self._plain or self.examined.diagnosis
+        if entries[0].is_switched:
+            latest = [(arm and arm.latest) or plain, plain, *(each.latest for each in entries)]
+            return rhythm.switched([each for each in latest if each])
+        block = rhythm.started(self.tally.runner.start_s)
+        if arm is not None and not _has_same_steps(arm):
+            return block
+        # The very same steps, which meet the same pauses.
+        calls = entries[0].screening[0][0].result.timed.calls
+        return replace(block, timed_calls=calls, least_s=0)
 
-    def confirm(self, entries: list[Entry], on_win: Callable[[Baseline], None]) -> None:
-        """Rounds of fresh runs in random order. The screening, which chose them, does not count."""
-        undecided, order = list(entries), random.Random()
+    def _run(self, arm: Entry | None, block: Block, is_switched: bool) -> Measurement:
+        runner, setup = self.tally.runner, (arm or self.examined.baseline).setup
+        result = runner.run(setup, block) if is_switched else runner.start(setup, block)
+        if arm is None:
+            self._plain = result
+        else:
+            arm.latest = result
+        return result
+
+    def _whole(
+        self, entry: Entry, blocks: list[tuple[Measurement, Measurement]]
+    ) -> list[proof.Pair]:
+        has_own_pauses = not entry.is_switched and _has_same_steps(entry) and blocks is entry.rounds
+        first = self.tally.examined[0].diagnosis
+        return with_pauses(entry, blocks, self.tally.runner.totals, first, has_own_pauses)
+
+    def prove(self, entries: list[Entry], allowed_s: float) -> None:
+        """On new blocks: the screening, which chose these, does not count."""
+        tally, runner = self.tally, self.tally.runner
+        undecided, until_s = list(entries), runner.elapsed_s + allowed_s
+        chances = {each: proof.chance_for(tally.proofs + n) for n, each in enumerate(entries, 1)}
+        tally.proofs += len(entries)
+        won_at_s: dict[Entry, float] = {}
         try:
             while undecided:
-                arms: list[Entry | None] = [None, *undecided]
-                order.shuffle(arms)
-                names = ", ".join(" ".join(each.change.labels) for each in undecided)
-                self.on_run(f"proving {names}: round {len(undecided[0].ratios) + 1}")
-                results = [(arm, self._run_arm(arm)) for arm in arms]
-                plain = next(result for arm, result in results if arm is None)
-                for entry, result in results:
-                    if entry is not None and self._score(entry, result, plain, on_win):
+                if not (undecided[0].is_switched and undecided[0].rounds):
+                    names = ", ".join(" ".join(each.change.labels) for each in undecided)
+                    which = f": round {len(undecided[0].rounds) + 1}" * (not entries[0].is_switched)
+                    tally.on_run(f"proving {names}{which}")
+                for entry, pair in self._round(undecided):
+                    entry.rounds.append(pair)
+                for entry in list(undecided):
+                    is_late = runner.elapsed_s > until_s or len(entry.rounds) >= MOST_PAIRS
+                    outcome = None if entry.is_out else self._decide(entry, chances[entry])
+                    if outcome == "faster" and entry.is_switched and not is_late:
+                        waited_s = runner.elapsed_s - won_at_s.setdefault(entry, runner.elapsed_s)
+                        gain = proof.gain_of(self._whole(entry, entry.rounds))
+                        if gain.high > proof.NARROW * gain.speedup and waited_s < NARROWING_S:
+                            continue
+                    if outcome or is_late or entry.is_out:
+                        if outcome == "faster":
+                            self.check(entry)
                         undecided.remove(entry)
+                        self._conclude(entry, outcome)
         except (OutOfTimeError, KeyboardInterrupt):
             for entry in undecided:
-                outcome = self._decide(entry, last_chance=True)
-                reason = (
-                    "the tuning ended before this was settled"
-                    if outcome == "no-difference"
-                    else None
-                )
-                self._conclude(entry, outcome or "no-difference", on_win, reason)
+                outcome = self._decide(entry, chances[entry]) if entry.is_checked else None
+                self._conclude(entry, outcome)
             raise
 
-    def _decide(self, entry: Entry, last_chance: bool = False) -> Outcome | None:
-        earlier = (self.examined.plain, self.examined.diagnosis)
-        plain_rates = [*entry.plain_rates, *(run.rate_per_s(self.unit) or 0 for run in earlier)]
-        clear = proof.beats_the_best(entry.rates, plain_rates)
-        last_chance |= len(entry.ratios) >= self.most_rounds
-        return proof.decide(entry.ratios, len(self.trials), last_chance, clear)
+    def _decide(self, entry: Entry, chance: float) -> Outcome | None:
+        if not entry.rounds:
+            return None
+        whole, is_guess = self._whole(entry, entry.rounds), self.candidate.source == "guess"
+        if entry.is_switched:
+            return proof.decide_switched(entry.pairs(entry.rounds), whole, chance, is_guess)
+        plain = [*self._whole(entry, entry.screening), *whole]
+        best_per_s = max(each.plain_work / each.plain_s for each in plain)
+        is_last = is_guess and len(whole) >= proof.LOOKS[3]  # The budget has better uses.
+        return proof.decide_started(whole, chance, best_per_s, is_last)
 
-    def _run_arm(self, entry: Entry | None) -> Measurement | Failure:
-        if entry is None:
-            return self.runner.run(self.examined.baseline.setup, self.examined.timed_steps)
-        return self.runner.run(entry.setup, self._steps_to_time(entry.same_batches))
-
-    def _score(
-        self,
-        entry: Entry,
-        result: Measurement | Failure,
-        plain: Measurement | Failure,
-        on_win: Callable[[Baseline], None],
-    ) -> bool:
-        """Whether this round settled it."""
-        trial = entry.trial
-        if isinstance(result, Failure):
-            trial.outcome, trial.reason = "failed", result.reason
-        elif isinstance(plain, Failure):
-            trial.outcome, trial.reason = "failed", f"the run without it failed: {plain.reason}"
-        elif fault := learning.stops_learning(plain, result, same_batches=False):
-            trial.outcome, trial.reason = "rejected", fault
-        else:
-            entry.ratios.append(self._ratio(result, plain))
-            trial.rate_per_s = result.rate_per_s(self.unit)
-            entry.rates.append(trial.rate_per_s or 0)
-            entry.plain_rates.append(plain.rate_per_s(self.unit) or 0)
-            outcome = self._decide(entry)
-            if outcome is not None:
-                self._conclude(entry, outcome, on_win)
-            return outcome is not None
-        trial.speedup = None
-        self.on_result(trial)
-        return True
-
-    def _conclude(
-        self,
-        entry: Entry,
-        outcome: Outcome,
-        on_win: Callable[[Baseline], None],
-        reason: str | None = None,
-    ) -> None:
-        trial, baseline = entry.trial, self.examined.baseline
-        trial.outcome, trial.rounds, trial.reason = outcome, len(entry.ratios), reason
-        if entry.ratios:
-            trial.speedup = round(statistics.geometric_mean(entry.ratios), 3)
-        if trial.rounds >= proof.LOOKS[0]:
-            gain = proof.gain_of(entry.ratios, len(self.trials))
+    def _conclude(self, entry: Entry, outcome: Outcome | None) -> None:
+        trial, baseline, whole = entry.trial, self.examined.baseline, []
+        if entry.rounds and not entry.is_out:
+            whole = self._whole(entry, entry.rounds)
+            trial.speedup, trial.unit = round(proof.speedup_of(whole), 3), entry.unit
+            trial.rate_per_s = sum(p.work for p in whole) / sum(p.seconds for p in whole)
+        if not entry.is_out:
+            trial.outcome, trial.rounds = outcome or "no-difference", len(whole)
+            trial.reason = entry.learns_less or (None if outcome else UNSETTLED)
+        if len(whole) >= proof.LOOKS[0]:
+            gain = proof.gain_of(whole, started=not entry.is_switched)
             trial.interval = gain.interval
-        if outcome == "faster":
-            assert entry.screening is not None
-            total = baseline.gain.times(gain)
-            trial.speedup, trial.interval = round(total.speedup, 3), total.interval
-            trial.against = []
-            if trial.predicted:
-                low, high = (round(each * baseline.gain.speedup, 2) for each in trial.predicted)
-                trial.predicted = low, high
-            if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
-                trial.one_off_s = one_off_s
-                saved_s = entry.screening.step_s * (total.speedup - 1)
-                trial.payback_steps = math.ceil(one_off_s / saved_s)
-            if trial.learns_as_well is False:
-                trial.reason = learning.learns_as_well(self.examined.learner, entry.screening)[1]
-            else:
-                on_win(Baseline(entry.setup, trial.risk, total, trial, entry.screening))
-        self.on_result(trial)
+            if outcome == "faster":
+                self._declare_win(entry, baseline.gain.times(gain))
+        self.tally.on_result(trial)
+
+    def _declare_win(self, entry: Entry, total: proof.Gain) -> None:
+        trial, baseline = entry.trial, self.examined.baseline
+        trial.speedup, trial.interval, trial.against = round(total.speedup, 3), total.interval, []
+        trial.proven_at_s = round(self.tally.runner.elapsed_s, 1)
+        if trial.predicted:
+            low, high = (round(each * baseline.gain.speedup, 2) for each in trial.predicted)
+            trial.predicted = low, high
+        if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
+            trial.one_off_s = round(one_off_s, 1)
+            trial.payback_steps = math.ceil(one_off_s / (entry.step_s * (total.speedup - 1)))
+        if entry.learns_less is None:
+            self.tally.winners.append(Baseline(entry.setup, trial.risk, total, entry))
+
+
+def _has_same_steps(entry: Entry) -> bool:
+    plain, own = entry.screening[0]
+    return entry.same_batches and math.isclose(
+        plain.work.steps / plain.result.timed.calls, own.work.steps / own.result.timed.calls
+    )
+
+
+def _drop(entry: Entry, outcome: Outcome, reason: str | None) -> None:
+    trial = entry.trial
+    trial.outcome, trial.reason, trial.speedup, trial.interval = outcome, reason, None, None

@@ -7,30 +7,40 @@ import numpy as np
 from whyidle.model.columns import Floats
 from whyidle.tune.measurement import Measurement
 
-# A loss is worse when it is higher by its noise, by this share of itself, and by this share of
-# what the plain job learnt meanwhile.
+# On the same batches, a loss is worse when it is higher by its noise, by this share of itself,
+# and by this share of what the plain job learnt meanwhile.
 ROUNDING_SHARE = 0.01
 LEARNT_SHARE = 0.3
-LEARNT_SHARE_BY_CLOCK = 0.05
+# On other batches, noise excuses no more than this share of the loss.
+MOST_EXCUSED_SHARE = 0.05
 # First losses this far apart are not the same quantity.
 COMPARABLE_RATIO = 1.35
 STEADIER = 0.75
 LAST_PART = 1 / 3
+UNSEEN = "its loss could not be compared"
+
+# The loss without the change and with it, and why that is worse, if it is.
+Judged = tuple[float | None, float | None, str | None]
 
 
-def stops_learning(plain: Measurement, trial: Measurement, same_batches: bool) -> str | None:
+def stops_learning(
+    plain: Measurement, twin: Measurement, trial: Measurement, same_batches: bool
+) -> str | None:
     if plain.replicas_agree and trial.replicas_agree is False:
         return "the ranks' weights drift apart, where without it they stay the same"
     if plain.facts.weights_moved and trial.facts.weights_moved is False:
         return "it stops learning: the weights no longer change"
     if np.isfinite(plain.losses).all() and not np.isfinite(trial.losses).all():
         return "it stops learning: the loss is no longer a finite number"
-    count = min(len(plain.losses), len(trial.losses))
+    count = min(len(plain.losses), len(twin.losses), len(trial.losses))
     if not same_batches or count < 4:
         return None
     before, after = plain.losses[count // 2 : count], trial.losses[count // 2 : count]
     error = min(_error(after - before), math.hypot(_error(before), _error(after)))
-    if after.mean() > before.mean() + 3 * error + _allowance(plain, before, LEARNT_SHARE):
+    error += abs(twin.losses[count // 2 : count].mean() - before.mean())
+    learnt = max(float(plain.losses[:3].mean() - before.mean()), 0)
+    allowance = 3 * error + ROUNDING_SHARE * abs(before.mean()) + LEARNT_SHARE * learnt
+    if after.mean() > before.mean() + allowance:
         return (
             f"it learns less: after {count} steps the loss is {after.mean():.4g}, "
             f"against {before.mean():.4g}"
@@ -52,25 +62,34 @@ def losses_at(plain: Measurement, run: Measurement, seconds: float) -> Floats | 
     return losses[done - max(round(done * LAST_PART), 1) : done]
 
 
-def learns_as_well(plain: Measurement, trial: Measurement) -> tuple[bool, str | None]:
+def by_training_loss(plain: Measurement, trial: Measurement) -> Judged:
+    """For two starts, which cannot share a snapshot or held batches."""
     seconds = min(training_s(plain), training_s(trial))
     before, after = losses_at(plain, plain, seconds), losses_at(plain, trial, seconds)
     if before is None or after is None:
-        return False, "its loss could not be compared"
-    # A few steps cannot show their own noise, so each is taken to be as noisy as the plain job's.
-    spread = _error(before) * math.sqrt(len(before))
-    noise = 2 * math.hypot(_error(before), _error(after) if len(after) > 3 else spread)
-    if after.mean() <= before.mean() + noise + _allowance(plain, before, LEARNT_SHARE_BY_CLOCK):
-        return True, None
-    return False, (
-        f"it learns less in equal time: after {seconds:.1f} s the loss is {after.mean():.4g}, "
-        f"against {before.mean():.4g}"
-    )
+        return None, None, UNSEEN
+    noise = 2 * math.hypot(_error(before), _error(after))
+    return _judged(float(before.mean()), float(after.mean()), noise, seconds)
 
 
-def _allowance(plain: Measurement, late: Floats, learnt_share: float) -> float:
-    learnt = max(float(plain.losses[:3].mean() - late.mean()), 0)
-    return ROUNDING_SHARE * abs(float(late.mean())) + learnt_share * learnt
+def by_held_loss(
+    plain: Measurement, twin: Measurement, trial: Measurement, seconds: float
+) -> Judged:
+    """`plain` and `twin` had trained on different batches, and so show what luck can do."""
+    if not len(plain.losses) == len(twin.losses) == len(trial.losses) > 1:
+        return None, None, UNSEEN
+    before = (plain.losses + twin.losses) / 2
+    luck = abs(float(plain.losses.mean() - twin.losses.mean())) / 2
+    noise = luck + 2 * float((trial.losses - before).std(ddof=1)) / math.sqrt(len(before))
+    return _judged(float(before.mean()), float(trial.losses.mean()), noise, seconds)
+
+
+def _judged(before: float, after: float, noise: float, seconds: float) -> Judged:
+    excused = min(noise, MOST_EXCUSED_SHARE * abs(before)) + ROUNDING_SHARE * abs(before)
+    if after <= before + excused:
+        return before, after, None
+    figures = f"after {seconds:.1f} s the loss is {after:.4g}, against {before:.4g}"
+    return before, after, f"it learns less in equal time: {figures}"
 
 
 def _error(values: Floats) -> float:
@@ -86,11 +105,8 @@ def rescaled(plain: Measurement, run: Measurement) -> Floats | None:
         return None
 
     def divisors(each: Measurement) -> list[Floats]:
-        steps, count = each.run.steps, len(each.losses)
-        samples, tokens, passes = (
-            np.maximum(column[:count], 1.0)
-            for column in (steps.samples, steps.tokens, steps.backward_passes)
-        )
+        count = len(each.losses)
+        samples, tokens, passes = np.maximum(np.array(each.facts.sizes[:count]), 1.0).T
         return [np.ones(count), samples, tokens, passes, np.maximum(tokens / samples, 1)]
 
     options: list[tuple[Floats, Floats]] = [

@@ -1,80 +1,151 @@
-"""Decides from paired runs whether a gain is real, allowing for everything that was tried."""
+"""Decides from pairs of blocks whether a gain is real, however many fixes are tried."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from whyidle.model.tuning import Outcome
 
 # The chance that a whole tuning calls any useless fix faster.
-FALSE_WIN_CHANCE = 0.025
-# A win may be declared after these numbers of rounds, and each look takes its share of the chance.
-LOOKS = (3, 4, 6, 9, 13, 18, 24)
-ROUNDS_BEYOND_LUCK = 9
+FALSE_WIN_CHANCE = 0.01
+INTERVAL_TAIL = 0.005
 LEAST_GAIN = 1.03
-# A trial goes on for as long as a gain of this size is still plausible.
+# The interval also allows for what pairs cannot show, such as the probe's own cost.
+UNSEEN_ERROR, UNSEEN_SHARE_OF_GAIN = 0.015, 0.03
+NARROW = 1.07
+# Each is a weight, a stake and a steepness: bold for a large gain, careful for a small one.
+BETS = ((0.4, 0.98, 10), (0.15, 0.85, 40), (0.15, 0.65, 20), (0.15, 0.45, 20), (0.15, 0.25, 20))
+FEWEST_PAIRS = 4
+
+# Pairs of starts are too dear for that test. Theirs is made after these numbers of rounds.
+LOOKS = (3, 4, 6, 9, 13, 18, 24)
+ROUNDS_BEYOND_LUCK = 13
+# They go on for as long as a gain of this size is still plausible.
 GAIN_NOT_TO_MISS = 1.15
-# A few runs can agree closely by luck.
-LEAST_DEVIATION = 0.01
-# Three rounds can prove a gain and still say little of its size. Wider than this, go on to four.
-WIDEST_FIRST_INTERVAL = 1.35
+# A few starts can agree closely by luck.
+LEAST_DEVIATION_OF_STARTS = 0.03
+
+
+class Pair(NamedTuple):
+    """Two blocks that ran one after the other, in random order."""
+
+    plain_work: float
+    plain_s: float
+    work: float
+    seconds: float
+
+    @property
+    def log_ratio(self) -> float:
+        return math.log(self.work / self.seconds * self.plain_s / self.plain_work)
 
 
 @dataclass(frozen=True)
 class Gain:
     speedup: float = 1
-    low: float = 1
-    high: float = 1
+    half_width: float = 0  # Of its interval, as a logarithm.
 
     def times(self, other: "Gain") -> "Gain":
-        return Gain(self.speedup * other.speedup, self.low * other.low, self.high * other.high)
+        return Gain(self.speedup * other.speedup, math.hypot(self.half_width, other.half_width))
+
+    @property
+    def low(self) -> float:
+        return self.speedup / math.exp(min(self.half_width, 10))
+
+    @property
+    def high(self) -> float:
+        return self.speedup * math.exp(min(self.half_width, 10))
 
     @property
     def interval(self) -> tuple[float, float]:
         return round(self.low, 3), round(self.high, 3)
 
 
-def gain_of(ratios: Sequence[float], things_tried: int) -> Gain:
-    """Student's interval on the logarithms of two or more ratios."""
-    logs = [math.log(ratio) for ratio in ratios]
-    error = max(statistics.stdev(logs), LEAST_DEVIATION) / math.sqrt(len(logs))
-    half = student_quantile(FALSE_WIN_CHANCE / len(LOOKS) / things_tried, len(logs) - 1) * error
-    mean = statistics.fmean(logs)
-    return Gain(math.exp(mean), math.exp(mean - min(half, 10)), math.exp(mean + min(half, 10)))
+def chance_for(number: int) -> float:
+    """The share of a tuning's proof with this number, from 1. All of them sum to the whole."""
+    return FALSE_WIN_CHANCE * 4 / ((number + 3) * (number + 4))
 
 
-def beats_the_best(rates: Sequence[float], plain_rates: Sequence[float]) -> bool:
-    """A neighbour that comes and goes can slow one arm alike in several rounds, which Student's
-    interval takes for precision. It only ever slows, so the plain job's best run is its true pace.
+def speedup_of(pairs: Sequence[Pair]) -> float:
+    """Of the totals, in which a rare slow step has its true weight."""
+    return math.exp(Pair(*map(sum, zip(*pairs, strict=True))).log_ratio)
+
+
+def _error(pairs: Sequence[Pair], least_deviation: float) -> float:
+    """Of the speed-up's logarithm, by the delta method."""
+    columns = np.array(pairs, float)
+    effects = columns / columns.mean(axis=0) @ np.array([-1, 1, 1, -1])
+    return max(float(effects.std(ddof=1)), least_deviation) / math.sqrt(len(pairs))
+
+
+def gain_of(pairs: Sequence[Pair], started: bool = False, tail: float = INTERVAL_TAIL) -> Gain:
+    """Student's interval, of two or more."""
+    speedup, error = speedup_of(pairs), _error(pairs, LEAST_DEVIATION_OF_STARTS * started)
+    unseen = UNSEEN_ERROR + UNSEEN_SHARE_OF_GAIN * abs(math.log(speedup))
+    return Gain(speedup, math.hypot(student_quantile(tail, len(pairs) - 1) * error, unseen))
+
+
+def evidence(pairs: Sequence[Pair]) -> float:
+    """What bets on the fix in each pair would have multiplied a stake by.
+
+    For a useless fix the random order makes each bet fair, whatever else loads the machine. So by
+    Ville's inequality this ever reaches 1 / p with a chance of at most p.
     """
-    return bool(rates) and statistics.median(rates) > LEAST_GAIN * max(plain_rates)
+    ratios = np.array([pair.log_ratio for pair in pairs])
+    return sum(
+        weight * float(np.prod(1 + stake * np.tanh(steepness * ratios)))
+        for weight, stake, steepness in BETS
+    )
 
 
-def decide(
-    ratios: Sequence[float], things_tried: int, last_chance: bool = False, is_clear: bool = True
+def decide_switched(
+    steady: Sequence[Pair], pairs: Sequence[Pair], chance: float, is_guess: bool = False
 ) -> Outcome | None:
-    """None if another round is worth its time. `is_clear` is what `beats_the_best` says."""
-    rounds = len(ratios)
+    """None if it is still open. `pairs` are the `steady` ones with the job's pauses added."""
+    if len(pairs) < FEWEST_PAIRS:
+        return None
+    gain = gain_of(pairs)
+    # The chance is halved, because the unit is one of two and is chosen afterwards.
+    if gain.low > 1 and gain.speedup >= LEAST_GAIN and evidence(steady) >= 2 / chance:
+        return "faster"
+    errors, wanted = (1.3, 1.05) if is_guess else (2.5, LEAST_GAIN)
+    is_hopeless = gain.speedup * math.exp(errors * _error(pairs, 0.02)) < wanted
+    return loss_or_tie(gain) if is_hopeless else None
+
+
+def loss_or_tie(gain: Gain) -> Outcome:
+    return "slower" if gain.high < 1 else "no-difference"
+
+
+def decide_started(
+    pairs: Sequence[Pair], chance: float, best_plain_per_s: float, last_chance: bool = False
+) -> Outcome | None:
+    """None if another round is worth its time."""
+    rounds = len(pairs)
     if rounds < 2:
         return "no-difference" if last_chance else None
-    gain = gain_of(ratios, things_tried)
-    is_clear = is_clear or rounds >= ROUNDS_BEYOND_LUCK
-    if rounds in LOOKS and is_clear and gain.low > 1 and gain.speedup >= LEAST_GAIN:
-        narrow = rounds > LOOKS[0] or gain.high / gain.speedup <= WIDEST_FIRST_INTERVAL
-        return "faster" if narrow or last_chance else None
+    gain = gain_of(pairs, started=True)
+    # A neighbour that comes and goes can slow one arm alike in several rounds, which Student's
+    # interval takes for precision. It only ever slows, so the plain job's best is its true pace.
+    per_s = statistics.median(pair.work / pair.seconds for pair in pairs)
+    is_clear = per_s > LEAST_GAIN * best_plain_per_s or rounds >= ROUNDS_BEYOND_LUCK
+    is_proven = rounds in LOOKS and gain_of(pairs, True, chance / len(LOOKS)).low > 1
+    if is_proven and is_clear and gain.speedup >= LEAST_GAIN:
+        return "faster"
     # Giving up early can only lose a win, never make a false one.
-    logs = [math.log(ratio) for ratio in ratios]
-    mean, deviation = statistics.fmean(logs), statistics.stdev(logs)
-    may_be_large = mean + 1.5 * deviation / math.sqrt(rounds) >= math.log(GAIN_NOT_TO_MISS)
+    mean, error = math.log(gain.speedup), _error(pairs, 0)
+    may_be_large = mean + 1.5 * error >= math.log(GAIN_NOT_TO_MISS)
     # About half of what the last look would need to see.
-    least = max(math.log(LEAST_GAIN), 1.5 * deviation / math.sqrt(LOOKS[-1]))
-    hopeless = mean < least and (not may_be_large or rounds >= ROUNDS_BEYOND_LUCK)
-    if hopeless or last_chance or rounds >= LOOKS[-1]:
-        return "slower" if gain.high < 1 else "no-difference"
-    return None
+    least = max(math.log(LEAST_GAIN), 1.5 * error * math.sqrt(rounds / LOOKS[-1]))
+    is_hopeless = mean < least and (not may_be_large or rounds >= ROUNDS_BEYOND_LUCK)
+    return loss_or_tie(gain) if is_hopeless or last_chance or rounds >= LOOKS[-1] else None
 
 
+@functools.cache
 def student_quantile(tail: float, freedom: int) -> float:
     """The value that Student's t exceeds with this chance."""
     low, high = 0.0, math.pi / 2

@@ -2,48 +2,54 @@
 
 import msgspec
 
-from whyidle.account import places
 from whyidle.fixes.edits import edits_for
 from whyidle.model.plan import Setup
 from whyidle.model.report import Finding
 from whyidle.model.tuning import RISKS, Trial, Tuning
+from whyidle.tune import budget
 from whyidle.tune.search import Search
+from whyidle.tune.work import common_unit
 
 UNREAD_FLAGS = "A flag given with --vary cannot be read back, so that it took effect is not shown."
 SHORT_RUN = (
     "The class optimisation changes what the model sees, and so short a run cannot vouch for its "
     "final quality."
 )
+UNCONFIRMED = "The best fixes were proven in a running job, and have not yet run from its start."
 NO_LOSS = "The loss could not be seen, so learning was checked by the weights alone."
 
 
 def winning_setup(search: Search) -> Setup:
     best = search.best(search.request.allowed)
-    return best.setup if best else Setup(flags=search.examined[0].baseline.setup.flags)
+    return best.setup if best else Setup(flags=search.tally.examined[0].baseline.setup.flags)
 
 
-def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
-    first, best = search.examined[0], search.best(search.request.allowed)
+def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool) -> Tuning:
+    runner, trials = search.tally.runner, search.tally.trials
+    first, best = search.tally.examined[0], search.best(search.request.allowed)
     by_risk = {risk: search.best(risk) for risk in RISKS}
     edits = []
-    if best and best.screening:
+    if best and best.entry:
         flags = Setup(flags=best.setup.flags).labels
         changed = [each for each in flags if each not in first.baseline.setup.labels]
-        stacks = best.screening.recording.stacks
-        lines = {fix.name: places.setting(stacks, fix.stack) for fix in best.screening.run.fixes}
-        edits = edits_for(best.setup, changed, lines, first.plain.run.settings)
+        lines = {name: best.entry.lines.get(name, []) for name in best.setup.fixes}
+        edits = edits_for(best.setup, changed, lines, first.run.settings)
+    untried = {each.name: each for each in (*search.unsettled, *search.untried()) if is_final}
     notes = [*first.report.notes, *notes]
+    if untried:
+        rhythm = search.tally.examined[-1].rhythm
+        notes.append(budget.untried_note(runner, list(untried.values()), rhythm))
+    notes += [UNCONFIRMED] * bool(best and best is not search.confirmed)
     notes += [UNREAD_FLAGS] * bool(search.request.varied)
-    notes += [SHORT_RUN] * any(
-        t.risk == "optimisation" and t.outcome == "faster" for t in search.trials
-    )
-    notes += [NO_LOSS] * (not len(first.plain.losses))
-    summary = _summary(search, best.trial if best else None)
+    notes += [SHORT_RUN] * any(t.risk == "optimisation" and t.outcome == "faster" for t in trials)
+    notes += [NO_LOSS] * (not len(first.diagnosis.losses))
+    summary = _summary(trials, best.trial if best else None)
     diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
+    work = first.diagnosis.work
     return Tuning(
         **msgspec.structs.asdict(diagnosis),
-        unit=search.unit,
-        trials=search.trials,
+        unit=best.entry.unit if best and best.entry else common_unit(work, work),
+        trials=trials,
         best=best.trial if best else None,
         best_by_risk={risk: each.trial if each else None for risk, each in by_risk.items()},
         batch_curve=search.batch_curve,
@@ -51,21 +57,25 @@ def tuning_of(search: Search, protection: str, notes: list[str]) -> Tuning:
         rewrites=_uncured(search),
         protection=protection,
         loss_curves=search.loss_curves,
-        elapsed_s=round(search.runner.elapsed_s, 1),
+        elapsed_s=round(runner.elapsed_s, 1),
+        confirmed=best is not None and best is search.confirmed,
+        untried=list(untried),
+        starts=runner.starts,
+        start_s=round(runner.start_s, 1),
     )
 
 
-def _summary(search: Search, best: Trial | None) -> str:
+def _summary(trials: list[Trial], best: Trial | None) -> str:
     if best and best.interval:
         low, high = best.interval
         return (
-            f"Proven: {best.speedup:.2f}× as many {search.unit} a second ({low:.2f} to {high:.2f}) "
+            f"Proven: {best.speedup:.2f}× as many {best.unit} a second ({low:.2f} to {high:.2f}) "
             f"with {' '.join(best.fixes)}."
         )
-    if any(trial.outcome == "faster" for trial in search.trials):
+    if any(trial.outcome == "faster" or trial.learns_as_well is False for trial in trials):
         return "No fix is recommended: what ran faster was not shown to learn as well in that time."
-    if search.trials:
-        return f"No fix was proven faster, of {len(search.trials)} tried."
+    if trials:
+        return f"No fix was proven faster, of {len(trials)} tried."
     return "The job was diagnosed, but no trial of a fix was completed."
 
 
@@ -73,11 +83,12 @@ def _uncured(search: Search) -> list[Finding]:
     """Findings of the latest diagnosis that have no fix, or whose fixes were tried in vain."""
     best = search.best(search.request.allowed)
     in_force = best.setup.labels if best else []
-    before = [each for each in search.examined if set(each.baseline.setup.labels) <= set(in_force)]
-    latest = max(before or search.examined[:1], key=lambda each: each.baseline.gain.speedup)
+    examined = search.tally.examined
+    before = [each for each in examined if set(each.baseline.setup.labels) <= set(in_force)]
+    latest = max(before or examined[:1], key=lambda each: each.baseline.gain.speedup)
     lost = {
         fix.partition("=")[0]
-        for trial in search.trials
+        for trial in search.tally.trials
         for fix in trial.fixes
         if fix not in trial.against and trial.outcome != "faster"
     }

@@ -1,58 +1,50 @@
-"""Runs the user's command once as a trial, within the budget, and ends it whatever it does."""
+"""Runs blocks of the job with any fixes, within the budget, and starts it only when it must."""
 
 import math
-import re
-import subprocess
 import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from whyidle.collect.launcher import cannot_run, prepare_probe
-from whyidle.collect.progress import Progress
-from whyidle.collect.sensors import Sensors
+from msgspec.structs import replace
+
 from whyidle.fixes import FIXES
-from whyidle.model.errors import InputError
-from whyidle.model.plan import Plan, Setup, TimedSteps
-from whyidle.readers import live
-from whyidle.sandbox.supervisor import NOT_CONFINED, NOT_STARTED, last_word
+from whyidle.model.plan import Block, Setup
+from whyidle.model.trial import Totals
 from whyidle.sandbox.workspace import Workspace
-from whyidle.tune.candidates import SLOW_START_S
+from whyidle.tune.failure import JobError, OutOfTimeError, failure
+from whyidle.tune.job import TrialJob
 from whyidle.tune.measurement import Measurement, measure
 
-POLL_S = 0.05
 # A trial has hung when it is silent this many times longer than the plain job ever was.
 PATIENCE = 5
 LEAST_PATIENCE_S = 20.0
 MOST_NOTES = 3
-LAST_LINES = 15
-LAST_BYTES = 20_000
-
-_OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory", re.IGNORECASE)
-_REFUSED_WRITE = re.compile("Permission denied|Read-only file system|Value too large for defined")
-UPLOAD_REMEDY = "Turn the job's uploads off while tuning, or pass --allow-host HOST"
-WRITE_REMEDY = "Point the write into this folder, or work in a copy and pass --unprotected"
+WARM_UP = Block(settle_calls=2, timed_calls=1, keeps_snapshot=True)
+FIRST_USE_CALLS = 3
+MOST_REPEATS = 3
+TOO_SHORT = "the job ends after too few steps for a trial"
 
 
-class OutOfTimeError(Exception):
-    pass
-
-
-@dataclass
-class Failure:
-    reason: str
-    last_output: list[str]
-    is_ours: bool = False  # Whether the protection caused it, and not the job.
+class UnswitchableError(Exception):
+    """A fix turned out to need a start of its own. The runner knows that from now on."""
 
 
 class Runner:
     def __init__(self, command: Sequence[str], workspace: Workspace, budget_s: float) -> None:
-        self.run_s = 0.0  # How long an ordinary run takes, from the latest ones.
+        self.start_s = 0.0  # Until the first step, as of the latest ordinary start.
+        self.starts = 0
+        self.reserve_s = 0.0  # Kept from the end of the budget.
+        self.needs_a_start: set[str] = set()  # Fixes that cannot be switched.
         self.notes: list[str] = []  # What the protection did to runs that went on all the same.
+        self.totals = Totals()  # Of every block so far.
+        self.job: TrialJob | None = None
         self._command = command
         self._workspace = workspace
         self._started_s = time.monotonic()
         self._budget_s = budget_s
-        self._patience_s = math.inf
+        self._step_patience_s = math.inf
+        self._lengths: dict[str, int] = {}  # In calls, of jobs that have ended by themselves.
+        self._uses: Counter[str] = Counter()  # Of each set of fixes, in this start.
 
     @property
     def elapsed_s(self) -> float:
@@ -60,87 +52,109 @@ class Runner:
 
     @property
     def left_s(self) -> float:
-        return self._budget_s - self.elapsed_s
+        return self._budget_s - self.reserve_s - self.elapsed_s
 
-    def run(self, setup: Setup, timed_steps: TimedSteps) -> Measurement | Failure:
-        if self.left_s < self.run_s:
+    def can_switch(self, change: Setup) -> bool:
+        return not change.flags and self.needs_a_start.isdisjoint(change.fixes)
+
+    def _from_start(self, setup: Setup) -> Setup:
+        fixes = {name: value for name, value in setup.fixes.items() if name in self.needs_a_start}
+        return replace(setup, fixes=fixes)
+
+    def calls_in_a_start(self, setup: Setup) -> float:
+        length = self._lengths.get(_key(self._from_start(setup)), math.inf)
+        return length - WARM_UP.settle_calls - WARM_UP.timed_calls - 1
+
+    def make_room(self, setup: Setup, calls: int) -> None:
+        """So that the next blocks all run in one start."""
+        if self.job and self.job.calls + calls > self.calls_in_a_start(setup):
+            self.close()
+
+    def close(self) -> None:
+        if self.job is not None:
+            self.job.close()
+
+    def start(self, setup: Setup, block: Block) -> Measurement:
+        """A new start, with every fix applied as `run --apply` does."""
+        self.close()
+        if self.left_s < self.start_s:
             raise OutOfTimeError
-        workspace, command = self._workspace, setup.fill(self._command)
-        workspace.clear()
-        plan = Plan(setup.fixes, setup.loader, timed_steps, workspace.protection)
-        variables = prepare_probe(workspace.journals, None, not timed_steps.diagnose, plan)
-        supervisor = workspace.start(command, variables)
-        started_ns = time.monotonic_ns()
-        start_s = sum(FIXES[name].start_s for name in setup.fixes)
-        patience_s = self._patience_s + start_s
-        try:
-            with Sensors(supervisor.pid, command) as sensors:
-                silence_s = self._follow(supervisor, sensors, patience_s)
-        finally:
-            answer = last_word(supervisor.communicate()[0])
-        if answer.startswith(NOT_STARTED):
-            raise cannot_run(command[0], answer.removeprefix(NOT_STARTED), "tune")
-        if answer.startswith(NOT_CONFINED):
-            raise InputError(f"A trial could not be set up: {answer}")
-        if silence_s >= patience_s:
-            return self._failure(f"it hung or crawled: no step for {silence_s:.0f} s")
-        for journal in workspace.journals.glob("*.jsonl"):
-            journal.write_bytes(workspace.without_shadow(journal.read_bytes()))
-        recording = live.read(workspace.journals, sensors.job())
-        measurement = measure(recording)
-        if supervisor.returncode and (measurement is None or not measurement.facts.stopped):
-            return self._crash(supervisor.returncode)
-        if measurement is None:
-            reason = recording.obstacle or "it ended after too few steps to time"
-            return self._failure(reason.rstrip("."))
-        done = (f"whyidle's protection {each}." for each in workspace.incidents())
-        self.notes = list(dict.fromkeys([*self.notes, *done]))[:MOST_NOTES]
-        if self._patience_s == math.inf:
-            self._patience_s = max(PATIENCE * silence_s, LEAST_PATIENCE_S)
-        if not timed_steps.diagnose and start_s < SLOW_START_S:
-            self.run_s = (time.monotonic_ns() - started_ns) / 1e9
+        began_s, self.starts = time.monotonic(), self.starts + 1
+        self._uses.clear()
+        self.job = job = TrialJob(self._command, self._workspace, setup, block)
+        measurement = self._measure(job, setup, block, began_s, PATIENCE * self.start_s)
+        if measurement is None or measurement.result.timed.calls < 1:
+            raise failure(self._workspace, "it ended after too few steps to time")
+        if job.start_s and not any(FIXES[name].start_s for name in setup.fixes):
+            self.start_s = job.start_s
         return measurement
 
-    def _follow(
-        self, supervisor: "subprocess.Popen[bytes]", sensors: Sensors, patience_s: float
-    ) -> float:
-        """Until the trial is over. Gives the longest time that passed without a step."""
-        progress = Progress(self._workspace.journals)
-        heard_s = time.monotonic()
-        steps, longest_s = 0, 0.0
-        while supervisor.poll() is None and not progress.has_stopped and longest_s < patience_s:
-            if self.left_s <= 0:
-                raise OutOfTimeError
-            time.sleep(POLL_S)
-            progress.update()
-            now_s = time.monotonic()
-            longest_s = max(longest_s, now_s - heard_s)
-            if progress.steps > steps:
-                steps, heard_s = progress.steps, now_s
-            sensors.host.sample()
-        return longest_s
+    def run(self, setup: Setup, block: Block, applied: bool = False) -> Measurement:
+        """In the running job, if that can be switched to this setup or has it `applied`."""
+        from_start = setup if applied else self._from_start(setup)
+        switched = {n: value for n, value in setup.fixes.items() if n not in from_start.fixes}
+        key = _key(Setup(switched))
+        for _ in range(2 * MOST_REPEATS):
+            if self.job is None or self.job.is_over or self.job.applied.labels != from_start.labels:
+                self.start(from_start, WARM_UP)
+            assert self.job is not None
+            if self.job.is_over:
+                break
+            is_new = bool(switched) and not self._uses[key] and not block.replay
+            settle_calls = block.settle_calls + FIRST_USE_CALLS * is_new
+            order = replace(block, fixes=switched, settle_calls=settle_calls)
+            self._uses[key] += 1
+            began_s, order = time.monotonic(), self._fitted(order, setup)
+            self.job.order(order)
+            measurement = self._measure(self.job, setup, order, began_s, 0)
+            if measurement is None or (measurement.result.ended and not block.diagnosis):
+                continue
+            if not self.needs_a_start.isdisjoint(switched):
+                raise UnswitchableError
+            # Compiling for a few shapes is a one-off cost. After those, it counts.
+            is_timed = not (block.checks or block.diagnosis or block.begins_comparison)
+            if is_timed and measurement.result.timed.compile_count and self._excuses(key):
+                continue
+            return measurement
+        raise failure(self._workspace, TOO_SHORT)
 
-    def _failure(self, reason: str) -> Failure:
-        with self._workspace.log.open("rb") as log:
-            log.seek(max(self._workspace.log.stat().st_size - LAST_BYTES, 0))
-            text = self._workspace.without_shadow(log.read()).decode(errors="replace")
-        lines = [line for line in text.splitlines() if line.strip()][-LAST_LINES:]
-        ours = self._workspace.incidents()[-1:]
-        if not ours and self._workspace.protection.divert and _REFUSED_WRITE.search("".join(lines)):
-            ours = ["probably refused a write"]
-        if not ours:
-            return Failure(reason, lines)
-        remedy = UPLOAD_REMEDY if ours[0].startswith("refused to send") else WRITE_REMEDY
-        return Failure(f"whyidle's protection {ours[0]}, and then {reason}. {remedy}", lines, True)
+    def _excuses(self, key: str) -> bool:
+        self._uses[f"compiling with {key}"] += 1
+        return self._uses[f"compiling with {key}"] <= MOST_REPEATS
 
-    def _crash(self, exit_code: int) -> Failure:
-        failure = self._failure(f"it ended with exit code {exit_code}")
-        if any(map(_OUT_OF_MEMORY.search, failure.last_output)):
-            return Failure("out of memory", failure.last_output)
-        if failure.is_ours:
-            return failure
-        if exit_code == 137:
-            failure.reason = "it was killed, as when memory runs out"
-        elif errors := [line for line in failure.last_output if re.match(r"[\w.]+Error\b", line)]:
-            failure.reason += f" ({errors[-1][:160]})"
-        return failure
+    def _fitted(self, block: Block, setup: Setup) -> Block:
+        """A job that ends soon must still have room for a pair of blocks."""
+        room = self.calls_in_a_start(setup)
+        if room == math.inf or block.replay or block.diagnosis:
+            return block
+        most = max(int(room) // 2 - block.settle_calls, 1)
+        timed_calls = min(block.timed_calls, most)
+        return replace(block, timed_calls=timed_calls, most_calls=most // timed_calls * timed_calls)
+
+    def _measure(
+        self, job: TrialJob, setup: Setup, block: Block, began_s: float, start_patience_s: float
+    ) -> Measurement | None:
+        patience_s = self._step_patience_s + start_patience_s
+        patience_s += sum(FIXES[name].start_s for name in setup.fixes)
+        try:
+            results, reads = job.results(block, patience_s, time.monotonic() + self.left_s)
+        except (JobError, OutOfTimeError, KeyboardInterrupt):
+            job.close()
+            raise
+        if job.is_over:
+            self._lengths[_key(job.applied)] = job.calls
+        if not results or not results[0].timed.steps:
+            return None
+        measurement = measure(results, reads, time.monotonic() - began_s, self.starts)
+        self.needs_a_start.update(name for each in results for name in each.unswitchable)
+        self.totals = self.totals.plus(measurement.result.whole)
+        if not measurement.result.number or block.checks:
+            done = (f"whyidle's protection {each}." for each in self._workspace.incidents())
+            self.notes = list(dict.fromkeys([*self.notes, *done]))[:MOST_NOTES]
+        if self._step_patience_s == math.inf:
+            self._step_patience_s = max(PATIENCE * job.longest_step_s, LEAST_PATIENCE_S)
+        return measurement
+
+
+def _key(setup: Setup) -> str:
+    return " ".join(setup.labels)

@@ -1,32 +1,28 @@
 """The loop: diagnose, try what the findings call for, keep what is proven, and diagnose again."""
 
-from collections.abc import Callable
+import contextlib
 from dataclasses import dataclass, field
 
-import msgspec
+from msgspec.structs import replace
 
 from whyidle.diagnose.verdict import diagnose
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
-from whyidle.model.errors import InputError
 from whyidle.model.plan import Setup
-from whyidle.model.tuning import RISKS, BatchCurve, LossCurve, Risk, Trial, Unit, within
-from whyidle.tune import curve, proof, series
+from whyidle.model.tuning import RISKS, BatchCurve, LossCurve, Risk, within
+from whyidle.tune import blocks, budget, confirmation, curve, series
 from whyidle.tune.candidates import candidates
-from whyidle.tune.evaluation import Baseline, Entry, Evaluation, Examination
-from whyidle.tune.measurement import Measurement
-from whyidle.tune.runner import Failure, OutOfTimeError, Runner
-from whyidle.tune.timed_steps import checking, for_diagnosis, plan_steps
+from whyidle.tune.checks import Checks
+from whyidle.tune.evaluation import UNSETTLED, Evaluation, Tally
+from whyidle.tune.examination import Baseline, Entry, Examination
+from whyidle.tune.failure import OutOfTimeError
 
-# A screening is one noisy run, so a fix with a reason behind it gets the benefit of the doubt.
-WORTH_PROVING = {"finding": 0.9, "user": 0.8, "guess": 1.06}
-RUNS_FOR_A_PROOF = 1 + 2 * proof.LOOKS[0]
-
-
-class UnrunnableError(InputError):
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.reason)
-        self.failure = failure
+# Once the job is this much faster, its findings may call for a fix again that had lost.
+WORTH_ANOTHER_TRY = 1.25
+LEAST_PROVING_S = 20.0
+LONGEST_GUESS_S = 15.0
+# A candidate is begun if this much of its likely cost is left.
+LEAST_SHARE_OF_COST = 0.7
 
 
 @dataclass
@@ -38,151 +34,195 @@ class Request:
 
 @dataclass
 class Search:
-    runner: Runner
+    tally: Tally
     request: Request
-    on_run: Callable[[str], None]
-    on_result: Callable[[Trial | None], None]
-    trials: list[Trial] = field(default_factory=list)
-    winners: list[Baseline] = field(default_factory=list)
-    examined: list[Examination] = field(default_factory=list)
     batch_curve: BatchCurve | None = None
     loss_curves: list[LossCurve] = field(default_factory=list)
-    unit: Unit = "steps"
+    confirmed: Baseline | None = None
+    unsettled: list[Candidate] = field(default_factory=list)
+    _checks: dict[int, Checks] = field(default_factory=dict)
     _tried: set[tuple[str, int]] = field(default_factory=set)
+    _tried_at_speedup: dict[str, float] = field(default_factory=dict)
     _lost: set[str] = field(default_factory=set)
+    _broke: set[str] = field(default_factory=set)
     _risks: dict[str, Risk] = field(default_factory=dict)
 
     def run(self) -> None:
+        tally, runner = self.tally, self.tally.runner
         flags = {name: values[0] for name, values in self.request.varied.items()}
         first = self._examine(Baseline(Setup(flags=flags)))
-        units: tuple[Unit, ...] = ("tokens", "samples", "steps")
-        self.unit = next(unit for unit in units if unit in first.plain.work)
-        self.on_result(None)
-        # The lower classes then get what was proven only on top of a riskier fix.
-        for ceiling in reversed(RISKS[: RISKS.index(self.request.allowed) + 1]):
-            while self._try_next(ceiling):
-                pass
+        tally.on_result(None)
+        tally.on_run(budget.plan(runner, self.untried(), first.rhythm))
+        with contextlib.suppress(OutOfTimeError):
+            # The lower classes then get what was proven only on top of a riskier fix.
+            for ceiling in reversed(RISKS[: RISKS.index(self.request.allowed) + 1]):
+                while self._try_next(ceiling):
+                    pass
+        runner.reserve_s = 0
+        with contextlib.suppress(OutOfTimeError):
+            self._confirm()
 
     def best(self, ceiling: Risk) -> Baseline | None:
-        allowed = [each for each in self.winners if within(each.risk, ceiling)]
+        allowed = [each for each in self.tally.winners if within(each.risk, ceiling)]
         return max(allowed, key=lambda each: each.gain.speedup, default=None)
 
+    def untried(self) -> list[Candidate]:
+        """By the latest diagnosis of the best way to run the job."""
+        ceiling = self.request.allowed
+        baseline = self.best(ceiling) or self.tally.examined[0].baseline
+        known = [each for each in self.tally.examined if each.baseline is baseline]
+        return self._open((known or self.tally.examined)[-1], baseline, ceiling)
+
     def _examine(self, baseline: Baseline) -> Examination:
-        for known in self.examined:
+        tally, runner = self.tally, self.tally.runner
+        for known in tally.examined:
             if known.baseline is baseline:
                 return known
         labels = " ".join(baseline.setup.labels)
-        self.on_run(f"diagnosing the job {'with ' + labels if labels else 'as it is'}")
-        diagnosis = _must_run(self.runner.run(baseline.setup, for_diagnosis(self.runner.left_s)))
-        report = diagnose(diagnosis.recording)
+        tally.on_run(f"diagnosing the job {'with ' + labels if labels else 'as it is'}")
+        is_new_start = baseline.entry is None or not baseline.entry.is_switched
+        # A profiler that stays attached slows every launch, and would flatter a fix for launches.
+        is_light = bool(tally.examined) and tally.examined[0].diagnosis.result.profiler_lingers
+        block = blocks.for_diagnosis(
+            runner.left_s, "light" if is_light else "profiled", is_new_start
+        )
+        diagnosis = (runner.start if is_new_start else runner.run)(baseline.setup, block)
+        assert runner.job is not None
+        recording = runner.job.recording()
+        if diagnosis.result.profiler_lingers:
+            runner.close()
         if baseline.setup.loader is None and diagnosis.loader:
-            identity = diagnosis.loader.identity
-            baseline.setup = msgspec.structs.replace(baseline.setup, loader=identity)
-        step_ms = report.throughput.step_ms
-        timed_steps = plan_steps(diagnosis, step_ms / 1000 if step_ms else diagnosis.step_s)
-        # Listed first, so that the diagnosis is kept even if there is time for nothing else.
-        examination = Examination(baseline, report, diagnosis, diagnosis, timed_steps)
-        self.examined.append(examination)
-        examination.plain = _must_run(self.runner.run(baseline.setup, checking(timed_steps)))
+            baseline.setup = replace(baseline.setup, loader=diagnosis.loader.identity)
+        runs = [each.run for each in recording.processes if each.run]
+        run = max(runs, key=lambda each: len(each.steps))
+        rhythm, starts = blocks.rhythm_of(run, diagnosis), [diagnosis] * is_new_start
+        examination = Examination(
+            baseline, diagnose(recording), recording, run, diagnosis, rhythm, starts
+        )
+        tally.examined.append(examination)
         return examination
 
     def _try_next(self, ceiling: Risk) -> bool:
-        baseline = self.best(ceiling) or self.examined[0].baseline
-        named = self._named_candidates()
-        if named and not any(self._is_open(each, baseline, ceiling) for each in named):
+        runner, first = self.tally.runner, self.tally.examined[0]
+        baseline = self.best(ceiling) or first.baseline
+        is_named = bool(self.request.varied or self.request.only)
+        if is_named and not self._open(first, baseline, ceiling):
             return False
         examined = self._examine(baseline)
-        offered = named or candidates(examined.report, examined.diagnosis)
-        candidate = next((c for c in offered if self._is_open(c, baseline, ceiling)), None)
-        if candidate is None:
-            return False
-        if not (named or self._has_time_to_prove()):
-            raise OutOfTimeError
-        self._tried.add((candidate.name, id(baseline)))
-        if candidate.partner and not all(
-            within(FIXES[name].least_risk, ceiling) for name in candidate.partner.fixes
-        ):
-            candidate.partner = None
-        self._evaluate(candidate, examined)
-        return True
+        offered = self._open(examined, baseline, ceiling)
+        costs_s = [budget.cost_s(runner, each, examined.rhythm) for each in offered]
+        for candidate, cost_s in zip(offered, costs_s, strict=True):
+            if is_named or runner.left_s > LEAST_SHARE_OF_COST * cost_s:
+                if candidate.partner and not self._is_within(candidate.partner, ceiling):
+                    candidate.partner = None
+                share_s = runner.left_s * cost_s / sum(costs_s)
+                allowed_s = max(2 * share_s, 2 * cost_s, LEAST_PROVING_S)
+                if candidate.source == "guess":
+                    allowed_s = max(min(allowed_s, LONGEST_GUESS_S), 1.5 * cost_s)
+                self._evaluate(candidate, examined, allowed_s)
+                return True
+        return False
 
-    def _named_candidates(self) -> list[Candidate]:
+    def _open(self, examined: Examination, baseline: Baseline, ceiling: Risk) -> list[Candidate]:
         varied = [
             Candidate([Setup(flags={name: value}) for value in values[1:]], "user")
             for name, values in self.request.varied.items()
         ]
-        return varied + [Candidate([each], "user") for each in self.request.only]
+        named = varied + [Candidate([each], "user") for each in self.request.only]
+        by_name: dict[str, Candidate] = {}
+        for each in named or candidates(examined):
+            if self._is_open(each, baseline, ceiling):
+                by_name.setdefault(each.name, each)
+        return list(by_name.values())
+
+    def _is_within(self, change: Setup, ceiling: Risk) -> bool:
+        return all(within(FIXES[name].least_risk, ceiling) for name in change.fixes)
 
     def _is_open(self, candidate: Candidate, baseline: Baseline, ceiling: Risk) -> bool:
         change, name = candidate.changes[0], candidate.name
-        risks = [self._risks.get(name, "exact"), *(FIXES[n].least_risk for n in change.fixes)]
-        if (name, id(baseline)) in self._tried or not all(within(r, ceiling) for r in risks):
+        is_allowed = within(self._risks.get(name, "exact"), ceiling)
+        if (name, id(baseline)) in self._tried or not (
+            is_allowed and self._is_within(change, ceiling)
+        ):
             return False
         in_force = set(baseline.setup.labels)
         if any(in_force >= set(each.labels) for each in candidate.changes):
             return False
+        if self._broke.intersection(change.labels):
+            return False
         # A doubling went as far as it paid. Trying on from there would only chase noise.
         if candidate.doubles in baseline.setup.fixes or name in self._lost:
-            return False
+            speedup = baseline.gain.speedup / self._tried_at_speedup.get(name, 1)
+            return candidate.source == "finding" and speedup >= WORTH_ANOTHER_TRY
         return len(change.fixes) < 2 or change.fixes.keys().isdisjoint(baseline.setup.fixes)
 
-    def _has_time_to_prove(self) -> bool:
-        return self.runner.left_s > RUNS_FOR_A_PROOF * self.runner.run_s
+    def _evaluate(self, candidate: Candidate, examined: Examination, allowed_s: float) -> None:
+        tally, baseline = self.tally, examined.baseline
+        checks = Checks(tally.runner, examined, self.request.allowed)
+        checks = self._checks.setdefault(id(examined), checks)
+        evaluation, entries = Evaluation(tally, examined, checks, candidate), []
+        memory_bytes = examined.run.settings.memory_bytes
+        try:
+            for change in candidate.changes:
+                entries.append(evaluation.screen(change))
+            while candidate.doubles and (
+                doubled := series.doubled(candidate.doubles, entries, memory_bytes)
+            ):
+                entries.append(evaluation.screen(doubled))
+            if joined := series.with_partner(candidate, entries):
+                entries.append(evaluation.screen(joined))
+            chosen = series.shortlist(evaluation, entries)
+            self._draw_curves(examined, checks, entries)
+            evaluation.prove(chosen, allowed_s)
+        finally:
+            self._note_outcome(candidate, baseline, entries)
 
-    def _evaluate(self, candidate: Candidate, examined: Examination) -> None:
-        evaluation = Evaluation(
-            self.runner,
-            examined,
-            self.unit,
-            self.request.allowed,
-            self.trials,
-            self.on_run,
-            self.on_result,
-        )
-        evaluation.predicted = candidate.predicted
-        if candidate.source == "guess":
-            evaluation.most_rounds = proof.ROUNDS_BEYOND_LUCK  # The budget has better uses.
-        entries: list[Entry] = []
-        for change in candidate.changes:
-            entries.append(evaluation.screen(change))
-            self._draw_curve(examined, entries)
-        while candidate.doubles and (doubled := series.doubled(candidate.doubles, entries)):
-            if not self._has_time_to_prove():
-                break
-            entries.append(evaluation.screen(doubled))
-            self._draw_curve(examined, entries)
-        if (joined := series.with_partner(candidate, entries)) and self._has_time_to_prove():
-            entries.append(evaluation.screen(joined))
-        runs = [(" ".join(each.trial.fixes), each.screening) for each in entries]
-        runs[:0] = [("as it is", examined.learner)] * (not self.loss_curves)
-        curves = (curve.of_losses(self.examined[0].plain, label, run) for label, run in runs if run)
-        self.loss_curves += filter(None, curves)
-        hopeful = [each for each in entries if each.ratio >= WORTH_PROVING[candidate.source]]
-        if candidate.doubles:
-            hopeful = series.shortlist(examined.plain, hopeful, self.unit)
-        evaluation.confirm(hopeful, self.winners.append)
-        won = [e.trial.risk for e in entries if any(w.trial is e.trial for w in self.winners)]
-        if won:
-            self._risks[candidate.name] = min(won, key=RISKS.index)
-            if examined.baseline.risk != "exact":
-                del self._risks[candidate.name]  # Its own class is hidden by the baseline's.
-        else:
-            self._lost.add(candidate.name)
+    def _note_outcome(self, candidate: Candidate, baseline: Baseline, entries: list[Entry]) -> None:
+        name = candidate.name
+        won = [each for each in self.tally.winners if each.entry in entries]
+        if not won and (not entries or any(each.trial.reason == UNSETTLED for each in entries)):
+            self.unsettled.append(candidate)
+        self._tried.add((name, id(baseline)))
+        self._tried_at_speedup[name] = max(each.gain.speedup for each in (baseline, *won))
+        self._broke.update(*(each.change.labels for each in entries if each.is_out))
+        runner = self.tally.runner
+        if won and won[-1].entry:
+            # With no time for both, more proofs are worth more than a confirmation.
+            runner.reserve_s, cost_s = 0, confirmation.cost_s(runner, won[-1].entry.step_s)
+            runner.reserve_s = cost_s if won[-1].entry.is_switched and runner.left_s > cost_s else 0
+        if not won:
+            self._lost.add(name)
+        elif baseline.risk == "exact":  # Otherwise its own class is hidden by the baseline's.
+            self._risks[name] = min((each.risk for each in won), key=RISKS.index)
 
-    def _draw_curve(self, examined: Examination, entries: list[Entry]) -> None:
-        change, plain = entries[0].change, examined.plain
-        if "batch_size" in change.fixes and plain.loader:
-            label = f"batch_size={plain.loader.batch_size}"
+    def _draw_curves(self, examined: Examination, checks: Checks, entries: list[Entry]) -> None:
+        change, loader, plain = entries[0].change, examined.diagnosis.loader, checks.plain_training
+        if plain is not None:
+            runs = [(" ".join(each.trial.fixes), each.training) for each in entries]
+            runs.insert(0, (" ".join(examined.baseline.setup.labels) or "as it is", plain))
+            drawn = (curve.of_losses(plain, label, run) for label, run in runs if run)
+            self.loss_curves = list(filter(None, drawn))
+        if "batch_size" in change.fixes and loader:
+            label = f"batch_size={loader.batch_size}"
         elif change.flags and not all(each.same_batches for each in entries):
             (name,) = change.flags
             label = f"{name}={examined.baseline.setup.flags[name]}"
         else:
             return
-        self.batch_curve = curve.draw(plain, label, entries, self.unit)
-        self.on_result(None)
+        self.batch_curve = curve.draw(label, entries, checks, examined.on_gpu)
 
-
-def _must_run(result: Measurement | Failure) -> Measurement:
-    if isinstance(result, Failure):
-        raise UnrunnableError(result)
-    return result
+    def _confirm(self) -> None:
+        tally = self.tally
+        while (best := self.best(self.request.allowed)) and best.entry:
+            reason = None
+            if best.entry.is_switched:  # Otherwise its proof was made of such starts.
+                tally.on_run(f"confirming {' '.join(best.setup.labels)} in a new start")
+                reason = confirmation.objection(tally.runner, tally.examined[0], best)
+            if reason is None:
+                self.confirmed = best
+                return
+            tally.winners.remove(best)
+            trial = best.entry.trial
+            trial.outcome, trial.reason = "rejected", f"applied from the start, {reason}"
+            trial.speedup = trial.interval = None
+            tally.on_result(trial)

@@ -1,39 +1,49 @@
-"""Doubles a number of workers or a batch size while that pays, and picks the steps to prove."""
+"""Doubles a number of workers or a batch size while that pays, and picks the values to prove."""
 
 import psutil
 
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Setup
-from whyidle.model.tuning import Unit
-from whyidle.tune import curve
-from whyidle.tune.evaluation import Entry
-from whyidle.tune.measurement import Measurement
+from whyidle.tune.evaluation import Evaluation
+from whyidle.tune.examination import Entry
 
-DOUBLING_PAYS = 1.12
+DOUBLING_PAYS = 1.1
 MOST_DOUBLINGS = 11
 MOST_WORKERS = 32
 STILL_WAITING_SHARE = 0.1
-# One run cannot tell these apart, so the runner-up is proven as well.
-CLOSE_BEHIND = 0.88
+FULL_MEMORY_SHARE = 0.9
+# A screening cannot tell these apart, so they are raced.
+CLOSE_BEHIND = 0.75
+RACED, RACE_ROUNDS, RACE_SHARE_OF_BUDGET = 3, 8, 0.05
+AS_GOOD = 0.96
+# A screening is noisy, so a fix with a reason behind it gets the benefit of the doubt.
+WORTH_PROVING = {"finding": 0.75, "user": 0.75, "guess": 0.9}
+WORTH_STARTS = {"finding": 0.9, "user": 0.8, "guess": 1.06}
 
 
-def doubled(name: str, entries: list[Entry]) -> Setup | None:
+def doubled(name: str, entries: list[Entry], memory_bytes: int | None) -> Setup | None:
+    """`memory_bytes` is that of the job's GPU, if it has one."""
     last, ratios = entries[-1], [1, *(each.ratio for each in entries)]
-    if last.screening is None or len(entries) >= MOST_DOUBLINGS:
+    if last.is_out or len(entries) >= MOST_DOUBLINGS:
         return None
-    value, run = 2 * int(last.change.fixes[name]), last.screening
+    value, (plain, run) = 2 * int(last.change.fixes[name]), last.screening[-1]
     if not FIXES[name].resizes_batches:
         pays = ratios[-1] >= DOUBLING_PAYS * ratios[-2]
-        waited_s = run.run.steps.input_ns[-int(run.work["steps"]) :].sum() / 1e9
-        may_wait = waited_s > STILL_WAITING_SHARE * run.timed_s or run.run.settings.input_in_graph
-        fits = value <= MOST_WORKERS and may_wait
+        waits = run.result.timed.input_ns > STILL_WAITING_SHARE * run.result.took_ns
+        fits = value <= MOST_WORKERS and (waits or run.result.graph_runtime)
     else:
-        # One noisy run looks like a plateau, so it takes two to end the curve.
+        # One noisy screening looks like a plateau, so it takes two to end the curve.
         pays = max(ratios[-2:]) >= DOUBLING_PAYS * max(ratios[:-2], default=0)
         examples = run.loader.examples if run.loader else None
-        # A GPU refuses what does not fit. The host would swap, or end some other process.
-        has_room = run.on_gpu or 2 * run.facts.peak_bytes < psutil.virtual_memory().available
+        half = entries[-2].screening[-1][1] if len(entries) > 1 else plain
+        peak_bytes = run.result.peak_bytes
+        # Running out of a GPU's memory costs a start. The host would swap, or end another process.
+        has_room = (
+            3 * peak_bytes - 2 * half.result.peak_bytes < FULL_MEMORY_SHARE * memory_bytes
+            if memory_bytes
+            else 2 * peak_bytes < psutil.virtual_memory().available
+        )
         fits = has_room and (examples is None or 2 * value <= examples)
     return Setup({name: str(value)}) if pays and fits else None
 
@@ -46,24 +56,37 @@ def with_partner(candidate: Candidate, entries: list[Entry]) -> Setup | None:
     return None
 
 
-def shortlist(plain: Measurement, hopeful: list[Entry], unit: Unit) -> list[Entry]:
-    """The others are restated against the first of these, which is what they lost to."""
-    if not hopeful:
-        return []
-    if not any(FIXES[name].resizes_batches for name in hopeful[0].change.fixes):
-        ranked = sorted(hopeful, key=lambda each: -each.ratio)[:2]
-        chosen = [each for each in ranked if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
-    else:
-        sound = [each for each in hopeful if each.trial.learns_as_well]
-        runs = [
-            curve.smallest_near_best([plain, *(e.screening for e in some if e.screening)], unit)
-            for some in (hopeful, sound)
-        ]
-        chosen = [each for each in hopeful if any(each.screening is run for run in runs)]
-    lead = max(chosen, key=lambda each: each.ratio, default=None)
-    for each in hopeful:
-        if lead is not None and not any(each is one for one in chosen):
-            each.trial.against, each.trial.predicted = lead.trial.fixes, None
-            each.trial.speedup = round(each.ratio / lead.ratio, 3)
-            each.trial.reason = f"run once, and stated against {' '.join(lead.change.labels)}"
-    return chosen
+def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
+    """Every value that the user named, or else the first that is about as good as any."""
+    source = evaluation.candidate.source
+    hopeful = [
+        each
+        for each in entries
+        if each.ratio >= (WORTH_PROVING if each.is_switched else WORTH_STARTS)[source]
+    ]
+    if source == "user":
+        return [each for each in hopeful if _passes(evaluation, each)]
+    while hopeful:
+        ranked = sorted(hopeful, key=lambda each: -each.ratio)
+        close = [each for each in ranked[:RACED] if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
+        if len(close) > 1 and all(each.is_switched for each in close):
+            rounds = RACE_ROUNDS - min(len(each.screening) for each in close)
+            evaluation.race(close, rounds, RACE_SHARE_OF_BUDGET * evaluation.tally.runner.left_s)
+        best = max(each.ratio for each in hopeful)
+        chosen = next(each for each in hopeful if each.ratio >= AS_GOOD * best)
+        # Most guesses gain nothing, and need no check.
+        is_idle_guess = source == "guess" and chosen.ratio < DOUBLING_PAYS and chosen.is_switched
+        if not chosen.is_out and (is_idle_guess or _passes(evaluation, chosen)):
+            if chosen.learns_less is None:
+                return [chosen]
+            evaluation.restate(chosen)
+            if evaluation.candidate.doubles:  # A still larger one would learn still less.
+                hopeful = hopeful[: hopeful.index(chosen) + 1]
+        hopeful.remove(chosen)
+    return []
+
+
+def _passes(evaluation: Evaluation, entry: Entry) -> bool:
+    if not evaluation.check(entry):
+        evaluation.restate(entry)
+    return not entry.is_out

@@ -12,9 +12,11 @@ from whyidle.model.errors import InputError
 from whyidle.model.plan import Setup
 from whyidle.model.tuning import Trial, Tuning
 from whyidle.sandbox.workspace import open_workspace
+from whyidle.tune.evaluation import Tally
+from whyidle.tune.failure import JobError, OutOfTimeError
 from whyidle.tune.result import tuning_of, winning_setup
-from whyidle.tune.runner import Failure, OutOfTimeError, Runner
-from whyidle.tune.search import Request, Search, UnrunnableError
+from whyidle.tune.runner import Runner
+from whyidle.tune.search import Request, Search
 
 
 class Outcome(NamedTuple):
@@ -50,37 +52,33 @@ def tune(
 
         @functools.cache
         def get_detail() -> Detail | None:
-            first = search.examined[0]
-            recording = first.diagnosis.recording
-            return detail_of(recording, examine(recording), first.report)
+            first = tally.examined[0]
+            return detail_of(first.recording, examine(first.recording), first.report)
 
-        def outcome(notes: list[str]) -> Outcome:
-            tuning = tuning_of(search, workspace.description, [*runner.notes, *notes])
+        def outcome(notes: list[str], is_final: bool = False) -> Outcome:
+            tuning = tuning_of(search, workspace.description, [*runner.notes, *notes], is_final)
             return Outcome(tuning, winning_setup(search), get_detail)
 
-        def keep(trial: Trial | None) -> None:
-            on_result(outcome([]), trial)
-
-        search = Search(runner, request, announce, keep)
+        tally = Tally(runner, announce, lambda trial: on_result(outcome([]), trial))
+        search = Search(tally, request)
         try:
             search.run()
         except OutOfTimeError:
-            ending = f"ended while {doing[-1]}"
-            if runner.left_s > 0:
-                ending = f"is too short to prove more, at {runner.run_s:.0f} s a run"
-            notes.append(f"The budget {ending}. Give a larger --budget.")
+            notes.append(f"The budget ended while {doing[-1]}. Give a larger --budget.")
         except KeyboardInterrupt:
             notes.append(f"The tuning was interrupted while {doing[-1]}, so more may be gained.")
-        except UnrunnableError as error:
-            if not search.trials:
-                raise _unrunnable(error.failure, say) from error
+        except JobError as error:
+            if not tally.trials:
+                raise _unrunnable(error, say) from error
             notes.append(f"The tuning ended early, when a run that had worked failed: {error}.")
-        if not search.examined:
+        finally:
+            runner.close()
+        if not tally.examined:
             raise InputError(f"The job had not yet been diagnosed. {notes[0]}")
-        return outcome(notes)
+        return outcome(notes, is_final=not notes)
 
 
-def _unrunnable(failure: Failure, say: Callable[[str], None]) -> InputError:
+def _unrunnable(failure: JobError, say: Callable[[str], None]) -> InputError:
     for line in failure.last_output:
         say(f"| {line}")
     if failure.is_ours:

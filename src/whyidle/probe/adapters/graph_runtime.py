@@ -194,7 +194,7 @@ class Calls:
             counts = loop.hooks.attempt("batch", runtime.count, function, token[2], result, steps)
             self.note_batch(function.name, counts or Counts())
             if loop.trial is not None and self.announced is None:
-                loop.hooks.attempt("loss", lambda: loop.trial.keep_loss(loss_among(result)))
+                loop.hooks.attempt("loss", lambda: loop.trial.log.keep_loss(loss_among(result)))
         if self.announced is None:
             self.end_update(runtime, function.name, function.marks, steps, token[3])
             leads = (

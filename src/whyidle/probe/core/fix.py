@@ -13,9 +13,6 @@ READ_BACK_STEPS = (4, 16, 64, 256, 1024)
 class Fix:
     """Its wrappers stay in place, and do nothing while `is_on` is false."""
 
-    # One that changes how a loader or a model is built cannot be turned between two steps.
-    can_turn = True
-
     def __init__(self, value: str, loop: Any) -> None:
         self.value = value
         self.loop = loop
@@ -23,15 +20,26 @@ class Fix:
         self.stack = NO_STACK  # The line that an edit by hand would change.
         self.gave_up: Optional[str] = None  # When and why.
 
+    @classmethod
+    def prepare(cls, loop: Any) -> None:
+        """What must be in place before the first step, if a trial may want the fix later."""
+
+    def can_turn(self) -> bool:
+        """Whether it can be installed and turned between two steps. Otherwise it costs a start."""
+        return True
+
     def install(self) -> None:
-        """Runs as soon as its framework has been imported."""
+        """Runs once its framework has been imported, or when a trial first wants it."""
+
+    def release(self) -> None:
+        """It is off, and may stay so: free what it holds."""
 
     def after_first_step(self) -> None:
         """By now the job has built its model and made its own settings."""
         self.turn(self.is_on)
 
     def turn(self, on: bool) -> None:
-        self.is_on = on
+        self.is_on = on and self.gave_up is None
 
     def obstacle(self) -> Optional[str]:
         """The read-back: why the fix has had no effect, or None if it has."""
@@ -56,63 +64,102 @@ class FixSet:
     """A trainer and the framework beneath it may each have a fix of one name. Both are applied."""
 
     def __init__(self, loop: Any, values: Dict[str, str]) -> None:
-        self.chosen: List[Tuple[str, Fix]] = []
         self._loop = loop
-        self._values = values
+        self._from_start = values
+        self._switched: Dict[str, str] = {}
+        self._kinds: List[Tuple[str, Any]] = []  # In the order of application.
+        self._fixes: Dict[Tuple[str, str], List[Fix]] = {}
         self._begun = False
         self._read_backs = list(READ_BACK_STEPS) if values else []
 
     def offer(self, kinds: Dict[str, Any]) -> List[Tuple[str, Any]]:
-        """Installs, and returns, those that the plan asks for."""
-        taken = [(n, kinds[n](self._values[n], self._loop)) for n in kinds if n in self._values]
-        for name, fix in taken:
-            self._loop.hooks.attempt(name, fix.install)
-        self.chosen += taken
+        """Installs, and returns, those that the plan applies from the start."""
+        loop, taken = self._loop, []
+        self._kinds += kinds.items()
+        for name, kind in kinds.items():
+            if name in self._from_start or loop.trial is not None:
+                loop.hooks.attempt(name, kind.prepare, loop)
+            if name in self._from_start:
+                fix = kind(self._from_start[name], loop)
+                loop.hooks.attempt(name, fix.install)
+                self._fixes.setdefault((name, fix.value), []).append(fix)
+                taken.append((name, fix))
         return taken
 
-    def _named(self, name: str) -> List[Fix]:
-        return [fix for each, fix in self.chosen if each == name]
+    def _each(self, values: Dict[str, str]) -> List[Tuple[str, Fix]]:
+        names = [name for name in dict(self._kinds) if name in values]
+        return [(name, fix) for name in names for fix in self._fixes.get((name, values[name]), ())]
 
-    def turn(self, name: str, on: bool) -> bool:
-        """Call this between steps, after the first. False if the fix cannot be turned."""
-        fixes = self._named(name)
-        if not fixes or any(fix.gave_up or not fix.can_turn for fix in fixes):
-            return False
-        for fix in fixes:
-            self._loop.hooks.attempt(name, fix.turn, on)
-        self.read_back(only=fixes[0])
-        return name not in self._loop.hooks.failed
+    def switched_on(self) -> List[Tuple[str, Fix]]:
+        return self._each(self._switched)
+
+    def unswitchable(self) -> List[str]:
+        return [name for name, kind in self._kinds if not kind("", self._loop).can_turn()]
+
+    def switch_to(self, values: Dict[str, str], releases: bool = False) -> None:
+        """Call this between steps, after the first."""
+        attempt = self._loop.hooks.attempt
+        new = {
+            (name, value): [kind(value, self._loop) for each, kind in self._kinds if each == name]
+            for name, value in values.items()
+            if (name, value) not in self._fixes
+        }
+        for name, fix in self.switched_on():
+            if values.get(name) != fix.value:
+                attempt(name, fix.turn, False)
+        self._fixes.update(new)
+        before, self._switched = self._switched, values
+        for name, fix in self.switched_on():
+            if (name, fix.value) in new:
+                attempt(name, fix.install)
+                attempt(name, fix.after_first_step)
+            elif before.get(name) != fix.value:
+                attempt(name, fix.turn, True)
+        for (name, value), fixes in self._fixes.items() if releases else ():
+            for fix in fixes if value not in (values.get(name), self._from_start.get(name)) else ():
+                attempt(name, fix.release)
 
     def after_step(self) -> None:
         if not self._begun:
             self._begun = True
-            for name, fix in self.chosen:
+            for name, fix in self._each(self._from_start):
                 self._loop.hooks.attempt(name, fix.after_first_step)
         due = self._read_backs and self._loop.watch.steps >= self._read_backs[0]
         if due and self._loop.trial is None:
             del self._read_backs[0]
             self.read_back()
 
-    def read_back(self, only: Optional[Fix] = None) -> None:
-        for name, value in self._values.items():
-            if only is None or only in self._named(name):
-                states = [self._state(name, fix) for fix in self._named(name)]
-                unknown = records.FixState(
-                    name, value, "it is for another framework", False, NO_STACK
-                )
+    def read_back(self, only: Optional[Fix] = None) -> List[records.FixState]:
+        written = []
+        for name, value in {**self._from_start, **self._switched}.items():
+            fixes = self._fixes.get((name, value), [])
+            if only is None or only in fixes:
+                states = [self._state(name, fix) for fix in fixes]
+                unknown = records.FixState(name, value, "it is for another framework", False, -1)
                 states.sort(
                     key=lambda each: (each.obstacle is not None, each.obstacle == NOT_FITTED)
                 )
-                self._loop.watch.journal.write(states[0] if states else unknown)
+                written.append(states[0] if states else unknown)
+                self._loop.watch.journal.write(written[-1])
+        return written
 
     def _state(self, name: str, fix: Fix) -> records.FixState:
         hooks = self._loop.hooks
-        obstacle = hooks.attempt(name, fix.obstacle) if fix.is_on else fix.gave_up or "it is off"
+        obstacle = fix.gave_up or hooks.attempt(name, fix.obstacle)
         if name in hooks.failed:
             obstacle = "it does not fit this version of the framework"
         return records.FixState(
             name, fix.value, obstacle, obstacle == (fix.gave_up or ""), fix.stack
         )
+
+
+class FromStart(Fix):
+    """Changes how something is built, and so cannot be turned in a running job."""
+
+    changed = False
+
+    def can_turn(self) -> bool:
+        return False
 
 
 def first_line(error: BaseException) -> str:

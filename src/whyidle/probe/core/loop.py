@@ -44,11 +44,10 @@ class Loop:
         self.on_stall: Callable[[], None] = lambda: None  # Runs on the sampler's thread.
         self.on_restart: List[Callable[[], None]] = []  # In a forked child.
         self.fixes = FixSet(self, plan.fixes if plan else {})
-        self.trial = Trial(self, plan.trial) if plan and plan.trial else None
         self.window = Window(self, light)
+        self.trial = Trial(self, plan.trial) if plan and plan.trial else None
         self._at_thread_end = AtThreadEnd(self._write_what_is_known)
         self._reset()
-        watch.samples_stacks = self.trial is None or self.trial.diagnoses
         watch.collections.install(watch.here)
         # Python 3.12 warns of a fork that finds a second thread. The next step restarts it.
         patches.on_fork(
@@ -133,6 +132,7 @@ class Loop:
         self.fixes.after_step()
         if self.trial is not None:
             hooks.attempt("trial", self.trial.after_call, steps)
+            stopping |= "trial" in hooks.failed
         if stopping:
             self.stop()
         hooks.attempt("window", self.window.advance)
@@ -174,17 +174,25 @@ class Loop:
             self.settings = settings
             self.watch.journal.write(records.Settings(now_ns(), settings))
 
+    def begin_diagnosis(self) -> None:
+        """From here on the journal describes a job that fixes have changed."""
+        self.watch.journal.write(records.NewDiagnosis(now_ns()))
+        self.window.begin_anew()
+        self.runtime.describe_anew()
+        self.settings, self.next_reading_ns = {}, 0
+
     def _enter_fast_path(self) -> None:
         watch = self.watch
-        # A trial needs every step's loss and count.
-        if self.training_calls < DETAILED_FIRST_CALLS or self.trial or self.window.is_open:
+        most = (self.step_limit or sys.maxsize) - watch.steps - 1
+        most = self.trial.calls_to_leave_alone() if self.trial else most
+        if self.training_calls < DETAILED_FIRST_CALLS or most < 1 or self.window.is_open:
             return
-        if watch.last_step_was_counted:
+        if watch.last_step.counted:
             self._next_detail_ns = watch.step_start_ns + DETAIL_EVERY_NS
         has_room = watch.step_start_ns + 2 * watch.typical_step_ns() < self._next_detail_ns
         if has_room and self.runtime.enter_fast_path():
             self.in_detail, self.fast_until_ns = False, self._next_detail_ns
-            self._most_fast_steps = (self.step_limit or sys.maxsize) - watch.steps - 1
+            self._most_fast_steps = most
 
     def leave_fast_path(self) -> None:
         if not self.in_detail:
@@ -232,7 +240,7 @@ class Loop:
         if self.watch.active and self.watch.is_training_thread():
             self.hooks.attempt("exit", self.leave_fast_path)
             if self.trial is not None:
-                self.hooks.attempt("trial", self.trial.end, False)
+                self.hooks.attempt("trial", self.trial.end)
 
     def _finish_steps(self) -> None:
         self.leave_fast_path()
@@ -245,8 +253,6 @@ class Loop:
     def stop(self) -> None:
         """Ends the job here."""
         self._finish_steps()
-        if self.trial is not None:
-            self.hooks.attempt("trial", self.trial.end, True)
         stop_job(self.watch.journal, self.watch.steps)
 
     def finish(self) -> None:
@@ -260,8 +266,8 @@ class Loop:
             watch.phase = PARTIAL
             watch.end_step(now_ns(), inferred=True)
         watch.active = False
-        if self.trial is not None and watch.steps:
-            self.hooks.attempt("trial", self.trial.end, False)
+        if self.trial is not None:
+            self.hooks.attempt("trial", self.trial.end)
         watch.journal.close()
 
     def _restart(self) -> None:

@@ -118,8 +118,12 @@ class BatchRead(Loader):
     pass
 
 
-class TrialFacts(Loader):
+class BlockResult(Loader):
     pass
+
+
+class NewDiagnosis(NamedTuple):
+    at_ns: int  # A reader forgets the steps before it.
 
 
 class Note(NamedTuple):

@@ -2,6 +2,8 @@
 
 from typing import Any, Dict
 
+from .clock import now_ns
+
 
 class Runtime:
     # With one, steps are timed without ever waiting for the device.
@@ -61,8 +63,28 @@ class Runtime:
     def leave_fast_path(self) -> None:
         pass
 
-    def begin_timed_steps(self) -> None:
+    # The rest is for trials.
+
+    def begin_block(self) -> None:
+        """Its fixes have just been switched."""
+
+    def describe_anew(self) -> None:
+        """Journal again what is otherwise said only once."""
+
+    def after_trial_call(self) -> None:
         pass
 
-    def trial_facts(self, stopped: bool) -> Dict[str, Any]:
+    def begin_timed_steps(self) -> Any:
+        """Gives a mark for `time_since_ns`."""
+        self.drain()
+        return now_ns()
+
+    def time_since_ns(self, mark: Any) -> int:
+        self.drain()
+        return int(now_ns() - mark)
+
+    def block_facts(self) -> Dict[str, Any]:
+        return {}
+
+    def checked_facts(self) -> Dict[str, Any]:
         return {}

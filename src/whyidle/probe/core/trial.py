@@ -1,129 +1,163 @@
-"""Makes the job one trial: timed over a set number of steps, and then stopped."""
+"""Runs the blocks of steps that `tune` orders, one after another, and waits between them.
+
+Every rank gets the same orders, and ends each at the same call of the training step.
+"""
 
 import contextlib
+import json
 import os
-import random
 import resource
-import sys
+import time
 from typing import Any, Dict, List, Optional, Tuple
 
 from . import records
 from .clock import now_ns
-from .digest import digest
-from .ranks import is_one_of_several
-from .watch import WARM_UP_STEPS
+from .ranks import is_one_of_several, place_in_job
+from .training_log import TrainingLog
 
-FEWEST_STEPS = 2
-NOTICE_STEPS = 2
-MOST_BATCHES = 5000
-MOST_LOSSES = 200000
+ORDER_POLL_S = 0.002
+
+Block = Dict[str, Any]  # The fields of the model's type of that name.
+Totals = Dict[str, int]
 
 
 class Trial:
-    def __init__(self, loop: Any, terms: Dict[str, Any]) -> None:
-        self.diagnoses: bool = terms["diagnose"]
-        self.checks_data: bool = terms["check_data"]
+    def __init__(self, loop: Any, first: Block) -> None:
+        self.log = TrainingLog()
         self.facts: Dict[str, Any] = {}  # An adapter adds what it knows, such as the loader.
+        self.number = 0
         self._loop = loop
-        self._terms = terms
-        self._start_step: int = terms["warm_up_steps"]
-        self._start_ns = self._start_samples = self._ended_at_step = self._generators = 0
-        self._batches: List[int] = []
-        # For each call: its steps, the losses that add up, and how many steps they are the mean of.
-        self._losses: List[Tuple[int, List[Any], int]] = []
-        self._parts: List[Any] = []
-        self._mean_of = 0
+        self._spent: Totals = {}  # Up to the end of the latest step.
+        self._take(first, calls=0)
 
-    def keep_batch(self, batch: Any) -> None:
-        if self.checks_data and len(self._batches) < MOST_BATCHES:
-            self._batches.append(digest(batch))
+    def _take(self, block: Block, calls: int) -> None:
+        loop, watch = self._loop, self._loop.watch
+        self.block, self.log.is_kept = block, block["checks"]
+        self._timed_from = calls + block["settle_calls"]
+        self._until = self._timed_from + block["timed_calls"]
+        self._at_order = self._totals(calls)
+        self._at_start: Optional[Totals] = None
+        self._counts: List[Tuple[int, int, int, int]] = []
+        watch.samples_stacks = block["diagnosis"] is not None
+        if not watch.samples_stacks:
+            watch.sampler.stop()
+        loop.window.allow(block["diagnosis"] == "profiled")
 
-    def keep_loss(self, loss: Any, running_mean_of: Optional[int] = None) -> None:
-        """It is read only at the end, so that the host never waits for the device."""
-        if loss is not None and len(self._losses) + len(self._parts) < MOST_LOSSES:
-            self._parts = [*self._parts, loss] if running_mean_of is None else [loss]
-            self._mean_of = running_mean_of or 0
+    @property
+    def is_settling(self) -> bool:
+        return self._at_start is None
+
+    def calls_to_leave_alone(self) -> int:
+        """How many of the next ones may take the fast path."""
+        if self.block["counts"] or self.is_settling:
+            return 0
+        return int(self._until - self._loop.training_calls - 1)
+
+    def _totals(self, calls: int) -> Totals:
+        watch = self._loop.watch
+        return dict(self._spent, calls=calls, steps=watch.steps, input_ns=watch.all_input_ns)
 
     def after_call(self, steps: int) -> None:
-        loop, watch = self._loop, self._loop.watch
-        if loop.training_calls == 1:
-            self._generators = _state_of_generators()
-            del self._losses[:]
-        self._losses.append((steps, self._parts, self._mean_of))
-        self._parts = []
-        if self._start_ns and self._is_over():
-            loop.drain()
-            loop.stop()
-        elif (
-            not self._start_ns
-            and watch.steps >= self._start_step
-            and loop.training_calls >= WARM_UP_STEPS
-        ):
-            loop.fixes.read_back()
-            loop.drain()
-            loop.runtime.begin_timed_steps()
-            self._start_step, self._start_samples = watch.steps, watch.samples
-            self._start_ns, self._has_peers = watch.step_start_ns, is_one_of_several()
+        loop, step = self._loop, self._loop.watch.last_step
+        self.log.end_call(steps, step, is_first=loop.training_calls == 1)
+        self._spent = dict(loop.watch.spent)
+        if step.counted:
+            self._counts.append((steps, step.samples, step.tokens, step.positions))
+        loop.runtime.after_trial_call()
+        if self.is_settling:
+            if loop.training_calls >= self._timed_from:
+                self._begin_timing()
+        elif loop.training_calls >= self._until:
+            if self._goes_on():
+                self._until += self.block["timed_calls"]
+            else:
+                self._report(loop.runtime.time_since_ns(self._mark), ended=False)
+                self._take_next_order()
 
-    def _is_over(self) -> bool:
-        watch, terms = self._loop.watch, self._terms
-        steps, took_s = watch.steps - self._start_step, (now_ns() - self._start_ns) / 1e9
-        enough = (
-            steps >= terms["least_steps"]
-            and watch.samples - self._start_samples >= terms["least_samples"]
-            and took_s >= terms["least_s"]
-        )
-        if enough and not (terms["least_samples"] or terms["least_s"]):
-            return True
-        wanted = bool(enough or (took_s >= terms["most_s"] and steps >= FEWEST_STEPS))
-        return self._ranks_agree(wanted) if self._has_peers else wanted
+    def _begin_timing(self) -> None:
+        if self.block["replay"]:
+            self.log.clear()
+        if self.block["counts"]:
+            del self._counts[:]
+        self._at_start = self._totals(self._loop.training_calls)
+        self._at_order = self._at_order if self.number else self._at_start
+        self._mark, self._start_ns = self._loop.runtime.begin_timed_steps(), now_ns()
 
-    def _ranks_agree(self, wanted: bool) -> bool:
-        """Their clocks and counts differ, so the first that has had enough names the last step."""
-        watch = self._loop.watch
-        link = os.path.join(watch.journal.folder, "last-step")
-        if wanted:
-            with contextlib.suppress(FileExistsError):
-                os.symlink(str(watch.steps + NOTICE_STEPS), link)
-        try:
-            return bool(watch.steps >= int(os.readlink(link)))
-        except FileNotFoundError:
-            return False
+    def _goes_on(self) -> bool:
+        block, took_s = self.block, (now_ns() - self._start_ns) / 1e9
+        calls = self._until - self._timed_from
+        lacks_calls = calls < block["least_calls"] and took_s < block["most_s"]
+        goes_on = bool(took_s < block["least_s"] or lacks_calls) and calls != block["most_calls"]
+        if not is_one_of_several():
+            return goes_on
+        # The ranks' clocks differ, so the first to get here decides for all.
+        link = os.path.join(self._loop.watch.journal.folder, "after-call-%d" % self._until)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(str(goes_on), link)
+        return os.readlink(link) == "True"
 
-    def end(self, stopped: bool) -> None:
+    def _take_next_order(self) -> None:
         loop = self._loop
-        if self._ended_at_step == loop.watch.steps:
+        loop.drain()
+        loop.window.close()
+        self.number += 1
+        block = self._await_order()
+        if block is None:
+            loop.stop()
             return
-        self._ended_at_step = loop.watch.steps
-        facts = {
-            "warm_up_steps": self._start_step,
-            "stopped": stopped,
-            "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            "batches": self._batches,
-            "losses": self._losses_by_step(),
-            "draws": _state_of_generators() != self._generators,
-            **self.facts,
-            **loop.runtime.trial_facts(stopped),
-        }
-        if stopped:  # Otherwise the job has let go of its loader and its model by now.
-            loop.fixes.read_back()
-        loop.watch.journal.write(records.TrialFacts(facts))
+        loop.fixes.switch_to(block["fixes"], block["begins_comparison"])
+        self.log.clear()
+        self._take(block, loop.training_calls)
+        loop.runtime.begin_block()
+        loop.watch.step_start_ns = now_ns()
+        if block["diagnosis"]:
+            loop.begin_diagnosis()
 
-    def _losses_by_step(self) -> List[Optional[str]]:
-        """As text, since JSON has no NaN. Running means are undone."""
-        losses: List[Optional[str]] = []
-        total = 0.0
-        for steps, parts, mean_of in [*self._losses, (1, self._parts, self._mean_of)]:
+    def _await_order(self) -> Optional[Block]:
+        folder = self._loop.watch.journal.folder
+        while os.path.isdir(folder):
             try:
-                mean = sum(map(float, parts))
-            except RuntimeError:
-                return []  # The job has given its buffer away.
-            own = (mean * mean_of - total) / steps if mean_of > steps else mean
-            losses += [repr(own) if parts else None] * steps
-            total = mean * mean_of
-        return losses[: self._loop.watch.steps]
+                with open(os.path.join(folder, "order-%d" % self.number), "rb") as file:
+                    return json.loads(file.read())  # type: ignore[no-any-return]
+            except FileNotFoundError:
+                time.sleep(ORDER_POLL_S)
+        return None
 
+    def end(self) -> None:
+        """The job is ending by itself."""
+        if not self.is_settling and self._loop.watch.steps:
+            self._report(self._loop.watch.step_start_ns - self._start_ns, ended=True)
 
-def _state_of_generators() -> int:
-    numpy_random = sys.modules.get("numpy.random")
-    return digest((hash(random.getstate()), numpy_random.get_state() if numpy_random else None))
+    def _report(self, took_ns: int, ended: bool) -> None:
+        loop, before, self._at_start = self._loop, self._at_start or {}, None
+        totals = self._totals(loop.training_calls)
+        result = {
+            "number": self.number,
+            "world_size": place_in_job()[1] or 1,
+            "ended": ended,
+            "calls_so_far": loop.training_calls,
+            "took_ns": took_ns,
+            "timed": {name: total - before.get(name, 0) for name, total in totals.items()},
+            "whole": {name: total - self._at_order.get(name, 0) for name, total in totals.items()},
+            "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "graph_runtime": not loop.runtime.is_eager,
+            "loader": self.facts.get("loader"),
+            "fixes": [each._asdict() for each in loop.fixes.read_back()],
+            "unswitchable": loop.fixes.unswitchable() if not self.number else [],
+            **self._work_per_step(),
+            **loop.runtime.block_facts(),
+        }
+        if self.block["checks"]:
+            result["checked"] = {**self.log.facts(), **self.facts, **loop.runtime.checked_facts()}
+        loop.watch.journal.write(records.BlockResult(result))
+
+    def _work_per_step(self) -> Dict[str, float]:
+        """Where few steps are counted, all are alike but for an epoch's short last batch."""
+        rows = self._counts if self.block["counts"] else sorted(self._counts)[-1:]
+        means = {}
+        for column, name in enumerate(("samples", "tokens", "positions"), 1):
+            known = [row for row in rows if row[column] > 0]
+            if len(known) > 0.9 * len(rows):
+                total = sum(row[0] * row[column] for row in known)
+                means[name] = total / sum(row[0] for row in known)
+        return means

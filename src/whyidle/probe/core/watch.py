@@ -3,8 +3,8 @@
 import os
 import sys
 import threading
-from collections import deque
-from typing import Callable, Deque, List, Tuple
+from collections import Counter, deque
+from typing import Any, Callable, Deque, List, Tuple
 
 from . import records
 from .clock import now_ns
@@ -72,8 +72,9 @@ class Watch:
         self.thread = threading.get_ident()
         self.phase = PLAIN
         self.steps = 0
-        self.samples = 0  # In the steps that were counted.
-        self.last_step_was_counted = True
+        self.last_step: Any = None  # Of those that were watched in detail.
+        self.all_input_ns = 0
+        self.spent: Any = Counter()  # For each cause of a span, its `_ns` and its `_count`.
         self.recent_step_ns: Deque[int] = deque(maxlen=5)
         self.depth = 0
         self.in_spans_ns = 0
@@ -150,6 +151,7 @@ class Watch:
 
     def claim(self, cause: str, start_ns: int, end_ns: int, own_ns: int, stack: int) -> None:
         self.in_spans_ns += own_ns
+        self.spent.update({cause + "_ns": own_ns, cause + "_count": 1})
         self.journal.write(records.Span(cause, start_ns, end_ns, own_ns, stack))
 
     def claim_past(self, cause: str, took_ns: int) -> None:
@@ -158,6 +160,7 @@ class Watch:
 
     def _note_collection(self, start_ns: int, end_ns: int, stack: int) -> None:
         if self.active and self.steps:
+            self.spent.update({"gc_ns": end_ns - start_ns, "gc_count": 1})
             self.journal.write(records.Span("gc", start_ns, end_ns, end_ns - start_ns, stack))
 
     def typical_step_ns(self) -> int:
@@ -167,11 +170,10 @@ class Watch:
     def end_step(self, end_ns: int, inferred: bool) -> None:
         """Journal a step. `inferred` says that no optimizer announced it."""
         self.steps += 1
-        self.last_step_was_counted = self._counted
+        self.all_input_ns += self.input_ns
         samples = self.fetched.samples or self.forwarded.samples
-        self.samples += samples
         text = self.fetched if self.fetched.positions else self.forwarded
-        step = records.Step(
+        step = self.last_step = records.Step(
             inferred,
             self.step_start_ns,
             end_ns,
@@ -200,6 +202,7 @@ class Watch:
         self.journal.write_numbers(records.Step, rows)
         self.steps += len(steps)
         self.input_ns -= input_before_ns
+        self.all_input_ns += input_before_ns
         self._counted = False  # The step in progress began unobserved.
 
     def keep_sampling(self) -> None:

@@ -43,8 +43,16 @@ class Window:
         self._lock = threading.RLock()
         self._close_on_its_thread = ThreadCallback(self.close)
         self._thread = self._calls = self._calls_left = self._part_calls = 0
+        self._first_step = self._opened = 0
         self._mark = (0, 0)  # The calls so far and the time, to measure the pace from.
         self._call_ns = 0.0  # Just before the last window.
+
+    def allow(self, is_allowed: bool) -> None:
+        self._windows_left = MOST_WINDOWS if is_allowed and not self._job_profiles else 0
+
+    def begin_anew(self) -> None:
+        self.was_opened, self._first_step = False, self._watch.steps
+        self._set_mark()
 
     def yield_to_job(self, *_call: Any) -> None:
         """Call this before the job starts a profiler. Two at once fail, or crash the process."""
@@ -108,19 +116,17 @@ class Window:
         earliest, latest = EARLIEST_STEP, LATEST_STEP
         if 0 < loop.step_limit < SHORT_RUN_STEPS:
             earliest = latest = min(earliest, loop.step_limit // 2)
-        if watch.steps < earliest or is_one_of_several():
+        steps = watch.steps - self._first_step
+        if steps < earliest or is_one_of_several():
             # Ranks are compared step by step, so they must profile the same ones.
-            return bool(watch.steps >= earliest)
+            return bool(steps >= earliest)
         # New workers close the window, so let it begin where their epoch does.
         loader = loop.runtime.training_loader()
         if loader and not loader.persistent and loader.epoch_batches:
             left = loader.epoch_batches - loader.position
-            if (
-                left < min(CALLS_RANGE[1], loader.epoch_batches - 2)
-                and watch.steps < 2 * LATEST_STEP
-            ):
+            if left < min(CALLS_RANGE[1], loader.epoch_batches - 2) and steps < 2 * LATEST_STEP:
                 return False
-        return bool(watch.steps >= latest or watch.recent_step_ns[-1] < 2 * watch.typical_step_ns())
+        return bool(steps >= latest or watch.recent_step_ns[-1] < 2 * watch.typical_step_ns())
 
     def _has_slowed(self) -> bool:
         calls, took_ns = self._since_mark()
@@ -142,8 +148,8 @@ class Window:
             return self._give_up(obstacle)
         calls, took_ns = self._since_mark()
         self._call_ns, self._calls = took_ns / calls, 0
-        self._windows_left -= 1
-        self._folder = watch.journal.path(".window%d" % self._windows_left)
+        self._windows_left, self._opened = self._windows_left - 1, self._opened + 1
+        self._folder = watch.journal.path(".window%d" % self._opened)
         watch.sampler.stop()
         self._resident_bytes, self._opened_ns = resident_bytes(), now_ns()
         self.was_opened = self._starting = True

@@ -34,13 +34,20 @@ class Throttled:
 
         setattr(owner, name, throttled)
 
+    def switch(self, on_skip: Optional[Callable[[], None]]) -> None:
+        """Time passes for it only while it is on."""
+        if (on_skip is None) != (self.on_skip is None):
+            self._due_ns += now_ns() if on_skip else -now_ns()
+        self.on_skip = on_skip
+
 
 class RareCalls(Fix):
     throttled: Throttled
     _skipped = False
 
     def turn(self, on: bool) -> None:
-        self.is_on, self.throttled.on_skip = on, self._on_skip if on else None
+        self.is_on = on
+        self.throttled.switch(self._on_skip if on else None)
 
     def _on_skip(self) -> None:
         self._skipped = True
@@ -67,8 +74,8 @@ class LaunchBlocking:
     held_off = False
 
 
-def before_imports(fixes: Dict[str, str]) -> None:
-    if fixes.get("gc") == "rare":  # The job may import the function by name.
+def before_imports(fixes: Dict[str, str], is_trial: bool) -> None:
+    if is_trial or fixes.get("gc") == "rare":  # The job may import the function by name.
         Collections.throttled = Throttled(gc, "collect", skipped_result=0)
     if fixes.get("debug") == "off":
         environment: Any = type(os.environ)

@@ -5,14 +5,13 @@ from typing import Any, Dict, List, Optional
 
 from ..adapters.keras.feeding import DEFAULT_BATCH_SIZE, kind_of
 from ..adapters.keras.names import all_layers
-from ..core.fix import ALREADY, NOT_FITTED, Fix
+from ..core.fix import ALREADY, NOT_FITTED, FromStart
 
 POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
 
-class KerasFix(Fix):
+class KerasFix(FromStart):
     package = ""
-    can_turn = False
     hindrance: Optional[str] = NOT_FITTED
 
     def before_compile(self, model: Any) -> None:

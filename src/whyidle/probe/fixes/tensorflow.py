@@ -3,7 +3,7 @@
 import sys
 from typing import Any, Dict, Optional
 
-from ..core.fix import Fix
+from ..core.fix import FromStart
 from ..core.transparent import wraps
 
 NO_DATASET = "training reads no tf.data dataset"
@@ -13,10 +13,8 @@ def _dataset_class() -> Any:
     return sys.modules["tensorflow.python.data.ops.dataset_ops"].DatasetV2
 
 
-class ParallelMaps(Fix):
+class ParallelMaps(FromStart):
     """Their order stays as it was."""
-
-    can_turn = changed = False
 
     def install(self) -> None:
         original = _dataset_class().map
@@ -39,9 +37,7 @@ class ParallelMaps(Fix):
         return None if self.changed else "the job has no map that runs one call at a time"
 
 
-class Prefetch(Fix):
-    can_turn = changed = False
-
+class Prefetch(FromStart):
     def install(self) -> None:
         original, loop = _dataset_class().__iter__, self.loop
 
@@ -58,9 +54,7 @@ class Prefetch(Fix):
         return None if self.changed else NO_DATASET
 
 
-class DebugOff(Fix):
-    can_turn = changed = False
-
+class DebugOff(FromStart):
     def install(self) -> None:
         config = sys.modules["tensorflow"].config
 

@@ -75,7 +75,7 @@ class Jax(GraphRuntime):
         readable = [(names.get(id(leaf), ""), _on_host(leaf)) for leaf in batch]
         readable = [(name, leaf) for name, leaf in readable if leaf is not None]
         if self._loop.trial is not None:
-            self._loop.trial.keep_batch([leaf for _, leaf in readable])
+            self._loop.trial.log.keep_batch([leaf for _, leaf in readable])
         samples = batch[0].shape[0]
         scanned = function.repeats.length if function.repeats else None
         if scanned and scanned != samples:

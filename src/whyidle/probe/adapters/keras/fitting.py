@@ -156,7 +156,7 @@ class Fitting:
         if loop.in_detail:
             loop.calls.note_batch(name, self._tokens.count_batch(x))
         if loop.trial is not None:
-            loop.trial.keep_loss(loss_among(result))
+            loop.trial.log.keep_loss(loss_among(result))
         loop.calls.end_update(loop.calls.runtimes[self._backend], name, UPDATES)
 
     def _is_ours(self) -> bool:
@@ -216,7 +216,7 @@ class Fitting:
         if loop.trial is not None:
             # It is the epoch's running mean, but in the versions that also give a size.
             done = (self._epoch_batches + batches) // self._per_update
-            loop.trial.keep_loss(logs.get("loss"), 1 if "size" in logs else done)
+            loop.trial.log.keep_loss(logs.get("loss"), 1 if "size" in logs else done)
 
     def _batches_in_call(self, params: Dict[str, Any]) -> int:
         """An epoch's last call may run out of data."""

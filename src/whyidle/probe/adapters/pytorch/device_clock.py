@@ -13,6 +13,12 @@ from ...core.watch import Watch
 LAST_STEPS_PATIENCE_S = 2.0
 
 
+def record_event(gpu: int) -> Any:
+    event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event.record(torch.cuda.current_stream(gpu))
+    return event
+
+
 class DeviceClock:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
@@ -26,9 +32,7 @@ class DeviceClock:
         self._last_ns = 0
 
     def mark(self, end_ns: int, gpu: int) -> None:
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream(gpu))
-        self._pending.append((end_ns, event))
+        self._pending.append((end_ns, record_event(gpu)))
         self._read_finished()
 
     def finish(self) -> None:

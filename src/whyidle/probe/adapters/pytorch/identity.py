@@ -42,11 +42,11 @@ def options_of(loader: Any, identity: Optional[Identity]) -> Options:
         streams,
         inner.batch_size if type(inner) is BatchSampler else None,
         len(loader.dataset) if sized else None,
-        _length(loader) if sized else None,
+        length_of(loader) if sized else None,
     )
 
 
-def _length(loader: Any) -> Optional[int]:
+def length_of(loader: Any) -> Optional[int]:
     try:
         return len(loader)
     except (TypeError, NotImplementedError):

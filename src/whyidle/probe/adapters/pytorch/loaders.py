@@ -24,14 +24,10 @@ NOBODY = 0
 class _Loader:
     """What we know of one DataLoader, kept off the object so that it is never pickled."""
 
-    def __init__(self, loader: Any, built_at: int) -> None:
-        # For fixes and trials: the loader may be gone before its epoch is.
-        self.options: Any = None
+    def __init__(self, loader: Any, built_at: int, options: Any, arguments: Any) -> None:
+        self.read(loader, options)
+        self.arguments = arguments  # For trials: the loader may be gone before its epoch is.
         self.built_at = built_at
-        self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        self.workers = loader.num_workers
-        self.persistent = getattr(loader, "persistent_workers", False)
-        self.queue_depth = self.workers * (getattr(loader, "prefetch_factor", None) or 2)
         self.kind = type(loader)
         self.streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self.counter = BatchCounter()
@@ -40,6 +36,14 @@ class _Loader:
         self.position = 0
         self.iterator = NOBODY  # Its id, once the training thread has had a batch from it.
         self.used_at = NO_STACK
+
+    def read(self, loader: Any, options: Any) -> None:
+        """Of the loader itself, or of one that stands in for it."""
+        self.options = options
+        self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        self.workers = loader.num_workers
+        self.persistent = getattr(loader, "persistent_workers", False)
+        self.queue_depth = self.workers * (getattr(loader, "prefetch_factor", None) or 2)
 
     def describe(self) -> Dict[str, Any]:
         parameters = inspect.signature(self.kind).parameters.values()
@@ -73,13 +77,16 @@ class Loaders:
         self._watch = loop.watch
         self._hooks = loop.hooks
         self.read_options: Callable[[Any], Any] = lambda loader: None
+        self.read_arguments: Callable[[Any], Any] = lambda loader: None
+        self.on_batch: Callable[[Any], None] = lambda batch: None
         self.reset()
 
     def reset(self) -> None:
         self.pending: Dict[Tuple[_Loader, bool], _Fetches] = {}
         self.gave_tensors = False
         self.training: Optional[_Loader] = None
-        self.replaced_training_loader = False
+        self.replaced_training_loader = self.dataset_changes = False
+        self.restart_ns = 0  # What the latest start of an epoch's workers took.
         self._built_at: Dict[int, int] = {}
         self._known = WeakMap()  # Loaders and their iterators.
         self._described: List[Dict[str, Any]] = []
@@ -107,8 +114,8 @@ class Loaders:
         known = self._known.get(loader)
         if known is None:
             built_at = self._built_at.get(id(loader.dataset), NO_STACK)
-            known = self._known[loader] = _Loader(loader, built_at)
-            known.options = self.read_options(loader)
+            facts = self.read_options(loader), self.read_arguments(loader)
+            known = self._known[loader] = _Loader(loader, built_at, *facts)
         known.used_at = watch.here()
         known.position, known.iterator = 0, NOBODY
         if not watch.is_training_thread():
@@ -148,6 +155,7 @@ class Loaders:
         else:
             counts = self._hooks.attempt("batch", known.counter.count, batch, known.batch_size)
         fetches = self._add(known, entered, batch is RAISED or not known.position)
+        self.on_batch(batch)
         known.position += 1
         fetches.batches += 1
         if counts is not None:
@@ -177,8 +185,15 @@ class Loaders:
         return self.training.options if self.training else None
 
     def training_iterator(self) -> Any:
-        wanted = self.training.iterator if self.training else NOBODY
-        return self._known.key_with_id(wanted)
+        return self._known.key_with_id(self.training.iterator if self.training else NOBODY)
+
+    def known_as(self, iterator_id: int) -> Any:
+        return self._known.get(self._known.key_with_id(iterator_id))
+
+    def describe_anew(self) -> None:
+        del self._described[:]
+        if self.training is not None:
+            self.training.trains = False
 
     def _for_evaluation(self) -> List[Tuple[_Loader, bool]]:
         return [key for key in self.pending if not (key[0].trains and key[1])]
@@ -213,6 +228,8 @@ class Loaders:
             if fetches.restart_ns:
                 span = (fetches.entered[0], fetches.end_ns, fetches.restart_ns, known.used_at)
                 watch.journal.write(records.Span("restart", *span))
+                watch.spent["restart_ns"] += fetches.restart_ns
+                self.restart_ns = fetches.restart_ns
             # Before the first step, loaders also serve to build vocabularies and the like.
             if watch.steps and not known.trains:
                 known.trains = True

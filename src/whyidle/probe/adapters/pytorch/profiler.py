@@ -19,6 +19,7 @@ class Profiler:
         # Kept for good: a range that began under it may end under the job's own profiler.
         self._session: Any = None
         self._running = False
+        self.lingers = False  # Whether CUPTI has stayed attached.
 
     def install(self) -> None:
         """A profiler of the job's that is warming up cannot be detected, so its start is hooked."""
@@ -63,6 +64,7 @@ class Profiler:
         self._running = False
         # A profiler that starts during the teardown records no kernels.
         tears_down = keeps_running and self._gpu is not None and cuda >= SAFE_TEARDOWN_CUDA
+        self.lingers = self._gpu is not None and not tears_down
         with warnings.catch_warnings(), self._on_its_gpu():
             warnings.simplefilter("ignore")
             with _default_variable("TEARDOWN_CUPTI", "1" if tears_down else "0"):

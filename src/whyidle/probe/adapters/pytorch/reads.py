@@ -5,7 +5,7 @@ import os
 import random
 import stat
 import sys
-from typing import Any, Dict, Iterator, List, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import torch
 from torch.utils.data._utils import fetch, worker
@@ -13,8 +13,8 @@ from torch.utils.data._utils import fetch, worker
 from ...core import records
 from ...core.digest import digest
 from ...core.hooks import Args, Hooks
+from ...core.training_log import MOST_BATCHES, TrainingLog
 from ...core.transparent import wraps
-from ...core.trial import MOST_BATCHES
 from ...core.watch import Watch
 
 SAMPLES_PER_BATCH = 8
@@ -23,11 +23,13 @@ BATCHES_TESTED_FOR_DRAWS = 2
 
 
 class Reads:
-    def __init__(self, watch: Watch, hooks: Hooks) -> None:
+    def __init__(self, watch: Watch, hooks: Hooks, log: TrainingLog) -> None:
+        self._log = log
         self._watch = watch
         self._hooks = hooks
         self._inherited: Dict[int, int] = {}
         self._asked_for_id = False
+        self._check = 0
         self._batches: Dict[int, int] = {}
         self._draws: Dict[int, bool] = {}
 
@@ -47,16 +49,31 @@ class Reads:
 
         worker.WorkerInfo.__getattribute__ = noting_id  # type: ignore[method-assign]
 
+    def _check_in_progress(self) -> Optional[int]:
+        """Workers hear of it through a link, which the launcher sets."""
+        if not self._log.is_kept and worker.get_worker_info() is None:
+            return None
+        try:
+            check = int(os.readlink(os.path.join(self._watch.journal.folder, "check")))
+        except OSError:
+            return None
+        if check != self._check:
+            self._check, self._batches = check, {}
+        return check
+
     def _checked(self, original: Any) -> Any:
         @wraps(original)
         def checked(fetcher: Any, indices: Any) -> Any:
-            dataset = fetcher.dataset
+            dataset, check = fetcher.dataset, self._check_in_progress()
+            if check is None:
+                return original(fetcher, indices)
             count = self._batches[id(dataset)] = self._batches.get(id(dataset), 0) + 1
             if count > MOST_BATCHES:
                 return original(fetcher, indices)
             streams = isinstance(fetcher, fetch._IterableDatasetFetcher)
             info = worker.get_worker_info()
             facts: Dict[str, Any] = {
+                "check": check,
                 "dataset": type(dataset).__name__,
                 "worker": info and object.__getattribute__(info, "id"),
                 "pid": os.getpid(),

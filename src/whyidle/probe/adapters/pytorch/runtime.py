@@ -9,7 +9,7 @@ from ...core.clock import now_ns
 from ...core.loop import Loop
 from ...core.runtime import Runtime
 from ...core.watch import WARM_UP_STEPS
-from .device_clock import DeviceClock
+from .device_clock import DeviceClock, record_event
 from .forwards import Forwards
 from .graph_steps import GraphSteps
 from .loaders import Loaders
@@ -33,6 +33,7 @@ class PyTorch(Runtime):
         self.device_clock = DeviceClock(loop.watch)
         self.trial: Any = None
         self.roots: Any = None  # For the fixes that change how the model is called.
+        self.stand_in: Any = None  # And for those that change the loader.
         loop.on_stall = self.forwards.arm  # Perhaps an evaluation that never called eval().
         loop.on_restart.append(self._restart)
 
@@ -84,8 +85,10 @@ class PyTorch(Runtime):
     def after_step(self, end_ns: int) -> None:
         if self.settings.gpu is not None:
             self.device_clock.mark(end_ns, self.settings.gpu)
-        if self.trial is not None and self._loop.watch.steps == 1:
-            self.trial.note_weights()
+        if self.roots is not None and self._loop.watch.steps == 1:
+            self.roots.end_search()
+            if self.trial is not None:
+                self.trial.note_weights()
 
     def drain(self) -> None:
         if self.settings.gpu is not None:
@@ -131,9 +134,30 @@ class PyTorch(Runtime):
     def stop_profiler(self, folder: str, keeps_running: bool) -> None:
         self.profiler.stop(folder, keeps_running)
 
-    def begin_timed_steps(self) -> None:
-        self.after_step(self._loop.watch.step_start_ns)  # Draining has moved that step's end.
-        self.trial.begin()
+    def begin_block(self) -> None:
+        self.trial.begin_block()
 
-    def trial_facts(self, stopped: bool) -> Dict[str, Any]:
-        return self.trial.facts(stopped)  # type: ignore[no-any-return]
+    def describe_anew(self) -> None:
+        self.loaders.describe_anew()
+
+    def after_trial_call(self) -> None:
+        self.trial.rewinding.after_call()
+
+    def begin_timed_steps(self) -> Any:
+        """A GPU is not drained here: the host must keep the lead that it has in a real run."""
+        self.trial.begin_timed_steps()
+        gpu = self.settings.gpu
+        return now_ns() if gpu is None else record_event(gpu)
+
+    def time_since_ns(self, mark: Any) -> int:
+        if isinstance(mark, int) or self.settings.gpu is None:
+            return super().time_since_ns(mark)
+        end = record_event(self.settings.gpu)
+        self.drain()
+        return int(mark.elapsed_time(end) * 1e6)
+
+    def block_facts(self) -> Dict[str, Any]:
+        return self.trial.block_facts()  # type: ignore[no-any-return]
+
+    def checked_facts(self) -> Dict[str, Any]:
+        return self.trial.checked_facts()  # type: ignore[no-any-return]

@@ -33,6 +33,7 @@ class Updates:
         self._optimizer_built = False
         self._watched_steps: Set[Any] = set()
         self.on_loss: Optional[Callable[[Any], None]] = None
+        self.on_update: Callable[[Any], None] = lambda optimizer: None
         self.reset()
 
     def reset(self) -> None:
@@ -172,6 +173,7 @@ class Updates:
             self.is_regular = False
         else:
             self._watch.adopt_thread()
+        self.on_update(args[0])
         self._in_optimizer = True
         return args[0]
 
@@ -268,6 +270,11 @@ class Updates:
             values = (ctypes.c_char * size).from_address(place[0])
             self._view = (weakref.ref(weight), place, values)
         return weight._version, place[1], values.raw
+
+    def keep_update_visible(self) -> None:
+        """Call this before undoing one that was made by hand."""
+        if self.has_uncounted_update():
+            self._fingerprint = ()
 
     def has_uncounted_update(self) -> bool:
         return self._lead is None and self._weights_changed()

@@ -67,7 +67,7 @@ class Functions:
             if loop.training_calls < 3:
                 loop.watch.note_training_call(takes_batch=False)
         if loop.trial is not None:
-            loop.trial.keep_loss(loss_among(args[1] if len(args) > 1 else kwargs.get("target")))
+            loop.trial.log.keep_loss(loss_among(args[1] if len(args) > 1 else kwargs.get("target")))
         return True
 
     def _after_gradient(self, _token: Any, result: Any) -> None:

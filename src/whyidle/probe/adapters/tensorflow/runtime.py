@@ -59,7 +59,7 @@ class TensorFlow(GraphRuntime):
             tensors = [leaf for leaf in named_leaves(share) if _is_batched(leaf[1])]
             readable = _on_host(tensors, everything=self._loop.trial is not None)
             if self._loop.trial is not None:
-                self._loop.trial.keep_batch([each for _, each in readable])
+                self._loop.trial.log.keep_batch([each for _, each in readable])
             if tensors:
                 total.add(self._tokens.count(int(tensors[0][1].shape[0]), readable))
         return total
@@ -134,7 +134,7 @@ class TensorFlow(GraphRuntime):
             facts.update(device=(names or ["cuda:0"])[0], device_name=details.get("device_name"))
         return facts
 
-    def trial_facts(self, stopped: bool) -> Dict[str, Any]:
+    def block_facts(self) -> Dict[str, Any]:
         read = getattr(self._tf.config.experimental, "get_memory_info", None)
         return {"peak_bytes": int(read("GPU:0")["peak"])} if read and self._on_gpu else {}
 

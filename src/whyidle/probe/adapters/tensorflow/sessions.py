@@ -122,7 +122,7 @@ class Sessions(GraphRuntime):
         if loop.in_detail:
             loop.calls.note_batch(known.name, self._count(known, results[1], feed))
         if loop.trial is not None and known.loss_position is not None:
-            loop.trial.keep_loss(flatten(results[0])[known.loss_position])
+            loop.trial.log.keep_loss(flatten(results[0])[known.loss_position])
         loop.calls.end_update(self, known.name, known.marks)
 
     def _count(self, known: Run, fetched: List[Any], feed: Any) -> Counts:
@@ -139,7 +139,7 @@ class Sessions(GraphRuntime):
             fetched.sort(key=lambda each: -each.ndim)
             total = self._tokens.count_batch(fetched)
         if self._loop.trial is not None:
-            self._loop.trial.keep_batch(fetched)
+            self._loop.trial.log.keep_batch(fetched)
         return total if total.samples else Counts(known.fixed_samples)
 
     def _meet(self, session: Any, known: Run) -> None:

@@ -5,39 +5,22 @@ from typing import Any, Optional
 import torch
 
 from ...core.fix import ALREADY
-from ...core.transparent import wraps
 from .nested import map_tensors
 from .roots import Call, ModelFix
 
 
 class Compile(ModelFix):
+    depth = 2
     _was_compiled = False
 
     def after_first_step(self) -> None:
-        self._was_compiled = _graphs() > 0
+        roots = self.loop.runtime.roots
+        self._was_compiled = _graphs() > 0 and not roots.observes_calls
         if self.loop.runtime.updates.differentiates_twice:
             self.give_up("the job differentiates its gradients, which compiled code cannot")
-        if self._was_compiled or self.gave_up:
-            self.loop.runtime.roots.end_search()
-        else:
+        if not (self._was_compiled or self.gave_up):
+            roots.observes_calls = True
             super().after_first_step()
-            self.loop.runtime.roots.wrap(self._observed)
-
-    def _observed(self, module: Any, call: Call) -> Call:
-        """In place of the probe's global hook, which the compiler would trace."""
-        forwards = self.loop.runtime.forwards
-        forwards.compiled = True
-        forwards.remove_hooks()
-
-        @wraps(call, self.loop.hooks.is_compiling)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if forwards.looking:
-                forwards.before_call(module, (*args, kwargs) if kwargs else args)
-            result = call(*args, **kwargs)
-            forwards.after_call()
-            return result
-
-        return run
 
     def changed_call(self, module: Any, call: Call) -> Call:
         from torch._functorch import config

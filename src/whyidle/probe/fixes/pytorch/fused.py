@@ -11,6 +11,7 @@ from typing import Any, Dict, List, Optional
 import torch
 
 from ...core.fix import ALREADY, Fix
+from ...core.stacks import NO_STACK
 from ...core.transparent import wraps
 
 # Each is a module of torch.optim, and the function in it that makes one update.
@@ -18,6 +19,18 @@ UPDATES = ("sgd", "adam", "adamw", "adagrad")
 
 
 class FusedOptimizer(Fix):
+    _built_at = NO_STACK
+
+    @classmethod
+    def prepare(cls, loop: Any) -> None:
+        def note_line(*_call: Any) -> None:
+            cls._built_at = loop.watch.here()
+
+        loop.hooks.patch("fused_optimizer", torch.optim.Optimizer, "__init__", note_line)
+
+    def after_first_step(self) -> None:
+        self.stack = self._built_at
+
     def install(self) -> None:
         self._state: Optional[str] = "the job's optimizer has no fused form"
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
@@ -26,15 +39,6 @@ class FusedOptimizer(Fix):
             update = getattr(module, name)
             if "fused" in inspect.signature(update).parameters:
                 setattr(module, name, wraps(update, is_compiling)(self._fusing(name, update)))
-        base: Any = torch.optim.Optimizer
-        build = base.__init__
-
-        @wraps(build)
-        def note_line(*args: Any, **kwargs: Any) -> None:
-            self.stack = self.loop.watch.here()
-            build(*args, **kwargs)
-
-        base.__init__ = note_line
 
     def _fusing(self, name: str, update: Any) -> Any:
         def fused(*lists: Any, **options: Any) -> Any:

@@ -19,11 +19,18 @@ REPLAYS_BETWEEN_CHECKS = 512
 
 
 class CudaGraph(ModelFix):
+    depth = 1
+
     def install(self) -> None:
-        super().install()
         self._all: List[replay.Graphs] = []
         self._reason = "the model was not called again with the same shapes"
         self._replays = 0
+
+    def release(self) -> None:
+        super().release()
+        for graphs in self._all:
+            graphs.recorded.clear()
+        del self._all[:]
 
     def _note(self, reason: str) -> None:
         self._reason = reason

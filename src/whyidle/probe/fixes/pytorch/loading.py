@@ -20,7 +20,10 @@ Arguments = Dict[str, Any]
 class LoaderFix(Fix):
     # Unless a plan names the training loader, such a fix keeps to those that shuffle.
     changes_batches = False
-    can_turn = changed = reached = False
+    changed = reached = False
+
+    def can_turn(self) -> bool:
+        return bool(self.loop.runtime.stand_in.can_run(self.changes_batches))
 
     def rebind(self, arguments: Arguments) -> bool:
         """Change the arguments of a loader that is being built, and say whether it did."""
@@ -187,7 +190,7 @@ class PinMemory(LoaderFix):
         @wraps(fetch)
         def remembering(source: Any) -> Any:
             batch = fetch(source)
-            if source._pin_memory:
+            if source._pin_memory and self.is_on:
                 self._latest = [tensor for _, tensor in leaves_of(batch)]
             return batch
 
@@ -196,6 +199,10 @@ class PinMemory(LoaderFix):
             torch.Tensor.pin_memory = _if_pinnable(torch.Tensor.pin_memory)  # type: ignore[method-assign]
             for name in ("to", "cuda"):
                 setattr(torch.Tensor, name, self._without_blocking(getattr(torch.Tensor, name)))
+
+    def turn(self, on: bool) -> None:
+        super().turn(on)
+        self._latest = self._latest if on else []
 
     def _without_blocking(self, original: Any) -> Any:
         @wraps(original, self.loop.hooks.is_compiling)

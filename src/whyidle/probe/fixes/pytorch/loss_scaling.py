@@ -21,6 +21,7 @@ class LossScaling:
 
     def __init__(self, on_hopeless: Callable[[], None] = lambda: None) -> None:
         self._on_hopeless = on_hopeless
+        self.is_on = True
         self._installed = False
         self._scale = FIRST_SCALE
         self._clean_passes = 0
@@ -43,16 +44,18 @@ class LossScaling:
 
         @wraps(original)
         def backward(loss: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+            if not self.is_on:
+                return original(loss, gradient, *args, **kwargs)  # type: ignore[no-any-return]
             models = [*self.models, *self._replicas]
             weights = {id(each): each for model in models for each in model.parameters()}
-            weights.update(_leaves(loss))
+            weights.update(graph_leaves(loss))
             _multiply(_gradients(weights.values()), self._scale)
             seed = torch.ones_like(loss) if gradient is None else gradient
             try:
                 original(loss, seed * self._scale, *args, **kwargs)
             finally:
                 _multiply(_gradients(weights.values()), 1 / self._scale)
-            self._judge(_gradients(weights.values()))
+            return self._judge(_gradients(weights.values()))
 
         DistributedDataParallel.forward = forward  # type: ignore[method-assign]
         torch.Tensor.backward = backward  # type: ignore[method-assign]
@@ -99,7 +102,7 @@ def _are_finite(gradients: List[Any]) -> bool:
     return bool(torch.stack([norm.to(norms[0].device) for norm in norms]).isfinite().all())
 
 
-def _leaves(loss: Any) -> Dict[int, Any]:
+def graph_leaves(loss: Any) -> Dict[int, Any]:
     """Every tensor that this loss's backward pass adds a gradient to."""
     seen, waiting, leaves = set(), [loss.grad_fn], {}
     while waiting:

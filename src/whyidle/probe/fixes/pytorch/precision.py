@@ -16,11 +16,17 @@ _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Autocast(ModelFix):
+    depth = 0
+
     def install(self) -> None:
-        super().install()
         self._type = TYPES[self.value]
         self._state: Optional[str] = "the training loop calls no module that has weights"
         self._scaling = LossScaling(lambda: self.give_up("it overflows even with no scaling"))
+
+    def turn(self, on: bool) -> None:
+        # A rank that gives up goes on scaling, since the others do.
+        self._scaling.is_on = on or (self.gave_up is not None and self.is_on)
+        super().turn(on)
 
     def _scale_losses(self, module: Any) -> None:
         weights = list(module.parameters())
@@ -30,7 +36,6 @@ class Autocast(ModelFix):
             self.give_up("the job's hooks on its gradients would see them scaled")
         else:
             self._scaling.models.add(module)
-            # It stays even if this rank gives up, since the others go on scaling.
             self._scaling.install()
 
     def changed_call(self, module: Any, call: Call) -> Call:

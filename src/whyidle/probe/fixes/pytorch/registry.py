@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from typing import Any
+from typing import Any, Dict, List
 
 from torch.utils.data import DataLoader
 
@@ -16,9 +16,10 @@ from .graphing import CudaGraph
 from .loading import BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
 from .roots import Roots
+from .stand_in import StandIn, arguments_of
 from .switches import CudnnBenchmark, DebugOff, EmptyCache, Tf32, Threads
 
-# In the order of application: prefetch needs workers, and autocast goes around compiled code.
+# In the order of application: prefetch needs workers, and bucketing a batch size.
 FIXES = {
     "workers": Workers,
     "prefetch": Prefetch,
@@ -49,6 +50,15 @@ def install(loop: Any) -> None:
     original = DataLoader.__init__
     names = list(inspect.signature(original).parameters)[1:]
 
+    def build_with(loader: Any, arguments: Dict[str, Any], chosen: List[Any]) -> Any:
+        changes = [attempt(name, fix.rebind, arguments) for name, fix in chosen]
+        original(loader, **arguments)
+        for (name, fix), changed in zip(chosen, changes):
+            fix.reached = True
+            fix.note_line()
+            fix.changed = attempt(name, fix.after_building, loader) or changed or fix.changed
+        return loader
+
     @wraps(original)
     def build(loader: Any, *args: Any, **kwargs: Any) -> None:
         arguments = dict(zip(names, args), **kwargs)
@@ -58,12 +68,10 @@ def install(loop: Any) -> None:
         chosen = [each for each in fixes if identity["shuffled"] or not each[1].changes_batches]
         if target is not None:
             chosen = fixes if identity == target else []
-        changes = [attempt(name, fix.rebind, arguments) for name, fix in chosen]
-        original(loader, **arguments)
-        for (name, fix), changed in zip(chosen, changes):
-            fix.reached = True
-            fix.note_line()
-            fix.changed = attempt(name, fix.after_building, loader) or changed or fix.changed
+        build_with(loader, arguments, chosen)
         return None
 
     DataLoader.__init__ = build  # type: ignore[method-assign]
+    loop.runtime.stand_in = StandIn(loop, lambda *how: build_with(object.__new__(DataLoader), *how))
+    if loop.trial is not None:
+        loop.runtime.loaders.read_arguments = arguments_of

@@ -5,7 +5,7 @@ The wrapper goes where `Module.compile` puts its own, which torch leaves out of 
 
 import functools
 import weakref
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, List, Set, Tuple
 
 import torch
 
@@ -21,9 +21,13 @@ MOST_ROOTS = 32
 class Roots:
     def __init__(self, loop: Any) -> None:
         self.stack = NO_STACK  # Where the largest one is called.
-        self.replicated: List[int] = []  # Of the modules inside a DistributedDataParallel.
+        self.replicated: Set[int] = set()  # Of the modules inside a DistributedDataParallel.
         self.under_autocast = False
+        self.observes_calls = False
+        self.fixes: List[ModelFix] = []
         self._loop = loop
+        # By a module's id, and the fixes around it from the innermost out.
+        self._calls: Dict[Tuple[Any, ...], Any] = {}
         self._found: Dict[int, Any] = {}
         self._most_weights = 0
         self._depth = 0
@@ -52,36 +56,81 @@ class Roots:
     def _leave(self, _token: Any, _result: Any) -> None:
         self._depth -= 1
 
-    def wrap(self, wrapper: Callable[[Any, Call], Call]) -> None:
-        for module in [each() for each in self._found.values() if each() is not None]:
+    def end_search(self) -> None:
+        if self._plain_call is not None:
+            torch.nn.Module.__call__ = self._plain_call  # type: ignore[method-assign]
+
+    def modules(self) -> List[Any]:
+        modules = [each() for each in self._found.values() if each() is not None]
+        for index, module in enumerate(modules):
             # Its own Python arms the all-reduce, and must run once in each step.
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-                self.replicated.append(id(module.module))
-                module = module.module
-            # Without the partial, Dynamo skips a root whose class is torch's own.
-            call: Call = module._compiled_call_impl or functools.partial(module._call_impl)
-            module._compiled_call_impl = wrapper(module, call)
+                modules[index] = module.module
+                self.replicated.add(id(module.module))
+        return modules
 
-    def end_search(self) -> None:
-        torch.nn.Module.__call__ = self._plain_call  # type: ignore[method-assign]
+    def rewrap(self) -> None:
+        """A fix that is off leaves no wrapper, so that it costs the other arm nothing."""
+        fixes = sorted((each for each in self.fixes if each.is_on), key=lambda each: -each.depth)
+        for module in self.modules():
+            key: Tuple[Any, ...] = (id(module),)
+            own = self._calls.setdefault(key, module._compiled_call_impl)
+            # Without the partial, Dynamo skips a root whose class is torch's own.
+            call = own or functools.partial(module._call_impl)
+            for fix in fixes:
+                key += (fix,)
+                if key not in self._calls:
+                    self._calls[key] = fix.guarded(module, call)
+                call = self._calls[key]
+            if self.observes_calls:
+                call = self._observed(module, call)
+            module._compiled_call_impl = call if fixes or self.observes_calls else own
+
+    def forget(self, fix: "ModelFix") -> None:
+        self._calls = {key: call for key, call in self._calls.items() if fix not in key}
+
+    def _observed(self, module: Any, call: Call) -> Call:
+        """In place of the probe's global hook, which the compiler would trace."""
+        forwards = self._loop.runtime.forwards
+        forwards.compiled = True
+        forwards.remove_hooks()
+
+        @wraps(call, self._loop.hooks.is_compiling)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if forwards.looking:
+                forwards.before_call(module, (*args, kwargs) if kwargs else args)
+            result = call(*args, **kwargs)
+            forwards.after_call()
+            return result
+
+        return run
 
 
 class ModelFix(Fix):
     """Changes how the model is called in training. Evaluation, which no trial has seen, stays."""
 
-    def install(self) -> None:
-        self.loop.runtime.roots.search()
+    depth = 0  # The deepest is nearest to the model.
+
+    @classmethod
+    def prepare(cls, loop: Any) -> None:
+        loop.runtime.roots.search()
 
     def after_first_step(self) -> None:
-        roots = self.loop.runtime.roots
-        roots.end_search()
-        self.stack = roots.stack
-        roots.wrap(self._guarded)
+        self.stack = self.loop.runtime.roots.stack
+        self.loop.runtime.roots.fixes.append(self)
+        super().after_first_step()
+
+    def turn(self, on: bool) -> None:
+        super().turn(on)
+        self.loop.runtime.roots.rewrap()
+
+    def release(self) -> None:
+        self.loop.runtime.roots.forget(self)
 
     def changed_call(self, module: Any, call: Call) -> Call:
         raise NotImplementedError
 
-    def _guarded(self, module: Any, call: Call) -> Call:
+    def guarded(self, module: Any, call: Call) -> Call:
         try:
             changed = self.changed_call(module, call)
         except Exception as error:

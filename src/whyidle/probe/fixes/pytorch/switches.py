@@ -83,24 +83,35 @@ class CudnnBenchmark(_Switch):
 
 
 class EmptyCache(RareCalls):
-    def install(self) -> None:
-        self.throttled = Throttled(torch.cuda, "empty_cache")
+    @classmethod
+    def prepare(cls, loop: Any) -> None:
+        cls.throttled = Throttled(torch.cuda, "empty_cache")
         torch.cuda.memory.empty_cache = torch.cuda.empty_cache
 
 
 class DebugOff(Fix):
-    can_turn = _held_off = False
+    _held_off = False
+
+    def can_turn(self) -> bool:
+        return not self.loop.settings.get("launch_blocking")  # CUDA reads that as it starts.
 
     def install(self) -> None:
-        original = torch.set_anomaly_enabled
+        original = self._set = torch.set_anomaly_enabled
+        self._held_off = self._asked = torch.is_anomaly_enabled()
+        self.stack = self.loop.runtime.settings.set_at.get("anomaly_detection", NO_STACK)
 
         @wraps(original)
         def set_anomaly_enabled(enabled: bool, *args: Any, **kwargs: Any) -> None:
+            self._asked = enabled
             if enabled and not self._held_off:
                 self._held_off, self.stack = True, self.loop.watch.here()
-            original(False, *args, **kwargs)
+            original(enabled and not self.is_on, *args, **kwargs)
 
         torch.set_anomaly_enabled = set_anomaly_enabled
+
+    def turn(self, on: bool) -> None:
+        self.is_on = on
+        self._set(self._asked and not on)
 
     def obstacle(self) -> Optional[str]:
         if torch.is_anomaly_enabled():

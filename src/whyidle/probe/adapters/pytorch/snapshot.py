@@ -1,0 +1,57 @@
+"""A copy of what training changes, on the host, which is put back in place."""
+
+import copy
+from typing import Any, Dict, Iterable, List, Tuple
+
+import torch
+
+MOST_BYTES = 4 * 2**30
+
+
+def local(tensor: Any) -> Any:
+    """Reading a sharded tensor whole would run a collective that the other ranks do not.
+
+    Through `.data`, a change is hidden from a backward pass that is still to come.
+    """
+    tensor = tensor.data
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _copy(value: Any) -> Any:
+    return local(value).to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+
+
+class Snapshot:
+    def __init__(self, tensors: Iterable[Any], optimizers: Iterable[Any] = ()) -> None:
+        """Raises MemoryError rather than put the host's memory at risk."""
+        self.tensors = list({id(each): each for each in tensors}.values())
+        states = [state for optimizer in optimizers for state in optimizer.state.values()]
+        held = [*self.tensors, *(each for state in states for each in state.values())]
+        size = sum(local(t).numel() * t.element_size() for t in held if torch.is_tensor(t))
+        if size > min(MOST_BYTES, _available_bytes() / 4):
+            raise MemoryError
+        self._values = list(map(_copy, self.tensors))
+        self._states: List[Tuple[Dict[Any, Any], Dict[Any, Any]]] = [
+            (state, {key: _copy(each) for key, each in state.items()}) for state in states
+        ]
+
+    def restore(self) -> None:
+        for tensor, values in zip(self.tensors, self._values):
+            _put_back(tensor, values)
+        for state, saved in self._states:
+            for key, value in saved.items():
+                if not torch.is_tensor(value):
+                    state[key] = copy.deepcopy(value)
+                elif torch.is_tensor(state.get(key)):
+                    _put_back(state[key], value)
+
+
+def _put_back(tensor: Any, values: Any) -> None:
+    target = local(tensor)
+    if target.shape == values.shape:  # A cache may have grown.
+        target.copy_(values)
+
+
+def _available_bytes() -> int:
+    with open("/proc/meminfo") as lines:
+        return next(int(each.split()[1]) * 1024 for each in lines if "MemAvailable" in each)

@@ -1,0 +1,93 @@
+"""How long each kind of block is."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.account.steps import STALL_MARGIN_NS, step_times
+from whyidle.model.cause import Cause
+from whyidle.model.plan import Block, Diagnosis
+from whyidle.model.recording import Run
+from whyidle.tune.measurement import Measurement
+
+SLOW_STEP_S = 0.3
+# The full hooks would be a noticeable part of a shorter step.
+SHORT_STEP_S = 0.02
+SWITCHED_S = 0.15
+STARTED_S = 2.0
+LEARNING_S = 3.0
+# Start-up is paid on every start, so beside a long one more steps are nearly free.
+SHARE_OF_START = 0.2
+LONGEST_PERIOD_S = 3.0
+FEWEST_STARTED_CALLS = 8
+DIAGNOSED_CALLS = 27
+
+
+def for_diagnosis(left_s: float, kind: Diagnosis, is_first: bool) -> Block:
+    return Block(
+        settle_calls=3,
+        timed_calls=3,
+        least_calls=DIAGNOSED_CALLS,
+        least_s=3 if is_first else 1.5,
+        most_s=left_s / 5,
+        checks=is_first,
+        diagnosis=kind,
+        keeps_snapshot=True,
+    )
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    """What a diagnosis showed of the job's steps."""
+
+    step_s: float
+    period_calls: int  # How often a slow step recurs, so that each block has its share of them.
+    is_uniform: bool  # Whether every step has the same work, which then need not be counted.
+
+    @property
+    def settle_calls(self) -> int:
+        return 1 if self.step_s > SLOW_STEP_S else 2
+
+    def switched(self, latest: list[Measurement]) -> Block:
+        """`latest` holds a block of this arm, and then of those that it is compared with."""
+        own = latest[0]
+        workers = max(own.loader.workers, 1) if own.loader and own.loader.identity else 1
+        # Workers deliver in turn, so only whole turns are timed.
+        multiple = math.lcm(workers // math.gcd(workers, own.result.batches_per_step), self._period)
+        multiple = multiple if multiple * own.call_s < LONGEST_PERIOD_S else workers
+        # Arms that may be equal must be timed alike.
+        call_s = max(each.call_s for each in latest if each.call_s < 2 * own.call_s)
+        calls = multiple * math.ceil(SWITCHED_S / 3 / call_s / multiple)
+        counts = not self.is_uniform or own.call_s > SHORT_STEP_S
+        return Block(self.settle_calls, calls, least_s=SWITCHED_S, counts=counts)
+
+    @property
+    def _period(self) -> int:
+        return self.period_calls if self.period_calls * self.step_s < LONGEST_PERIOD_S else 1
+
+    def started(self, start_s: float, least_s: float = STARTED_S, checks: bool = False) -> Block:
+        calls = math.lcm(FEWEST_STARTED_CALLS // (2 if self.step_s > 1 else 1), self._period)
+        calls = calls if calls * self.step_s < 2 * LONGEST_PERIOD_S else max(self._period, 4)
+        least_s = max(least_s, SHARE_OF_START * start_s)
+        return Block(2 * self.settle_calls + 1, calls, least_s=least_s, checks=checks)
+
+
+def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
+    times = step_times(run)
+    paused_ns = times.hooked_ns[Cause.EVALUATION] + times.hooked_ns[Cause.CHECKPOINT]
+    lengths_ns = times.total_ns - paused_ns - times.hooked_ns[Cause.INPUT]
+    if not times.steady.any():
+        return Rhythm(diagnosis.step_s, 1, False)
+    usual_ns = np.median(lengths_ns[times.steady])
+    gaps = np.diff(np.flatnonzero(times.steady & (lengths_ns > 3 * usual_ns + STALL_MARGIN_NS)))
+    period = int(np.median(gaps)) if len(gaps) >= 2 else 1
+    is_regular = np.count_nonzero(gaps % period == 0) >= 0.7 * len(gaps)
+    steps = run.steps.take(times.steady)
+    is_uniform = (steps.samples == steps.samples.max()).mean() > 0.95 and steps.tokens.max() < 0
+    steps_per_call = diagnosis.work.steps / diagnosis.result.timed.calls
+    return Rhythm(
+        float((times.total_ns - paused_ns)[times.steady].mean()) / 1e9,
+        period if is_regular and steps_per_call == 1 else 1,
+        bool(is_uniform),
+    )

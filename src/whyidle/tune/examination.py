@@ -1,0 +1,85 @@
+"""A proven way to run the job, its diagnosis, and a change that is tried against it."""
+
+from dataclasses import dataclass, field
+
+from whyidle.model.plan import Setup
+from whyidle.model.recording import Recording, Run
+from whyidle.model.report import Place, Report
+from whyidle.model.tuning import Risk, Trial, Unit
+from whyidle.tune.blocks import Rhythm
+from whyidle.tune.measurement import Measurement
+from whyidle.tune.proof import Gain, Pair, speedup_of
+from whyidle.tune.work import common_unit, total
+
+
+@dataclass(eq=False)
+class Entry:
+    change: Setup
+    setup: Setup
+    trial: Trial
+    is_switched: bool
+    # Each is a block without the change and one with it.
+    screening: list[tuple[Measurement, Measurement]] = field(default_factory=list)
+    rounds: list[tuple[Measurement, Measurement]] = field(default_factory=list)
+    latest: Measurement | None = None
+    lines: dict[str, list[Place]] = field(default_factory=dict)
+    is_checked: bool = False
+    same_batches: bool = True
+    training: Measurement | None = None  # The run that its learning was judged by.
+    loss: float | None = None  # After equal time.
+    learns_less: str | None = None
+
+    @property
+    def is_out(self) -> bool:
+        return self.trial.outcome in ("failed", "rejected")
+
+    @property
+    def unit(self) -> Unit:
+        arms = zip(*self.screening, *self.rounds, strict=True)
+        return common_unit(*(total(block.work for block in arm) for arm in arms))
+
+    def pairs(self, blocks: list[tuple[Measurement, Measurement]]) -> list[Pair]:
+        unit = self.unit
+        return [
+            Pair(plain.work.in_unit(unit), plain.timed_s, own.work.in_unit(unit), own.timed_s)
+            for plain, own in blocks
+        ]
+
+    @property
+    def ratio(self) -> float:
+        """As screened, without the job's pauses."""
+        return 0 if self.is_out or not self.screening else speedup_of(self.pairs(self.screening))
+
+    @property
+    def step_s(self) -> float:
+        blocks = [own for _, own in (*self.screening, *self.rounds)]
+        return sum(each.timed_s for each in blocks) / sum(each.work.steps for each in blocks)
+
+
+@dataclass
+class Baseline:
+    """At first, the plain job."""
+
+    setup: Setup
+    risk: Risk = "exact"
+    gain: Gain = field(default_factory=Gain)
+    entry: Entry | None = None
+
+    @property
+    def trial(self) -> Trial | None:
+        return self.entry.trial if self.entry else None
+
+
+@dataclass
+class Examination:
+    baseline: Baseline
+    report: Report
+    recording: Recording
+    run: Run
+    diagnosis: Measurement
+    rhythm: Rhythm
+    starts: list[Measurement] = field(default_factory=list)  # Checked from their first step.
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.run.settings.device not in (None, "cpu")

@@ -1,0 +1,164 @@
+"""One start of the user's command, sandboxed, which runs blocks of steps to order."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from whyidle.account import places
+from whyidle.collect.launcher import cannot_run, prepare_probe
+from whyidle.collect.progress import RANK_PATIENCE_S, Progress
+from whyidle.collect.sensors import Sensors
+from whyidle.model.errors import InputError
+from whyidle.model.plan import Block, Plan, Setup
+from whyidle.model.recording import Recording
+from whyidle.model.report import Place
+from whyidle.model.stacks import Stacks
+from whyidle.model.trial import BatchRead, BlockResult
+from whyidle.probe.core import records
+from whyidle.readers import live
+from whyidle.readers.journal import Journal
+from whyidle.sandbox.supervisor import NOT_CONFINED, NOT_STARTED, last_word
+from whyidle.sandbox.workspace import Workspace
+from whyidle.tune.failure import OutOfTimeError, crash, failure
+
+POLL_S = 0.02
+HOST_SAMPLE_S = 0.05
+STOP_PATIENCE_S = 3.0
+_PLACES = tuple(b'["%b"' % kind for kind in (b"Process", b"Frame", b"Stack", b"FixState"))
+
+
+class TrialJob:
+    def __init__(
+        self, command: Sequence[str], workspace: Workspace, applied: Setup, first: Block
+    ) -> None:
+        self.applied = applied
+        self.calls = 0
+        self.start_s: float | None = None  # Until its first step.
+        self.longest_step_s = 0.0
+        self.is_over = False
+        self._workspace, self._folder = workspace, workspace.journals
+        self._command = applied.fill(command)
+        self._number = 0
+        self._is_waiting = False
+        workspace.clear()
+        self._announce_check(first)
+        plan = Plan(applied.fixes, applied.loader, first, workspace.protection)
+        self._progress = Progress(self._folder)
+        self._started_s = time.monotonic()
+        variables = prepare_probe(self._folder, None, False, plan)
+        self._supervisor = workspace.start(self._command, variables)
+        self._sensors = Sensors(self._supervisor.pid, self._command)
+
+    def order(self, block: Block | None) -> None:
+        """With None, the job stops."""
+        self._number, self._is_waiting = self._number + 1, False
+        self._announce_check(block)
+        # Only so many workers are sampled, and those places are wanted again.
+        for place in self._folder.glob("worker-*") if block and block.diagnosis else ():
+            place.unlink()
+        draft = self._folder / "order"
+        draft.write_bytes(msgspec.json.encode(block))
+        draft.rename(self._folder / f"order-{self._number}")
+
+    def _announce_check(self, block: Block | None) -> None:
+        (link := self._folder / "check").unlink(missing_ok=True)
+        if block and block.checks:
+            link.symlink_to(str(self._number + 1))
+
+    def results(
+        self, block: Block, patience_s: float, until_s: float
+    ) -> tuple[list[BlockResult], list[BatchRead]]:
+        """Of the latest order, from each rank. There are none if the job ended before its time."""
+        progress, results, reads = self._progress, [], []
+        heard_s, sampled_s, give_up_s = time.monotonic(), 0.0, math.inf
+        while True:
+            time.sleep(POLL_S)
+            has_exited, steps, now_s = (
+                self._supervisor.poll() is not None,
+                progress.steps,
+                time.monotonic(),
+            )
+            for record in progress.update():
+                if isinstance(record, records.BatchRead):
+                    reads.append(msgspec.convert(record.fields, BatchRead))
+                elif record.fields["number"] == self._number:
+                    results.append(msgspec.convert(record.fields, BlockResult))
+                    give_up_s = min(give_up_s, now_s + RANK_PATIENCE_S)
+            silence_s = now_s - heard_s
+            self.longest_step_s = max(self.longest_step_s, silence_s * bool(steps))
+            if progress.steps > steps:
+                heard_s, self.start_s = now_s, self.start_s or now_s - self._started_s
+            is_whole = results and (len(results) >= results[0].world_size or now_s > give_up_s)
+            if is_whole and not results[0].ended:
+                self._is_waiting = True
+                break
+            if has_exited or progress.stopped or (is_whole and now_s > give_up_s):
+                self._judge_end(bool(results))
+                break
+            if silence_s >= patience_s:
+                self.close()
+                raise failure(self._workspace, f"it hung or crawled: no step for {silence_s:.0f} s")
+            if now_s >= until_s:
+                raise OutOfTimeError
+            if block.diagnosis and now_s >= sampled_s + HOST_SAMPLE_S:
+                self._sensors.host.sample()
+                sampled_s = now_s
+        self.calls = results[0].calls_so_far if results else max(self.calls, progress.steps)
+        return results, [read for read in reads if read.check == self._number + 1]
+
+    def _judge_end(self, has_results: bool) -> None:
+        exit_code, answer = self._supervisor.poll(), self.close()
+        if answer.startswith(NOT_STARTED):
+            raise cannot_run(self._command[0], answer.removeprefix(NOT_STARTED), "tune")
+        if answer.startswith(NOT_CONFINED):
+            raise InputError(f"A trial could not be set up: {answer}")
+        if exit_code:
+            raise crash(self._workspace, exit_code)
+        if self._progress.stopped or not (has_results or self._number):
+            recording = self.recording()
+            notes = recording.notes[-1:] if self._progress.stopped else []
+            reason = recording.obstacle or "".join(notes) or "it ended after too few steps to time"
+            raise failure(self._workspace, reason.rstrip("."))
+
+    def recording(self) -> Recording:
+        """Since the latest diagnosis began."""
+        return live.read(self._folder, self._sensors.job(), self._without_shadow)
+
+    def _without_shadow(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        return map(self._workspace.without_shadow, lines)
+
+    def lines_of_fixes(self) -> dict[str, list[Place]]:
+        """Where an edit by hand would make each."""
+
+        def chosen(lines: Iterable[bytes]) -> Iterator[bytes]:
+            return self._without_shadow(line for line in lines if line.startswith(_PLACES))
+
+        stacks = Stacks()
+        journals = [Journal(path, stacks, chosen) for path in self._progress.trainers[:1]]
+        states = [(state, each) for each in journals for state in each.all(records.FixState)]
+        latest = {state.name: each.stack(state.stack) for state, each in states}
+        return {name: places.setting(stacks, stack) for name, stack in latest.items()}
+
+    def close(self) -> str:
+        """Gives the supervisor's last word. A job that is waiting first frees what it shares."""
+        if self.is_over:
+            return ""
+        self.is_over = True
+        try:
+            if self._is_waiting:
+                with contextlib.suppress(OSError):
+                    self.order(None)
+                    self._await_stop()
+        finally:
+            self._sensors.gpus.stop()
+            output = self._supervisor.communicate()[0]
+        return last_word(output)
+
+    def _await_stop(self) -> None:
+        until_s = time.monotonic() + STOP_PATIENCE_S
+        while not self._progress.has_stopped and time.monotonic() < until_s:
+            time.sleep(POLL_S)
+            self._progress.update()
