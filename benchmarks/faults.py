@@ -1,11 +1,15 @@
 """Small trainers for the tuning benchmark, each with one fault, and its cures by hand.
 
+slow-start has three, and takes half a minute to start.
+
 Usage: faults.py FAULT [CURE]
+With SAMPLES_FILE set, it keeps its own count of the samples there.
 """
 
 import gc
 import itertools
 import math
+import os
 import random
 import sys
 import time
@@ -17,7 +21,8 @@ from torch.utils.data import DataLoader, Dataset
 fault, cure = [*sys.argv[1:], ""][:2]
 torch.manual_seed(0)
 torch.set_num_threads(int(cure or 32) if fault == "threads" else 1)
-torch.autograd.set_detect_anomaly(fault == "debug" and not cure)
+torch.autograd.set_detect_anomaly(fault in ("debug", "slow-start") and not cure)
+time.sleep(25 * (fault == "slow-start"))
 
 
 class Signals(Dataset):
@@ -30,7 +35,7 @@ class Signals(Dataset):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         if fault == "busy-input":
             sum(math.sin(k) for k in range(6000))
-        elif fault == "waiting-input":
+        elif fault in ("waiting-input", "slow-start"):
             time.sleep(0.002)
         return self.rows[index], int(self.rows[index, 0] > 0)
 
@@ -82,13 +87,17 @@ elif fault == "restart":
     loader = DataLoader(Signals(1280), batch_size=128, **options)
 else:
     size = int(cure or 4) if fault == "small-batch" else 32 if "input" in fault else 128
-    workers = int(cure or 0) if "input" in fault else 0
+    size = 32 if fault == "slow-start" else size
+    workers = int(cure or 0) if "input" in fault or fault == "slow-start" else 0
     loader = DataLoader(Signals(64000), batch_size=size, shuffle=True, num_workers=workers)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+samples, counter = 0, os.open(os.environ.get("SAMPLES_FILE", os.devnull), os.O_WRONLY)
 while True:
     for x, y in loader:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
-        if fault == "gc" and not cure:
+        samples += len(y)
+        os.pwrite(counter, samples.to_bytes(8, "little"), 0)
+        if fault in ("gc", "slow-start") and not cure:
             gc.collect()

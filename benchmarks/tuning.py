@@ -1,47 +1,63 @@
 """How well tune cures planted faults, and how often it is wrong. It takes about an hour.
 
-cures   Tunes each fault, then runs the result against each cure by hand, in turns.
-null    Tunes a fix that takes effect and gains nothing, beside a process that loads the machine.
-gain    Tunes a flag that takes 15% off the arithmetic.
+cures   Tunes each fault, then runs the plain job, the result and each cure by hand, in turns.
+null    Tunes a fix that takes effect and gains nothing, half of the time beside a bursty load.
+gain    Tunes a fix that takes 5% off the arithmetic.
+compare Compares recordings of one job with each other.
 files   Tunes a script that overwrites and deletes its outputs, with and without namespaces.
-systems Tunes flair and OpenNMT-py, given a folder that holds both with their environments.
+systems Tunes flair, OpenNMT-py and textgenrnn, given a folder that holds their environments.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
-import statistics
+import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import psutil
+
+import whyidle.api
 
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 FAULTY = [sys.executable, str(Path(__file__).with_name("faults.py"))]
 REFUSE = [sys.executable, str(Path(__file__).parents[1] / "tests" / "refuse.py"), "unshare"]
-# For each fault: the steps that time it once cured, and the cures to choose the best from.
+# For each fault, the cures by hand to choose the best from.
 CURES = {
-    "busy-input": (150, ["1", "2"]),
-    "waiting-input": (250, ["8", "16"]),
-    "restart": (200, ["yes"]),
-    "threads": (300, ["1", "2"]),
-    "debug": (300, ["yes"]),
-    "gc": (300, ["yes"]),
-    "padding": (250, ["yes"]),
-    "small-batch": (80, ["512", "2048"]),
+    "busy-input": ["1", "2"],
+    "waiting-input": ["8", "16"],
+    "restart": ["yes"],
+    "threads": ["1", "2"],
+    "debug": ["yes"],
+    "gc": ["yes"],
+    "padding": ["yes"],
+    "small-batch": ["512", "2048"],
+    "slow-start": ["8", "16"],
 }
-ROUNDS = 3
+TURNS, TURN_S = 8, 0.75
 
+# Each collection of its own does this many more products.
 PLAIN = """
-import sys, torch
+import gc, sys, torch
 torch.set_num_threads(1)
 weight, x = torch.randn(256, 256, requires_grad=True), torch.randn(64, 256)
-while True:
-    for _ in range(int(sys.argv[1])):
+def multiply(count):
+    for _ in range(count):
         x @ weight.detach()
+gc.disable()
+gc.callbacks.append(lambda phase, _: multiply(int(sys.argv[1]) * (phase == "start")))
+while True:
+    multiply(100)
     torch.nn.functional.linear(x[:4], weight).square().mean().backward()
     weight.detach().sub_(1e-3 * weight.grad)
     weight.grad = None
+    gc.collect(0)
 """
 BURSTS = """
 import random, time
@@ -80,53 +96,110 @@ def tune(flags: list[str], job: list[str], folder: Path | str, prefix: tuple = (
 
 def described(tuning: dict) -> str:
     best = tuning["best"]
-    found = (
-        f"{best['speedup']:.2f}× {best['interval']} {' '.join(best['fixes'])}" if best else "none"
-    )
-    return f"{found}, in {tuning['elapsed_s']:.0f} s"
+    took = f"{tuning['elapsed_s']:.0f} s in all, {tuning['starts']} starts of {tuning['start_s']} s"
+    if best is None:
+        return f"none; {took}"
+    proven = f"{best['speedup']:.2f}× {best['interval']} {' '.join(best['fixes'])}"
+    return f"{proven}, at {best['proven_at_s']:.0f} s; {took}"
+
+
+def own_rates(commands: list[list[str]], folder: str) -> list[float]:
+    """By each job's own count of its samples. All are started, and then one runs at a time."""
+    files = [Path(folder, f"samples{number}") for number in range(len(commands))]
+    jobs, rates = [], [0.0] * len(commands)
+
+    def send(number: int, signal_number: int) -> None:
+        for process in (jobs[number], *jobs[number].children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal_number)
+
+    def count(number: int) -> int:
+        return int.from_bytes(files[number].read_bytes(), "little")
+
+    try:
+        for command, file in zip(commands, files, strict=True):
+            file.touch()
+            variables = os.environ | {"SAMPLES_FILE": str(file)}
+            jobs.append(psutil.Popen(command, cwd=folder, env=variables, stderr=subprocess.DEVNULL))
+        starting = set(range(len(jobs)))
+        while starting:
+            time.sleep(0.1)
+            for number in [each for each in starting if count(each)]:
+                send(number, signal.SIGSTOP)
+                starting.remove(number)
+        for turn, number in itertools.product(range(-2, TURNS), range(len(jobs))):
+            before = count(number)
+            send(number, signal.SIGCONT)
+            began_s = time.monotonic()
+            time.sleep(TURN_S)
+            send(number, signal.SIGSTOP)
+            rate = (count(number) - before) / (time.monotonic() - began_s)
+            rates[number] += rate / TURNS * (turn >= 0)
+    finally:
+        for number in range(len(jobs)):
+            send(number, signal.SIGKILL)
+    return rates
 
 
 def cures(options: argparse.Namespace) -> None:
     for fault in options.faults:
-        steps, by_hand = CURES[fault]
         with tempfile.TemporaryDirectory() as folder:
-            tuning = tune(["--budget", "3m"], [*FAULTY, fault], folder)
-            run = [*WHYIDLE, "run", "--light", "--steps", str(steps)]
-            arms = [([*run, "--apply", "tuned"], [*FAULTY, fault])]
-            arms += [(run, [*FAULTY, fault, cure]) for cure in by_hand]
-            rates = [
-                [report_of(*arm, folder)["throughput"]["samples_per_s"] for arm in arms]
-                for _ in range(ROUNDS)
-            ]
-        share = min(statistics.median(r[0] / r[n] for r in rates) for n in range(1, len(arms)))
-        print(f"{fault:<14} {share:4.0%} of the best by hand: {described(tuning)}", flush=True)
+            job = [*FAULTY, fault]
+            # Another batch size would be compared with a cure that has none.
+            allowed = "optimisation" if fault in ("padding", "small-batch") else "numerics"
+            budget = "3m" if fault == "slow-start" else options.budget
+            tuning = tune(["--budget", budget, "--allow", allowed], job, folder)
+            applied = [*WHYIDLE, "run", "--light", "--apply", "tuned", "--", *job]
+            commands = [job, applied, *([*job, cure] for cure in CURES[fault])]
+            plain, tuned, *by_hand = own_rates(commands, folder)
+        print(
+            f"{fault:<14} {tuned / max(by_hand):4.0%} of the best by hand, {tuned / plain:.2f}× by "
+            f"its own count: {described(tuning)}",
+            flush=True,
+        )
 
 
-def wins(flags: list[str], argument: str, count: int, at_once: int) -> list[dict]:
+def wins(fix: str, argument: str, count: int) -> list[dict]:
     def one(_number: int) -> dict:
         with tempfile.TemporaryDirectory() as folder:
+            flags = ["--try", fix, "--budget", "1m"]
             return tune(flags, [sys.executable, "-c", PLAIN, argument], folder)
 
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         trials = [each["trials"][0] for each in pool.map(one, range(count))]
     assert not [each for each in trials if each["outcome"] in ("rejected", "failed")], trials
-    print("   ", *(f"{each['speedup']:.2f}× in {each['rounds']} rounds;" for each in trials))
+    print("   ", *(f"{each['speedup']:.2f}× in {each['rounds']} pairs;" for each in trials))
     return [each for each in trials if each["outcome"] == "faster"]
 
 
 def null(options: argparse.Namespace) -> None:
+    half = (options.count or 100) // 2
+    quiet = wins("gc=freeze", "0", half)
     with subprocess.Popen([sys.executable, "-c", BURSTS]) as load:
         try:
-            false_wins = wins(["--try", "gc=freeze"], "100", options.count or 40, at_once=2)
+            loaded = wins("gc=freeze", "0", half)
         finally:
             load.kill()
-    print(f"a useless fix won {len(false_wins)} of {options.count or 40} tunings under load")
+    print(
+        f"a useless fix won {len(quiet)} of {half} tunings, and {len(loaded)} of {half} under load"
+    )
 
 
 def gain(options: argparse.Namespace) -> None:
-    found = wins(["--vary", "work=116,100"], "{work}", options.count or 10, at_once=1)
-    speedups = sorted(each["speedup"] for each in found)
-    print(f"a 15% gain was proven in {len(found)} of {options.count or 10} tunings: {speedups}")
+    found = wins("gc=rare", "6", options.count or 10)  # The fix lets 1% through.
+    intervals = sorted(each["interval"] for each in found)
+    print(f"a 5% gain was proven in {len(found)} of {options.count or 10} tunings: {intervals}")
+
+
+def compare(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        saved = [Path(folder, str(number)) for number in range(options.count or 16)]
+        for each in saved:
+            run = [*WHYIDLE, "run", "--light", "--steps", "150", "--save", str(each)]
+            report_of(run, [*FAULTY, "debug", "yes"], folder)
+        outcomes = [whyidle.api.compare(*pair).outcome for pair in itertools.combinations(saved, 2)]
+    different = len(outcomes) - outcomes.count("no-difference")
+    print(f"compare called {different} of {len(outcomes)} pairs of {len(saved)} runs different")
 
 
 def files(_options: argparse.Namespace) -> None:
@@ -156,7 +229,7 @@ def systems(options: argparse.Namespace) -> None:
             continue
         job = ["sh", "-c", f". venv/bin/activate && sh run.sh {arguments}"]
         tuning = tune(flags, job, options.folder / name)
-        print(f"{name}: {tuning['summary']} In {tuning['elapsed_s']:.0f} s.")
+        print(f"{name}: {described(tuning)}")
         for trial in tuning["trials"]:
             print(
                 "   ",
@@ -166,13 +239,14 @@ def systems(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (cures, null, gain, files, systems)}
+    parts = {each.__name__: each for each in (cures, null, gain, compare, files, systems)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=["cures", "null", "gain", "files"])
+    parser.add_argument("parts", nargs="*", default=["cures", "null", "gain", "compare", "files"])
     parser.add_argument("--faults", nargs="*", default=list(CURES))
-    parser.add_argument("--count", type=int, help="of tunings, for null and gain")
+    parser.add_argument("--count", type=int, help="of tunings or runs")
+    parser.add_argument("--budget", default="75s", help="for cures, but for slow-start")
     parser.add_argument("--systems", nargs="*", default=["opennmt", "flair", "textgenrnn"])
     parser.add_argument("--folder", type=Path, help="for systems")
     options = parser.parse_args()

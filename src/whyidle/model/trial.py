@@ -102,6 +102,7 @@ class BlockResult(msgspec.Struct):
     drained_batches: int = 0  # That workers had built before the timed steps began.
     restart_ns: int = 0  # What this loader last took to start and end an epoch.
     stands_in: bool = False  # Whether that loader is ours, in place of the job's.
+    cuts_epochs: bool = False  # So that the job no longer meets its pauses as often as it would.
     dataset_changes: bool = False
     profiler_lingers: bool = False
     allocated_bytes: int | None = None  # On the GPU, at the block's end.

@@ -20,6 +20,7 @@ LEARNING_S = 3.0
 # Start-up is paid on every start, so beside a long one more steps are nearly free.
 SHARE_OF_START = 0.2
 LONGEST_PERIOD_S = 3.0
+LONGEST_WHOLE_EPOCH_S = 0.8
 FEWEST_STARTED_CALLS = 8
 DIAGNOSED_CALLS = 27
 
@@ -56,6 +57,10 @@ class Rhythm:
         # Workers deliver in turn, so only whole turns are timed.
         multiple = math.lcm(workers // math.gcd(workers, own.result.batches_per_step), self._period)
         multiple = multiple if multiple * own.call_s < LONGEST_PERIOD_S else workers
+        if own.result.graph_runtime and own.loader and own.loader.epoch_batches:
+            # There the start of an epoch is not timed apart, so a short one is run whole.
+            epoch = math.ceil(own.loader.epoch_batches * own.result.timed.calls / own.work.steps)
+            multiple = epoch if epoch * own.call_s < LONGEST_WHOLE_EPOCH_S else multiple
         # Arms that may be equal must be timed alike.
         call_s = max(each.call_s for each in latest if each.call_s < 2 * own.call_s)
         calls = multiple * math.ceil(SWITCHED_S / 3 / call_s / multiple)

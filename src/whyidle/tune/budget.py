@@ -23,6 +23,8 @@ def cost_s(runner: Runner, candidate: Candidate, rhythm: blocks.Rhythm) -> float
         return starts * (runner.start_s + one_off_s + blocks.STARTED_S + 13 * rhythm.step_s)
     block_s = max(blocks.SWITCHED_S, rhythm.step_s) + rhythm.settle_calls * rhythm.step_s
     running_s = 2 * block_s * (USUAL_PAIRS + 2 * tried) + CHECKS_S + tried * one_off_s
+    if any(FIXES[name].least_risk == "optimisation" for name in change.fixes):
+        running_s += 4 * max(blocks.LEARNING_S, 12 * rhythm.step_s)
     restarts = running_s / rhythm.step_s / max(runner.calls_in_a_start(change), 1)
     return running_s + restarts * runner.start_s
 

@@ -47,7 +47,7 @@ class Checks:
         measured = data_checks.measured_risk(*runs, flags)
         if least == "exact" and measured == "numerics" and own.facts.rewound:
             # An epoch's end may have fallen into one replay and not into the others.
-            again = self._runner.run(entry.setup, self._replay(len(own.facts.sizes)))
+            again = self._runner.run(entry.setup, self._replay(own.result.timed.calls))
             measured = min(measured, data_checks.measured_risk(plain, twin, again, flags))
         risk = riskiest(measured, least)
         trial.risk = riskiest(trial.risk, risk)
@@ -69,7 +69,7 @@ class Checks:
     def _runs(self, entry: Entry, least: Risk) -> Runs:
         if not entry.is_switched:
             return (*self.plain_starts(), entry.screening[0][1])
-        calls = _clamp(REPLAY_S / self._examined.rhythm.step_s, REPLAY_CALLS_RANGE)
+        calls = _clamp(REPLAY_S / entry.plain_call_s, REPLAY_CALLS_RANGE)
         room = self._runner.calls_in_a_start(entry.setup) // 4 - SETTLE_CALLS
         block = self._replay(int(min(calls, room)))
         if block.timed_calls >= REPLAY_CALLS_RANGE[0] and (
@@ -141,12 +141,12 @@ class Checks:
 
     def _compare_on_held_batches(self, entry: Entry) -> bool:
         """Each arm trains for the same time, and the job's own step then gives the held losses."""
-        plain_s = entry.step_s * _size_ratio(entry) * entry.ratio
+        plain_s, own_s = entry.plain_call_s, entry.call_s
         held_calls = _clamp(HELD_S / plain_s, HELD_CALLS_RANGE)
-        seconds = max(self.learning_s, FEWEST_LEARNING_CALLS * max(plain_s, entry.step_s))
+        seconds = max(self.learning_s, FEWEST_LEARNING_CALLS * max(plain_s, own_s))
         room = self._runner.calls_in_a_start(entry.setup) - 3 * (held_calls + 2 * SETTLE_CALLS)
-        seconds = min(seconds, room / (2 / plain_s + 1 / entry.step_s))
-        if seconds < FEWEST_LEARNING_CALLS * max(plain_s, entry.step_s) * 0.99:
+        seconds = min(seconds, room / (2 / plain_s + 1 / own_s))
+        if seconds < FEWEST_LEARNING_CALLS * max(plain_s, own_s) * 0.99:
             return False
         if self._plain_calls is None or abs(math.log(seconds / self.learning_s)) > 0.2:
             self.learning_s, self._plain_calls = seconds, (round(seconds / plain_s), held_calls)
@@ -156,7 +156,7 @@ class Checks:
         first = (held_calls + 2 * SETTLE_CALLS) * batches
         second = first + plain_calls * batches
         plain = [[self._replay(plain_calls, each), held] for each in (first, second)]
-        own = [self._replay(round(plain_calls * plain_s / entry.step_s), first), held]
+        own = [self._replay(round(plain_calls * plain_s / own_s), first), held]
         runs = self._replays(entry.setup, plain, own)
         if runs is None:
             return False
@@ -164,13 +164,6 @@ class Checks:
         judged = learning.by_held_loss(runs[0][1], runs[1][1], runs[2][1], self.learning_s)
         self.plain_loss, entry.loss, entry.learns_less = judged
         return True
-
-
-def _size_ratio(entry: Entry) -> float:
-    """The plain job's work in a step, over this arm's."""
-    pairs, blocks = entry.pairs(entry.screening), entry.screening
-    plain = sum(p.plain_work for p in pairs) / sum(each.work.steps for each, _ in blocks)
-    return plain / (sum(p.work for p in pairs) / sum(each.work.steps for _, each in blocks))
 
 
 def _clamp(calls: float, limits: tuple[int, int]) -> int:

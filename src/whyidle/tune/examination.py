@@ -1,5 +1,7 @@
 """A proven way to run the job, its diagnosis, and a change that is tried against it."""
 
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from whyidle.model.plan import Setup
@@ -52,8 +54,18 @@ class Entry:
 
     @property
     def step_s(self) -> float:
-        blocks = [own for _, own in (*self.screening, *self.rounds)]
-        return sum(each.timed_s for each in blocks) / sum(each.work.steps for each in blocks)
+        return self.call_s * self._mean(1, lambda each: each.result.timed.calls / each.work.steps)
+
+    @property
+    def call_s(self) -> float:
+        return self._mean(1, lambda each: each.call_s)
+
+    @property
+    def plain_call_s(self) -> float:
+        return self._mean(0, lambda each: each.call_s)
+
+    def _mean(self, arm: int, of: Callable[[Measurement], float]) -> float:
+        return statistics.fmean(of(pair[arm]) for pair in (*self.screening, *self.rounds))
 
 
 @dataclass

@@ -34,7 +34,9 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         changed = [each for each in flags if each not in first.baseline.setup.labels]
         lines = {name: best.entry.lines.get(name, []) for name in best.setup.fixes}
         edits = edits_for(best.setup, changed, lines, first.run.settings)
-    untried = {each.name: each for each in (*search.unsettled, *search.untried()) if is_final}
+    untried = {
+        each.name: each for each in (*search.unsettled.values(), *search.untried()) if is_final
+    }
     notes = [*first.report.notes, *notes]
     if untried:
         rhythm = search.tally.examined[-1].rhythm

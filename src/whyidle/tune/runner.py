@@ -147,7 +147,8 @@ class Runner:
             return None
         measurement = measure(results, reads, time.monotonic() - began_s, self.starts)
         self.needs_a_start.update(name for each in results for name in each.unswitchable)
-        self.totals = self.totals.plus(measurement.result.whole)
+        if not measurement.result.cuts_epochs:
+            self.totals = self.totals.plus(measurement.result.whole)
         if not measurement.result.number or block.checks:
             done = (f"whyidle's protection {each}." for each in self._workspace.incidents())
             self.notes = list(dict.fromkeys([*self.notes, *done]))[:MOST_NOTES]

@@ -39,7 +39,7 @@ class Search:
     batch_curve: BatchCurve | None = None
     loss_curves: list[LossCurve] = field(default_factory=list)
     confirmed: Baseline | None = None
-    unsettled: list[Candidate] = field(default_factory=list)
+    unsettled: dict[str, Candidate] = field(default_factory=dict)
     _checks: dict[int, Checks] = field(default_factory=dict)
     _tried: set[tuple[str, int]] = field(default_factory=set)
     _tried_at_speedup: dict[str, float] = field(default_factory=dict)
@@ -162,26 +162,30 @@ class Search:
         checks = self._checks.setdefault(id(examined), checks)
         evaluation, entries = Evaluation(tally, examined, checks, candidate), []
         memory_bytes = examined.run.settings.memory_bytes
+        cost_s = budget.cost_s(tally.runner, candidate, examined.rhythm)
+        self.unsettled[candidate.name] = candidate
         try:
             for change in candidate.changes:
                 entries.append(evaluation.screen(change))
-            while candidate.doubles and (
-                doubled := series.doubled(candidate.doubles, entries, memory_bytes)
-            ):
+            while candidate.doubles and tally.runner.left_s > LEAST_SHARE_OF_COST * cost_s:
+                if not (doubled := series.doubled(candidate.doubles, entries, memory_bytes)):
+                    break
                 entries.append(evaluation.screen(doubled))
             if joined := series.with_partner(candidate, entries):
                 entries.append(evaluation.screen(joined))
-            chosen = series.shortlist(evaluation, entries)
-            self._draw_curves(examined, checks, entries)
-            evaluation.prove(chosen, allowed_s)
+            evaluation.prove(series.shortlist(evaluation, entries), allowed_s)
+            if all(each.trial.reason != UNSETTLED for each in entries):
+                del self.unsettled[candidate.name]
         finally:
+            if entries:
+                self._draw_curves(examined, checks, entries)
             self._note_outcome(candidate, baseline, entries)
 
     def _note_outcome(self, candidate: Candidate, baseline: Baseline, entries: list[Entry]) -> None:
         name = candidate.name
         won = [each for each in self.tally.winners if each.entry in entries]
-        if not won and (not entries or any(each.trial.reason == UNSETTLED for each in entries)):
-            self.unsettled.append(candidate)
+        if won:
+            self.unsettled.pop(name, None)
         self._tried.add((name, id(baseline)))
         self._tried_at_speedup[name] = max(each.gain.speedup for each in (baseline, *won))
         self._broke.update(*(each.change.labels for each in entries if each.is_out))

@@ -1,5 +1,7 @@
 """Doubles a number of workers or a batch size while that pays, and picks the values to prove."""
 
+import bisect
+
 import psutil
 
 from whyidle.fixes import FIXES
@@ -65,7 +67,11 @@ def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
         if each.ratio >= (WORTH_PROVING if each.is_switched else WORTH_STARTS)[source]
     ]
     if source == "user":
-        return [each for each in hopeful if _passes(evaluation, each)]
+        # Equal time is better known after the proof, so learning is compared then.
+        for each in hopeful:
+            if each.trial.risk != "optimisation":
+                _is_sound(evaluation, each)
+        return [each for each in hopeful if not each.is_out]
     while hopeful:
         ranked = sorted(hopeful, key=lambda each: -each.ratio)
         close = [each for each in ranked[:RACED] if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
@@ -76,17 +82,25 @@ def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
         chosen = next(each for each in hopeful if each.ratio >= AS_GOOD * best)
         # Most guesses gain nothing, and need no check.
         is_idle_guess = source == "guess" and chosen.ratio < DOUBLING_PAYS and chosen.is_switched
-        if not chosen.is_out and (is_idle_guess or _passes(evaluation, chosen)):
-            if chosen.learns_less is None:
-                return [chosen]
-            evaluation.restate(chosen)
-            if evaluation.candidate.doubles:  # A still larger one would learn still less.
-                hopeful = hopeful[: hopeful.index(chosen) + 1]
-        hopeful.remove(chosen)
+        if not chosen.is_out and (is_idle_guess or _is_sound(evaluation, chosen)):
+            return [chosen]
+        place = hopeful.index(chosen)
+        if chosen.learns_less and evaluation.candidate.doubles:
+            hopeful = _those_that_learn(evaluation, hopeful[:place])
+        else:
+            del hopeful[place]
     return []
 
 
-def _passes(evaluation: Evaluation, entry: Entry) -> bool:
-    if not evaluation.check(entry):
+def _those_that_learn(evaluation: Evaluation, sizes: list[Entry]) -> list[Entry]:
+    """By bisection: beyond some size, each larger batch learns less."""
+    end = bisect.bisect(sizes, False, key=lambda each: not _is_sound(evaluation, each))
+    return sizes[:end]
+
+
+def _is_sound(evaluation: Evaluation, entry: Entry) -> bool:
+    was_checked = entry.is_checked
+    is_sound = evaluation.check(entry) and entry.learns_less is None
+    if not (is_sound or was_checked):
         evaluation.restate(entry)
-    return not entry.is_out
+    return is_sound

@@ -153,15 +153,6 @@ class FixSet:
         )
 
 
-class FromStart(Fix):
-    """Changes how something is built, and so cannot be turned in a running job."""
-
-    changed = False
-
-    def can_turn(self) -> bool:
-        return False
-
-
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return ("%s: %s" % (type(error).__name__, lines[0] if lines else ""))[:200].rstrip(". ")

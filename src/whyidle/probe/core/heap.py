@@ -7,6 +7,8 @@ import contextlib
 import ctypes
 import os
 
+LARGEST_COPY_BYTES = 4 * 2**30
+
 
 def resident_bytes() -> int:
     """Zero where the system does not say."""
@@ -18,3 +20,10 @@ def resident_bytes() -> int:
 def give_back_free_memory() -> None:
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def has_room_for(copy_bytes: int) -> bool:
+    """A container's limit may be far below what the machine has."""
+    with open("/proc/meminfo") as lines:
+        available = next(int(each.split()[1]) * 1024 for each in lines if "MemAvailable" in each)
+    return copy_bytes <= min(LARGEST_COPY_BYTES, available / 4)

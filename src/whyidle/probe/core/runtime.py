@@ -65,23 +65,33 @@ class Runtime:
 
     # The rest is for trials.
 
-    def begin_block(self) -> None:
-        """Its fixes have just been switched."""
-
     def describe_anew(self) -> None:
         """Journal again what is otherwise said only once."""
 
-    def after_trial_call(self) -> None:
-        pass
-
-    def begin_timed_steps(self) -> Any:
-        """Gives a mark for `time_since_ns`."""
+    def mark_time(self) -> Any:
         self.drain()
         return now_ns()
 
     def time_since_ns(self, mark: Any) -> int:
         self.drain()
         return int(now_ns() - mark)
+
+    def memory_use(self) -> Dict[str, Any]:
+        """On a GPU."""
+        return {}
+
+
+class Trainer:
+    """What a trial asks of whatever can change the job's input, and rewind its training."""
+
+    def begin_block(self) -> None:
+        """Its fixes have just been switched."""
+
+    def after_call(self) -> None:
+        pass
+
+    def begin_timed_steps(self) -> None:
+        pass
 
     def block_facts(self) -> Dict[str, Any]:
         return {}

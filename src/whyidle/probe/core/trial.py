@@ -13,9 +13,12 @@ from typing import Any, Dict, List, Optional, Tuple
 from . import records
 from .clock import now_ns
 from .ranks import is_one_of_several, place_in_job
+from .runtime import Trainer
 from .training_log import TrainingLog
 
 ORDER_POLL_S = 0.002
+# Early, while there is much to learn, and once each optimizer has its state.
+SNAPSHOT_CALL = 2
 
 Block = Dict[str, Any]  # The fields of the model's type of that name.
 Totals = Dict[str, int]
@@ -25,6 +28,7 @@ class Trial:
     def __init__(self, loop: Any, first: Block) -> None:
         self.log = TrainingLog()
         self.facts: Dict[str, Any] = {}  # An adapter adds what it knows, such as the loader.
+        self.trainer = Trainer()  # An adapter puts its own here.
         self.number = 0
         self._loop = loop
         self._spent: Totals = {}  # Up to the end of the latest step.
@@ -63,7 +67,7 @@ class Trial:
         self._spent = dict(loop.watch.spent)
         if step.counted:
             self._counts.append((steps, step.samples, step.tokens, step.positions))
-        loop.runtime.after_trial_call()
+        self.trainer.after_call()
         if self.is_settling:
             if loop.training_calls >= self._timed_from:
                 self._begin_timing()
@@ -81,7 +85,8 @@ class Trial:
             del self._counts[:]
         self._at_start = self._totals(self._loop.training_calls)
         self._at_order = self._at_order if self.number else self._at_start
-        self._mark, self._start_ns = self._loop.runtime.begin_timed_steps(), now_ns()
+        self.trainer.begin_timed_steps()
+        self._mark, self._start_ns = self._loop.runtime.mark_time(), now_ns()
 
     def _goes_on(self) -> bool:
         block, took_s = self.block, (now_ns() - self._start_ns) / 1e9
@@ -108,7 +113,7 @@ class Trial:
         loop.fixes.switch_to(block["fixes"], block["begins_comparison"])
         self.log.clear()
         self._take(block, loop.training_calls)
-        loop.runtime.begin_block()
+        self.trainer.begin_block()
         loop.watch.step_start_ns = now_ns()
         if block["diagnosis"]:
             loop.begin_diagnosis()
@@ -145,10 +150,11 @@ class Trial:
             "fixes": [each._asdict() for each in loop.fixes.read_back()],
             "unswitchable": loop.fixes.unswitchable() if not self.number else [],
             **self._work_per_step(),
-            **loop.runtime.block_facts(),
+            **loop.runtime.memory_use(),
+            **self.trainer.block_facts(),
         }
         if self.block["checks"]:
-            result["checked"] = {**self.log.facts(), **self.facts, **loop.runtime.checked_facts()}
+            result["checked"] = {**self.log.facts(), **self.facts, **self.trainer.checked_facts()}
         loop.watch.journal.write(records.BlockResult(result))
 
     def _work_per_step(self) -> Dict[str, float]:

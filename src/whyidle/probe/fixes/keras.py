@@ -5,14 +5,17 @@ from typing import Any, Dict, List, Optional
 
 from ..adapters.keras.feeding import DEFAULT_BATCH_SIZE, kind_of
 from ..adapters.keras.names import all_layers
-from ..core.fix import ALREADY, NOT_FITTED, FromStart
+from ..core.fix import ALREADY, NOT_FITTED, Fix
 
 POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
 
-class KerasFix(FromStart):
+class KerasFix(Fix):
     package = ""
     hindrance: Optional[str] = NOT_FITTED
+
+    def can_turn(self) -> bool:
+        return getattr(self.loop.trial.trainer, "can_refit", False)
 
     def before_compile(self, model: Any) -> None:
         pass
@@ -85,6 +88,9 @@ class MixedPrecision(KerasFix):
     """Keras 3 lets a built layer change its policy. Before that, it must be set from the start."""
 
     _wanted_already = False
+
+    def can_turn(self) -> bool:
+        return False
 
     def install(self) -> None:
         layer = importlib.import_module(self.package + ".layers").Layer
@@ -174,7 +180,7 @@ FIXES = {
 
 class Changes:
     def __init__(self, loop: Any, package: str) -> None:
-        self._hooks = loop.hooks
+        self._hooks, self._switched_on = loop.hooks, loop.fixes.switched_on
         KerasFix.package = package
         self._fixes = loop.fixes.offer(FIXES)
 
@@ -183,6 +189,7 @@ class Changes:
             self._hooks.attempt(name, fix.before_compile, model)
 
     def before_fit(self, model: Any, arguments: Dict[str, Any], compiled_at: int) -> None:
-        for name, fix in self._fixes:
+        switched = [each for each in self._switched_on() if isinstance(each[1], KerasFix)]
+        for name, fix in self._fixes + switched:
             fix.stack = compiled_at
             fix.hindrance = self._hooks.attempt(name, fix.before_fit, model, arguments)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, Dict, Optional
 
-from ..core.fix import FromStart
+from ..core.fix import Fix
 from ..core.transparent import wraps
 
 NO_DATASET = "training reads no tf.data dataset"
@@ -11,6 +11,15 @@ NO_DATASET = "training reads no tf.data dataset"
 
 def _dataset_class() -> Any:
     return sys.modules["tensorflow.python.data.ops.dataset_ops"].DatasetV2
+
+
+class FromStart(Fix):
+    """Changes how something is built, and so cannot be turned in a running job."""
+
+    changed = False
+
+    def can_turn(self) -> bool:
+        return False
 
 
 class ParallelMaps(FromStart):

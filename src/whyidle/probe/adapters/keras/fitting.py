@@ -1,5 +1,6 @@
 """Follows `fit` through its list of callbacks, which sees every step in every version."""
 
+import contextlib
 import weakref
 from typing import Any, Dict, Optional, Tuple
 
@@ -15,6 +16,7 @@ from ..graph_runtime import UPDATES, loss_among
 from .feeding import Feeding
 from .layers import Layers
 from .names import by_name, defining_class
+from .refitting import Refit, Refitting
 
 
 class Fitting:
@@ -33,6 +35,9 @@ class Fitting:
         self._epoch_batches = self._unapplied = self._iterations = 0
         self._validation: Any = None
         self._tokens = TokenCounter()
+        self._refitting = Refitting(loop)
+        if loop.trial is not None and not on_torch:
+            loop.trial.trainer = self._refitting
 
     def install(self, model: Any, callbacks: Any) -> None:
         for name in ("fit", "fit_generator", "compile"):
@@ -80,9 +85,17 @@ class Fitting:
                 arguments = loop.hooks.attempt("Keras", self._begin, model, original, args, kwargs)
             if arguments is None:
                 return original(model, *args, **kwargs)
+            if loop.trial is not None and not self._on_torch:
+                self._refitting.follow(model, by_name(original, args, kwargs))
             try:
-                return original(model, **arguments)
+                while True:
+                    with contextlib.suppress(Refit):
+                        return original(model, **arguments)
+                    self._end()
+                    self._refitting.before_refit()
+                    arguments = self._begin(model, original, args, kwargs)
             finally:
+                self._refitting.follow(None, {})
                 loop.hooks.attempt("Keras", self._end)
 
         return fit
@@ -119,7 +132,13 @@ class Fitting:
         if self._backend == "tensorflow" and not hasattr(model, "_compile_loss"):
             loop.facts["input_in_graph"] = True
         if loop.trial is not None:
+            whole = (
+                feeding.examples
+                and feeding.batch_size
+                and -(-feeding.examples // feeding.batch_size)
+            )
             loop.trial.facts["loader"] = {
+                "epoch_batches": arguments.get("steps_per_epoch") or whole,
                 "workers": feeding.workers,
                 "streams": feeding.kind == "generator",
                 "batch_size": feeding.batch_size,
@@ -199,6 +218,8 @@ class Fitting:
             loop.calls.end_call(
                 loop.calls.runtimes[self._backend], steps, False, loop.calls.began_ns
             )
+        if self._refitting.is_due:
+            self._refitting.leave_fit()
 
     def _look_closely(self, batches: int, logs: Dict[str, Any]) -> None:
         assert self._feeding is not None

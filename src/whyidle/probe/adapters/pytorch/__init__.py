@@ -29,7 +29,7 @@ def install(torch: Any, probe: Any) -> None:
 
         registry.install(loop)
     if loop.trial is not None:
-        runtime.trial = TrialHooks(loop, runtime)
+        loop.trial.trainer = TrialHooks(loop, runtime)
 
     def process_group() -> Any:
         group = torch.distributed

@@ -8,11 +8,9 @@ from typing import Any, Dict, List, Optional
 import torch
 
 from ...core.ranks import place_in_job
+from ...core.trial import SNAPSHOT_CALL
 from ...fixes.pytorch.loss_scaling import graph_leaves
 from .snapshot import Snapshot
-
-# Early, while there is much to learn, and once each optimizer has its state.
-SNAPSHOT_CALL = 2
 
 
 class Rewinding:

@@ -31,7 +31,6 @@ class PyTorch(Runtime):
         self.graph_steps = GraphSteps(loop, self.after_replay)
         self.parts: Any = (self.updates, self.loaders, self.forwards, self.profiler, self.settings)
         self.device_clock = DeviceClock(loop.watch)
-        self.trial: Any = None
         self.roots: Any = None  # For the fixes that change how the model is called.
         self.stand_in: Any = None  # And for those that change the loader.
         loop.on_stall = self.forwards.arm  # Perhaps an evaluation that never called eval().
@@ -87,8 +86,6 @@ class PyTorch(Runtime):
             self.device_clock.mark(end_ns, self.settings.gpu)
         if self.roots is not None and self._loop.watch.steps == 1:
             self.roots.end_search()
-            if self.trial is not None:
-                self.trial.note_weights()
 
     def drain(self) -> None:
         if self.settings.gpu is not None:
@@ -134,18 +131,11 @@ class PyTorch(Runtime):
     def stop_profiler(self, folder: str, keeps_running: bool) -> None:
         self.profiler.stop(folder, keeps_running)
 
-    def begin_block(self) -> None:
-        self.trial.begin_block()
-
     def describe_anew(self) -> None:
         self.loaders.describe_anew()
 
-    def after_trial_call(self) -> None:
-        self.trial.rewinding.after_call()
-
-    def begin_timed_steps(self) -> Any:
+    def mark_time(self) -> Any:
         """A GPU is not drained here: the host must keep the lead that it has in a real run."""
-        self.trial.begin_timed_steps()
         gpu = self.settings.gpu
         return now_ns() if gpu is None else record_event(gpu)
 
@@ -156,8 +146,10 @@ class PyTorch(Runtime):
         self.drain()
         return int(mark.elapsed_time(end) * 1e6)
 
-    def block_facts(self) -> Dict[str, Any]:
-        return self.trial.block_facts()  # type: ignore[no-any-return]
-
-    def checked_facts(self) -> Dict[str, Any]:
-        return self.trial.checked_facts()  # type: ignore[no-any-return]
+    def memory_use(self) -> Dict[str, Any]:
+        gpu = self.settings.gpu
+        if gpu is None:
+            return {}
+        peak_bytes = torch.cuda.max_memory_allocated(gpu)
+        torch.cuda.reset_peak_memory_stats(gpu)
+        return {"peak_bytes": peak_bytes, "allocated_bytes": torch.cuda.memory_allocated(gpu)}

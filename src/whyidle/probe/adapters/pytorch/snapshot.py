@@ -5,7 +5,7 @@ from typing import Any, Dict, Iterable, List, Tuple
 
 import torch
 
-MOST_BYTES = 4 * 2**30
+from ...core.heap import has_room_for
 
 
 def local(tensor: Any) -> Any:
@@ -28,7 +28,7 @@ class Snapshot:
         states = [state for optimizer in optimizers for state in optimizer.state.values()]
         held = [*self.tensors, *(each for state in states for each in state.values())]
         size = sum(local(t).numel() * t.element_size() for t in held if torch.is_tensor(t))
-        if size > min(MOST_BYTES, _available_bytes() / 4):
+        if not has_room_for(size):
             raise MemoryError
         self._values = list(map(_copy, self.tensors))
         self._states: List[Tuple[Dict[Any, Any], Dict[Any, Any]]] = [
@@ -50,8 +50,3 @@ def _put_back(tensor: Any, values: Any) -> None:
     target = local(tensor)
     if target.shape == values.shape:  # A cache may have grown.
         target.copy_(values)
-
-
-def _available_bytes() -> int:
-    with open("/proc/meminfo") as lines:
-        return next(int(each.split()[1]) * 1024 for each in lines if "MemAvailable" in each)

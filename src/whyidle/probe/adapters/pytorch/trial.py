@@ -8,6 +8,7 @@ from torch.utils.data import dataloader
 
 from ...core.digest import digest
 from ...core.hooks import RAISED, Args
+from ...core.runtime import Trainer
 from ...plan import SEED
 from .reads import Reads
 from .rewinding import Rewinding
@@ -22,9 +23,9 @@ class Stock(NamedTuple):
     owed: int  # By the workers. A rise means that batches built earlier were used up.
 
 
-class TrialHooks:
+class TrialHooks(Trainer):
     def __init__(self, loop: Any, runtime: Any) -> None:
-        self.rewinding = Rewinding(loop, runtime)
+        self._rewinding = Rewinding(loop, runtime)
         self._trial = loop.trial
         self._watch = loop.watch
         self._passes = 1
@@ -35,8 +36,8 @@ class TrialHooks:
         self._dataset_states: Dict[int, int] = {}
         torch.manual_seed(SEED)
         runtime.updates.on_loss = self._keep_loss
-        runtime.updates.on_update = self.rewinding.before_update
-        runtime.stand_in.around_fetch = self.rewinding.around_fetch
+        runtime.updates.on_update = self._rewinding.before_update
+        runtime.stand_in.around_fetch = self._rewinding.around_fetch
         runtime.stand_in.on_epoch_end = self._note_dataset
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         loop.hooks.patch("loss", scaler, "scale", self._before_scaling)
@@ -51,7 +52,7 @@ class TrialHooks:
         loss, self._unscaled = outputs if self._unscaled is None else self._unscaled, None
         loss = loss[0] if isinstance(loss, (tuple, list)) else loss
         if isinstance(loss, torch.Tensor):
-            self.rewinding.note_loss(loss)
+            self._rewinding.note_loss(loss)
             if self._trial.log.is_kept and loss.numel() == 1:
                 self._trial.log.keep_loss(local(loss).clone())
 
@@ -72,26 +73,28 @@ class TrialHooks:
         if before not in (None, self._dataset_states[id(loader.dataset)]):
             self._runtime.loaders.dataset_changes = True
 
-    def note_weights(self) -> None:
+    def _note_weights(self) -> None:
         weight = self._runtime.updates.weight()
         self._first_weights = None if weight is None else _some_of(weight).clone()
 
     def begin_block(self) -> None:
-        block, gpu = self._trial.block, self._runtime.settings.gpu
-        self._runtime.stand_in.begin_block(block)
-        self.rewinding.begin_block(block)
-        if gpu is not None:
-            torch.cuda.reset_peak_memory_stats(gpu)
+        self._runtime.stand_in.begin_block(self._trial.block)
+        self._rewinding.begin_block(self._trial.block)
+
+    def after_call(self) -> None:
+        if self._watch.steps == 1:
+            self._note_weights()
+        self._rewinding.after_call()
 
     def begin_timed_steps(self) -> None:
         self._passes = self._watch.last_step.backward_passes
         self._stock_at_start = self._stock()
         if self._trial.block["replay"]:
-            self.note_weights()
+            self._note_weights()
 
     def block_facts(self) -> Dict[str, Any]:
         loaders, stand_in = self._runtime.loaders, self._runtime.stand_in
-        options, gpu = loaders.training_options(), self._runtime.settings.gpu
+        options = loaders.training_options()
         before, now = self._stock_at_start, self._stock()
         is_one_epoch = now.iterator == before.iterator and now.taken > before.taken
         facts = {
@@ -105,13 +108,10 @@ class TrialHooks:
         if options:
             seen = loaders.training.epoch_batches or None
             facts["loader"] = {**options._asdict(), "epoch_batches": options.epoch_batches or seen}
-        if gpu is not None:
-            facts["peak_bytes"] = torch.cuda.max_memory_allocated(gpu)
-            facts["allocated_bytes"] = torch.cuda.memory_allocated(gpu)
         return facts
 
     def checked_facts(self) -> Dict[str, Any]:
-        updates, rewinding = self._runtime.updates, self.rewinding
+        updates, rewinding = self._runtime.updates, self._rewinding
         facts: Dict[str, Any] = {}
         if self._trial.block["replay"]:
             facts.update(rewound=rewinding.is_exact, draws=rewinding.drew)

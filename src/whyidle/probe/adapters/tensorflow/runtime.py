@@ -134,7 +134,7 @@ class TensorFlow(GraphRuntime):
             facts.update(device=(names or ["cuda:0"])[0], device_name=details.get("device_name"))
         return facts
 
-    def block_facts(self) -> Dict[str, Any]:
+    def memory_use(self) -> Dict[str, Any]:
         read = getattr(self._tf.config.experimental, "get_memory_info", None)
         return {"peak_bytes": int(read("GPU:0")["peak"])} if read and self._on_gpu else {}
 

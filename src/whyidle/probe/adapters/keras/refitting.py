@@ -1,0 +1,136 @@
+"""Switches Keras's fixes in a trial, by leaving `fit` and calling it again on the same model."""
+
+import functools
+import itertools
+import operator
+from typing import Any, Dict, List, Optional, Tuple
+
+from ...core.heap import has_room_for
+from ...core.runtime import Trainer
+from ...core.trial import SNAPSHOT_CALL
+from .feeding import DEFAULT_BATCH_SIZE, kind_of
+
+# All that a fix changes on a model, with the functions that were compiled for those values.
+STATE = (
+    *("steps_per_execution", "_steps_per_execution", "_jit_compile", "_run_eagerly"),
+    *("train_function", "test_function", "train_tf_function"),
+)
+HELD_BATCHES = 32
+
+
+class Refit(BaseException):
+    """Not an Exception, so that neither Keras nor a hook stops it on its way out of `fit`."""
+
+
+class Refitting(Trainer):
+    def __init__(self, loop: Any) -> None:
+        self.is_due = False
+        self._loop = loop
+        self._model: Any = None
+        self._states: Dict[Tuple[Any, ...], Dict[str, Any]] = {}
+        self._fixes: Tuple[Any, ...] = ()
+        self._snapshot: List[Tuple[Any, Any]] = []
+        self._held: List[Any] = []
+        self._held_losses: Optional[List[str]] = None
+        self._has_refitted = False
+
+    def follow(self, model: Any, arguments: Dict[str, Any]) -> None:
+        """A `fit` of the job's own is beginning, or with no model has ended."""
+        # A generator or a PyDataset would still be read by the threads of the last fit.
+        can_refit = kind_of(arguments.get("x")) in ("arrays", "tf.data")
+        self._model = model if can_refit and hasattr(model, "make_train_function") else None
+        self._arguments, self._states, self._fixes, self._held = dict(arguments), {}, (), []
+
+    @property
+    def can_refit(self) -> bool:
+        return self._model is not None
+
+    def _switched_on(self) -> Tuple[Any, ...]:
+        return tuple(
+            each for each in self._loop.fixes.switched_on() if hasattr(each[1], "before_fit")
+        )
+
+    def begin_block(self) -> None:
+        is_wanted = self._switched_on() != self._fixes or self._loop.trial.block["replay"]
+        self.is_due, self._held_losses = bool(is_wanted and self.can_refit), None
+
+    def leave_fit(self) -> None:
+        self.is_due, self._has_refitted = False, True
+        self._sync()
+        raise Refit
+
+    def before_refit(self) -> None:
+        model, block = self._model, self._loop.trial.block
+        self._states[self._fixes] = {
+            name: vars(model)[name] for name in STATE if name in vars(model)
+        }
+        self._fixes = self._switched_on()
+        vars(model).update(self._states.get(self._fixes) or self._states[()])
+        if block["replay"] == "held":
+            entered = self._loop.watch.enter()
+            try:
+                self._held_losses = [repr(self._loss_of(each)) for each in self._held_batches()]
+            finally:
+                self._loop.watch.leave_unclaimed(entered)
+        elif block["begins_comparison"]:
+            self._restore()
+
+    def after_call(self) -> None:
+        loop = self._loop
+        if loop.training_calls == SNAPSHOT_CALL and loop.trial.block["keeps_snapshot"]:
+            variables = self._variables() if self.can_refit else []
+            if has_room_for(4 * sum(functools.reduce(operator.mul, v.shape, 1) for v in variables)):
+                self._snapshot = [(each, each.numpy().copy()) for each in variables]
+
+    def begin_timed_steps(self) -> None:
+        if self._loop.trial.block["replay"] == "train":
+            self._restore()
+
+    def block_facts(self) -> Dict[str, Any]:
+        if self._switched_on() != self._fixes:
+            return {"unswitchable": [name for name, _ in self._switched_on()]}
+        return {"cuts_epochs": self._has_refitted}
+
+    def checked_facts(self) -> Dict[str, Any]:
+        if not (self._loop.trial.block["replay"] and self._snapshot and self.can_refit):
+            return {}
+        held = {} if self._held_losses is None else {"losses": self._held_losses}
+        return {"rewound": True, **held}
+
+    def _sync(self) -> None:
+        """On JAX, `fit` keeps the state to itself until it is asked."""
+        getattr(self._model, "jax_state_sync", bool)()
+
+    def _variables(self) -> List[Any]:
+        self._sync()
+        own = self._model.optimizer.variables
+        return [*self._model.weights, *(own() if callable(own) else own)]
+
+    def _restore(self) -> None:
+        self._sync()
+        for variable, values in self._snapshot:
+            variable.assign(values)
+
+    def _held_batches(self) -> List[Any]:
+        x, size = self._arguments["x"], self._arguments.get("batch_size") or DEFAULT_BATCH_SIZE
+        if not self._held and kind_of(x) == "tf.data":
+            self._held = list(itertools.islice(x, HELD_BATCHES))
+        elif not self._held:
+            columns = (x, self._arguments.get("y"), self._arguments.get("sample_weight"))
+            examples = self._loop.trial.facts["loader"]["examples"]
+            starts = range(0, examples - size + 1, max(examples // HELD_BATCHES, size))
+            self._held = [_rows(columns, slice(start, start + size)) for start in starts]
+        return self._held
+
+    def _loss_of(self, batch: Any) -> float:
+        self._model.reset_metrics()
+        parts = batch if isinstance(batch, tuple) else (batch,)
+        return float(self._model.test_on_batch(*parts, return_dict=True)["loss"])
+
+
+def _rows(value: Any, rows: slice) -> Any:
+    if isinstance(value, dict):
+        return {name: _rows(each, rows) for name, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(_rows(each, rows) for each in value)
+    return None if value is None else value[rows]
