@@ -15,6 +15,7 @@ class Progress:
         self.folder = folder
         self.steps_at_window_end: int | None = None
         self.switched_off: dict[str, str | None] = {}  # By fix: when and why.
+        self.is_paused = False
         self.stopped: set[Path] = set()
         self._offsets: Counter[Path] = Counter()
         self._steps: Counter[Path] = Counter()
@@ -33,6 +34,9 @@ class Progress:
             for record in decode_records(lines):
                 if isinstance(record, records.Step):
                     self._steps[path] += 1
+                    self.is_paused = False
+                elif isinstance(record, records.Paused):
+                    self.is_paused = True
                 elif isinstance(record, records.Stopped):
                     self.stopped.add(path)
                 elif isinstance(record, records.Window):

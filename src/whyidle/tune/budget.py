@@ -44,7 +44,9 @@ def plan(runner: Runner, candidates: list[Candidate], rhythm: blocks.Rhythm) -> 
 def untried_note(runner: Runner, untried: list[Candidate], rhythm: blocks.Rhythm) -> str:
     seconds = runner.elapsed_s + sum(cost_s(runner, each, rhythm) for each in untried)
     minutes = math.ceil(1.25 * (seconds + runner.start_s) / 60)
-    return f"The budget had no room for {_names(untried)}. About --budget {minutes}m would."
+    return (
+        f"The budget had no room for {_names(untried)}. About --budget {minutes}m would cover that."
+    )
 
 
 def _names(candidates: list[Candidate]) -> str:

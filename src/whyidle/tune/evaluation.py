@@ -99,7 +99,7 @@ class Evaluation:
         lines = {name: at for name, at in self.tally.runner.job.lines_of_fixes().items() if at}
         entry.lines = (earlier.lines if earlier else {}) | lines
         for name in entry.change.fixes.keys() & entry.latest.obstacles.keys():
-            _drop(entry, "rejected", entry.latest.obstacles[name])
+            entry.drop("rejected", entry.latest.obstacles[name])
 
     def restate(self, entry: Entry) -> None:
         """As its screening stands."""
@@ -117,7 +117,7 @@ class Evaluation:
         if not (entry.is_checked or entry.is_out):
             with self._blaming([entry]):
                 if reason := self.checks.objection(entry):
-                    _drop(entry, "rejected", reason)
+                    entry.drop("rejected", reason)
             entry.is_checked = True
         return not entry.is_out
 
@@ -127,7 +127,7 @@ class Evaluation:
         try:
             yield
         except JobError as error:
-            _drop(running[0], "failed", error.reason)
+            running[0].drop("failed", error.reason)
 
     def race(self, entries: list[Entry], rounds: int, allowed_s: float) -> None:
         """A round of screening or more, side by side where the job lasts long enough."""
@@ -162,7 +162,7 @@ class Evaluation:
                 if not is_switched or len({each.start for each in blocks.values()}) == 1:
                     return [(each, (blocks[None], blocks[each])) for each in entries]
         for entry in entries:
-            _drop(entry, "failed", entry.trial.reason if entry.is_out else TOO_SHORT)
+            entry.drop("failed", entry.trial.reason if entry.is_out else TOO_SHORT)
         return []
 
     def _block(self, arm: Entry | None, entries: list[Entry]) -> Block:
@@ -200,6 +200,10 @@ class Evaluation:
         chances = {each: proof.chance_for(tally.proofs + n) for n, each in enumerate(entries, 1)}
         tally.proofs += len(entries)
         won_at_s: dict[Entry, float] = {}
+        for each in entries if self.candidate.source == "user" else ():
+            # The user chose it, so its screening is a fair first round, which saves two starts.
+            if not (each.is_switched or _has_same_steps(each)):
+                each.rounds = each.screening[:]
         try:
             while undecided:
                 if not (undecided[0].is_switched and undecided[0].rounds):
@@ -273,8 +277,3 @@ def _has_same_steps(entry: Entry) -> bool:
     return entry.same_batches and math.isclose(
         plain.work.steps / plain.result.timed.calls, own.work.steps / own.result.timed.calls
     )
-
-
-def _drop(entry: Entry, outcome: Outcome, reason: str | None) -> None:
-    trial = entry.trial
-    trial.outcome, trial.reason, trial.speedup, trial.interval = outcome, reason, None, None

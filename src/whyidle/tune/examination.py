@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from whyidle.model.plan import Setup
 from whyidle.model.recording import Recording, Run
 from whyidle.model.report import Place, Report
-from whyidle.model.tuning import Risk, Trial, Unit
+from whyidle.model.tuning import Outcome, Risk, Trial, Unit
 from whyidle.tune.blocks import Rhythm
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.proof import Gain, Pair, speedup_of
@@ -34,6 +34,10 @@ class Entry:
     @property
     def is_out(self) -> bool:
         return self.trial.outcome in ("failed", "rejected")
+
+    def drop(self, outcome: Outcome, reason: str | None) -> None:
+        trial = self.trial
+        trial.outcome, trial.reason, trial.speedup, trial.interval = outcome, reason, None, None
 
     @property
     def unit(self) -> Unit:

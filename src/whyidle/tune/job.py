@@ -41,7 +41,7 @@ class TrialJob:
         self.is_over = False
         self._workspace, self._folder = workspace, workspace.journals
         self._command = applied.fill(command)
-        self._number = 0
+        self._number = self._ranks = 0
         self._is_waiting = False
         workspace.clear()
         self._announce_check(first)
@@ -88,17 +88,21 @@ class TrialJob:
                     results.append(msgspec.convert(record.fields, BlockResult))
                     give_up_s = min(give_up_s, now_s + RANK_PATIENCE_S)
             silence_s = now_s - heard_s
-            self.longest_step_s = max(self.longest_step_s, silence_s * bool(steps))
+            self.longest_step_s = max(
+                self.longest_step_s, silence_s * bool(steps and not progress.is_paused)
+            )
             if progress.steps > steps:
                 heard_s, self.start_s = now_s, self.start_s or now_s - self._started_s
-            is_whole = results and (len(results) >= results[0].world_size or now_s > give_up_s)
+            is_whole = results and (
+                len(results) >= (self._ranks or results[0].world_size) or now_s > give_up_s
+            )
             if is_whole and not results[0].ended:
-                self._is_waiting = True
+                self._is_waiting, self._ranks = True, len(results)
                 break
             if has_exited or progress.stopped or (is_whole and now_s > give_up_s):
                 self._judge_end(bool(results))
                 break
-            if silence_s >= patience_s:
+            if silence_s >= patience_s and not progress.is_paused:
                 self.close()
                 raise failure(self._workspace, f"it hung or crawled: no step for {silence_s:.0f} s")
             if now_s >= until_s:

@@ -20,6 +20,7 @@ PATIENCE = 5
 LEAST_PATIENCE_S = 20.0
 MOST_NOTES = 3
 WARM_UP = Block(settle_calls=2, timed_calls=1, keeps_snapshot=True)
+WARM_UP_CALLS = WARM_UP.settle_calls + WARM_UP.timed_calls
 FIRST_USE_CALLS = 3
 MOST_REPEATS = 3
 TOO_SHORT = "the job ends after too few steps for a trial"
@@ -63,12 +64,15 @@ class Runner:
 
     def calls_in_a_start(self, setup: Setup) -> float:
         length = self._lengths.get(_key(self._from_start(setup)), math.inf)
-        return length - WARM_UP.settle_calls - WARM_UP.timed_calls - 1
+        return length - WARM_UP_CALLS - 1
 
     def make_room(self, setup: Setup, calls: int) -> None:
         """So that the next blocks all run in one start."""
-        if self.job and self.job.calls + calls > self.calls_in_a_start(setup):
+        if self.job and self.job.calls > WARM_UP_CALLS and calls > self._calls_left(setup):
             self.close()
+
+    def _calls_left(self, setup: Setup) -> float:
+        return self.calls_in_a_start(setup) + WARM_UP_CALLS - (self.job.calls if self.job else 0)
 
     def close(self) -> None:
         if self.job is not None:
@@ -95,6 +99,7 @@ class Runner:
         switched = {n: value for n, value in setup.fixes.items() if n not in from_start.fixes}
         key = _key(Setup(switched))
         for _ in range(2 * MOST_REPEATS):
+            self.make_room(setup, block.settle_calls + max(block.timed_calls, block.least_calls))
             if self.job is None or self.job.is_over or self.job.applied.labels != from_start.labels:
                 self.start(from_start, WARM_UP)
             assert self.job is not None
@@ -127,7 +132,7 @@ class Runner:
         room = self.calls_in_a_start(setup)
         if room == math.inf or block.replay or block.diagnosis:
             return block
-        most = max(int(room) // 2 - block.settle_calls, 1)
+        most = max(int(min(room / 2, self._calls_left(setup))) - block.settle_calls, 1)
         timed_calls = min(block.timed_calls, most)
         return replace(block, timed_calls=timed_calls, most_calls=most // timed_calls * timed_calls)
 

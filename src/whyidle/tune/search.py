@@ -15,7 +15,7 @@ from whyidle.tune.candidates import candidates
 from whyidle.tune.checks import Checks
 from whyidle.tune.evaluation import UNSETTLED, Evaluation, Tally
 from whyidle.tune.examination import Baseline, Entry, Examination
-from whyidle.tune.failure import OutOfTimeError
+from whyidle.tune.failure import JobError, OutOfTimeError
 
 # Once the job is this much faster, its findings may call for a fix again that had lost.
 WORTH_ANOTHER_TRY = 1.25
@@ -108,7 +108,11 @@ class Search:
         is_named = bool(self.request.varied or self.request.only)
         if is_named and not self._open(first, baseline, ceiling):
             return False
-        examined = self._examine(baseline)
+        try:
+            examined = self._examine(baseline)
+        except JobError as error:
+            self._withdraw(baseline, f"in a longer run, {error.reason}")
+            return True
         offered = self._open(examined, baseline, ceiling)
         costs_s = [budget.cost_s(runner, each, examined.rhythm) for each in offered]
         for candidate, cost_s in zip(offered, costs_s, strict=True):
@@ -225,8 +229,10 @@ class Search:
             if reason is None:
                 self.confirmed = best
                 return
-            tally.winners.remove(best)
-            trial = best.entry.trial
-            trial.outcome, trial.reason = "rejected", f"applied from the start, {reason}"
-            trial.speedup = trial.interval = None
-            tally.on_result(trial)
+            self._withdraw(best, f"applied from the start, {reason}")
+
+    def _withdraw(self, winner: Baseline, reason: str) -> None:
+        assert winner.entry is not None
+        self.tally.winners.remove(winner)
+        winner.entry.drop("rejected", reason)
+        self.tally.on_result(winner.trial)

@@ -13,6 +13,7 @@ class Evaluation:
     def begin(self, start_ns: int, claimed_ns: int, stack: int) -> None:
         if not self.open:
             self.open = True
+            self._watch.announce_pause()
             self._start = self._end = (start_ns, claimed_ns)
             self._stack = stack
 

@@ -91,13 +91,13 @@ class Hooks:
     def time(self, cause: str, owner: Any, name: str) -> None:
         """Charge every call on the training thread to a cause."""
         watch = self._watch
-        self.patch(
-            cause,
-            owner,
-            name,
-            lambda args, kwargs: watch.enter() if watch.is_training_thread() else None,
-            lambda entered, result: watch.leave(cause, entered),
-        )
+
+        def before(_args: Args, _kwargs: Dict[str, Any]) -> Any:
+            if cause != "allocator":
+                watch.announce_pause()
+            return watch.enter() if watch.is_training_thread() else None
+
+        self.patch(cause, owner, name, before, lambda entered, _: watch.leave(cause, entered))
 
 
 def signed_as(original: Any, wrapper: Any) -> Any:

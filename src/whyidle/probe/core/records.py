@@ -122,6 +122,10 @@ class BlockResult(Loader):
     pass
 
 
+class Paused(NamedTuple):
+    at_ns: int  # In a trial: an evaluation or a save has begun, so silence is no hang.
+
+
 class NewDiagnosis(NamedTuple):
     at_ns: int  # A reader forgets the steps before it.
 

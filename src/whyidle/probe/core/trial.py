@@ -31,6 +31,7 @@ class Trial:
         self.trainer = Trainer()  # An adapter puts its own here.
         self.number = 0
         self._loop = loop
+        loop.watch.announces_pauses = True
         self._spent: Totals = {}  # Up to the end of the latest step.
         self._take(first, calls=0)
 

@@ -46,6 +46,7 @@ class Watch:
         # Asked by the sampler's thread, of a runtime that computes on threads of its own.
         self.is_device_at_work: Callable[[], bool] = lambda: False
         self.samples_stacks = True
+        self.announces_pauses = False
         self.samples_helpers = False  # Whether other threads may build batches unannounced.
         self._introduced: bool = False
         self.collections = CollectionTimer(self._note_collection)
@@ -132,6 +133,10 @@ class Watch:
 
     def note_training_call(self, takes_batch: bool) -> None:
         self.journal.write(records.TrainingCall(self.here(), takes_batch))
+
+    def announce_pause(self) -> None:
+        if self.announces_pauses:
+            self.journal.write(records.Paused(now_ns()))
 
     def enter(self) -> Entered:
         self.depth += 1
