@@ -1,7 +1,7 @@
 """Each trainer in examples/, as reported against tuned. With a GPU, it uses that.
 
-Rates are of the second half of each run. The time to the same loss counts all of training, with
-the recording of CUDA graphs; that loss is the best that the slower learner of the two reached.
+The gain is in the time to the same loss, which counts all of training, with the recording of CUDA
+graphs. That loss is the best that the slower learner reached. Rates are of each run's second half.
 """
 
 import argparse
@@ -18,7 +18,8 @@ import numpy as np
 import pynvml
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-NAMES = ["char_lstm", "classifier", "bucketed_translator", "lstm_translator", "transformer"]
+SAME_OBJECTIVE = ["classifier", "bucketed_translator", "lstm_translator", "transformer"]
+NAMES = [*SAME_OBJECTIVE, "char_lstm"]
 
 
 def gpus() -> list:
@@ -73,7 +74,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=2)
     options, gains = parser.parse_args(), []
-    print("| Example | Tokens/s | Tuned | Gain | To the same loss | Tuned | GPU busy | Tuned |")
+    print("| Example | To the same loss | Tuned | Gain | Tokens/s | Tuned | GPU busy | Tuned |")
     for name in options.names:
         rows = []
         for _ in range(options.rounds):
@@ -83,15 +84,15 @@ def main() -> None:
             loss = max(min(each["loss"] for each in points) for points in runs)
             rates = list(map(tokens_per_s, runs))
             times_s = [seconds_to(loss, points) for points in runs]
-            rows.append(
-                [*rates, rates[1] / rates[0], *times_s, *(np.nan if b is None else b for b in busy)]
-            )
+            shares = [np.nan if each is None else each for each in busy]
+            rows.append([*times_s, times_s[0] / times_s[1], *rates, *shares])
         row = np.median(rows, 0)
-        forms = ("{:,.0f}", "{:,.0f}", "{:.1f}×", "{:.1f} s", "{:.1f} s", "{:.0%}", "{:.0%}")
+        forms = ("{:.1f} s", "{:.1f} s", "{:.1f}×", "{:,.0f}", "{:,.0f}", "{:.0%}", "{:.0%}")
         cells = ["" if np.isnan(n) else form.format(n) for form, n in zip(forms, row, strict=True)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
-        gains.append(row[2])
-    print(f"Geometric mean: {statistics.geometric_mean(gains):.1f}×")
+        gains += [row[2]] * (name in SAME_OBJECTIVE)
+    if gains:
+        print(f"Geometric mean, where the objective stays: {statistics.geometric_mean(gains):.1f}×")
 
 
 if __name__ == "__main__":

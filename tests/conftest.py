@@ -166,12 +166,12 @@ def shell(tmp_path, request):
 def evaluation(shell, monkeypatch):
     """Gives what tries fixes on a script, which is started unprotected and barely diagnosed."""
     monkeypatch.chdir(shell.folder)
-    for name, value in shell.env.items():
-        monkeypatch.setenv(name, value)
     monkeypatch.setattr(checks, "LEARNING_S", 0.2)
     monkeypatch.setattr(blocks, "SHARE_OF_START", 0)
 
     def evaluation(*sources, allowed="optimisation", source="user", prefix=()):
+        for name, value in shell.env.items():
+            monkeypatch.setenv(name, value)
         command = [sys.executable, *prefix, shell.write(*sources).name, "{flag}"]
         workspace = cleanup.enter_context(open_workspace())
         if not shell.cold:

@@ -140,7 +140,8 @@ class Trial:
     """In the place of an unprotected trial's supervisor."""
 
     def __init__(self, command, variables):
-        self.server, self.returncode = server_for("torch", variables), None
+        self.server = server_for(framework_of(Path(command[1]), variables), variables)
+        self.returncode = None
         self.running = self.server.running(os.getcwd(), variables, None, command[1:])
         self.pid = self.running.__enter__()
 

@@ -1,5 +1,6 @@
 import sys
 
+import numpy as np
 import pytest
 from conftest import Shell
 
@@ -43,6 +44,12 @@ def test_the_gate(saved, before, after, limit, outcome, code):
     assert low < done.report["speedup"] < high
     if before != after:
         assert done.report["causes"][0]["cause"] == "input" and "input" in done.stdout
+
+
+def test_the_interval_allows_for_runs_that_differ_by_seven_percent(saved):
+    low, high = saved.whyidle("compare", "slow", "slow", "-o", "report.json").report["interval"]
+    first, second = np.random.default_rng(0).lognormal(0, 0.07, (2, 10000))
+    assert np.mean((second / first < low) | (second / first > high)) <= 0.05
 
 
 @pytest.mark.parametrize("arguments", [["missing"], ["slow", "--fail-slower", "0.05"]])

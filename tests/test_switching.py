@@ -3,8 +3,12 @@
 import json
 
 import pytest
+from planted import REPLICAS
 
 from whyidle.model.plan import Block, Setup
+from whyidle.tune import confirmation
+from whyidle.tune import runner as runners
+from whyidle.tune.examination import Baseline
 
 START = """
     import gc, itertools, json, os, sys, time, torch
@@ -145,6 +149,76 @@ def test_a_switch_that_crashes_the_job_costs_one_start(evaluation):
     crashed, next_one = (tried.screen(change(each)).trial for each in ("threads=2", "gc=freeze"))
     assert crashed.outcome == "failed" and "exit code" in crashed.reason
     assert next_one.speedup and tried.tally.runner.starts == 2
+
+
+def test_a_long_evaluation_is_no_hang(evaluation, monkeypatch):
+    monkeypatch.setattr(runners, "LEAST_PATIENCE_S", 1)
+    monkeypatch.setattr(runners, "PATIENCE", 0.01)
+    pausing = """
+        steps = itertools.count(1)
+        def after_step():
+            if next(steps) == 40:
+                with torch.no_grad():
+                    model.eval()(rows)
+                    time.sleep(2.5)
+                    model(rows)
+                model.train()
+    """
+    tried = evaluation(START, pausing, LOOP)
+    assert tried.tally.runner.run(tried.examined.baseline.setup, Block(1, 30)).paused_s > 2
+
+
+def test_ranks_switch_at_the_same_step_whatever_their_clocks_say(evaluation, shell):
+    loop = """
+        import time
+        log = open(f"rank{rank}", "w", 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        while True:
+            print(torch.get_num_threads(), file=log)
+            replica(torch.randn(2, 4)).sum().backward()
+            time.sleep(0.01 * rank)
+            optimizer.step()
+    """
+    tried = evaluation(REPLICAS, loop)
+    assert tried.screen(change("threads=2")).latest.result.world_size == 2
+    first, second = ((shell.folder / f"rank{rank}").read_text() for rank in (0, 1))
+    assert first == second and "2\n1" in first and tried.tally.runner.starts == 1
+
+
+def test_a_fix_that_breaks_the_start_of_the_job_is_not_confirmed(evaluation):
+    fragile = """
+        steps = itertools.count()
+        after_step = lambda: next(steps) or torch.get_num_threads() == 1 or sys.exit(3)
+    """
+    tried = evaluation(START, fragile, LOOP)
+    entry = tried.screen(change("threads=2"))
+    assert not entry.is_out
+    winner = Baseline(entry.setup, entry=entry)
+    assert "exit code 3" in confirmation.objection(tried.tally.runner, tried.examined, winner)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_keras_changes_its_batch_size_and_compares_learning_in_one_start(
+    evaluation, shell, backend
+):
+    shell.env["KERAS_BACKEND"] = backend
+    fitting = """
+        import time, keras, numpy as np
+        x = np.random.default_rng(0).normal(size=(8192, 4)).astype("float32")
+        layer = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((4,)), layer])
+        model.compile(keras.optimizers.SGD(0.02), "mse")
+        model.fit(x, -x.sum(1), 8, epochs=10**6, verbose=0)
+    """
+    tried = evaluation(fitting)
+    runner, plain = tried.tally.runner, tried.examined.baseline.setup
+    entry = tried.screen(change("batch_size=64"))
+    assert [block.per_step("samples") for block in entry.screening[-1]] == [8, 64]
+    held, losses = Block(2, 4, checks=True, replay="held"), []
+    for setup, calls in ((entry.setup, 60), (plain, 4), (entry.setup, 60)):
+        runner.run(setup, Block(2, calls, checks=True, replay="train"))
+        losses.append(runner.run(plain, held).losses.mean())
+    assert losses[1] > 5 * max(losses[0], losses[2]) and runner.starts == 1
 
 
 @pytest.mark.parametrize(("step_s", "sample_s", "learns"), [(0.003, 0, True), (0, 0.0005, False)])

@@ -11,7 +11,7 @@ from whyidle.model.plan import Block, Diagnosis
 from whyidle.model.recording import Run
 from whyidle.tune.measurement import Measurement
 
-SLOW_STEP_S = 0.3
+SLOW_STEP_S = 0.1
 # The full hooks would be a noticeable part of a shorter step.
 SHORT_STEP_S = 0.02
 SWITCHED_S = 0.15

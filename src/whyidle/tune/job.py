@@ -87,10 +87,8 @@ class TrialJob:
                 elif record.fields["number"] == self._number:
                     results.append(msgspec.convert(record.fields, BlockResult))
                     give_up_s = min(give_up_s, now_s + RANK_PATIENCE_S)
-            silence_s = now_s - heard_s
-            self.longest_step_s = max(
-                self.longest_step_s, silence_s * bool(steps and not progress.is_paused)
-            )
+            heard_s = now_s if progress.is_paused else heard_s
+            self.longest_step_s = max(self.longest_step_s, (now_s - heard_s) * bool(steps))
             if progress.steps > steps:
                 heard_s, self.start_s = now_s, self.start_s or now_s - self._started_s
             is_whole = results and (
@@ -102,7 +100,7 @@ class TrialJob:
             if has_exited or progress.stopped or (is_whole and now_s > give_up_s):
                 self._judge_end(bool(results))
                 break
-            if silence_s >= patience_s and not progress.is_paused:
+            if (silence_s := now_s - heard_s) >= patience_s:
                 self.close()
                 raise failure(self._workspace, f"it hung or crawled: no step for {silence_s:.0f} s")
             if now_s >= until_s:
