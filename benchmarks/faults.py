@@ -3,7 +3,7 @@
 slow-start has three, and takes half a minute to start.
 
 Usage: faults.py FAULT [CURE]
-With SAMPLES_FILE set, it keeps its own count of the samples there.
+With SAMPLES_FILE set, it keeps its own count of the samples there, and its own clock.
 """
 
 import gc
@@ -11,6 +11,7 @@ import itertools
 import math
 import os
 import random
+import struct
 import sys
 import time
 
@@ -98,6 +99,6 @@ while True:
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
         samples += len(y)
-        os.pwrite(counter, samples.to_bytes(8, "little"), 0)
+        os.pwrite(counter, struct.pack("dd", samples, time.monotonic()), 0)
         if fault in ("gc", "slow-start") and not cure:
             gc.collect()

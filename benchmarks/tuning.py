@@ -21,9 +21,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import whyidle.api
+from whyidle.tune.proof import Pair, gain_of
 
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 FAULTY = [sys.executable, str(Path(__file__).with_name("faults.py"))]
@@ -40,7 +42,8 @@ CURES = {
     "small-batch": ["512", "2048"],
     "slow-start": ["8", "16"],
 }
-TURNS, TURN_S = 8, 0.75
+# A stopped process's sleeps run on, so each turn begins with time that is not counted.
+TURNS, SETTLE_S, TURN_S = 7, 0.4, 0.9
 
 # Each collection of its own does this many more products.
 PLAIN = """
@@ -103,18 +106,18 @@ def described(tuning: dict) -> str:
     return f"{proven}, at {best['proven_at_s']:.0f} s; {took}"
 
 
-def own_rates(commands: list[list[str]], folder: str) -> list[float]:
-    """By each job's own count of its samples. All are started, and then one runs at a time."""
+def own_counts(commands: list[list[str]], folder: str) -> list[np.ndarray]:
+    """Each job's samples and seconds in each turn. All are started, and then one runs at a time."""
     files = [Path(folder, f"samples{number}") for number in range(len(commands))]
-    jobs, rates = [], [0.0] * len(commands)
+    jobs, turns = [], [[] for _ in commands]
 
     def send(number: int, signal_number: int) -> None:
         for process in (jobs[number], *jobs[number].children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal_number)
 
-    def count(number: int) -> int:
-        return int.from_bytes(files[number].read_bytes(), "little")
+    def count(number: int) -> np.ndarray:
+        return np.frombuffer(files[number].read_bytes())
 
     try:
         for command, file in zip(commands, files, strict=True):
@@ -124,21 +127,22 @@ def own_rates(commands: list[list[str]], folder: str) -> list[float]:
         starting = set(range(len(jobs)))
         while starting:
             time.sleep(0.1)
-            for number in [each for each in starting if count(each)]:
+            for number in [each for each in starting if len(count(each))]:
                 send(number, signal.SIGSTOP)
                 starting.remove(number)
-        for turn, number in itertools.product(range(-2, TURNS), range(len(jobs))):
-            before = count(number)
+        for _, number in itertools.product(range(1 + TURNS), range(len(jobs))):
             send(number, signal.SIGCONT)
-            began_s = time.monotonic()
+            resumed_s = time.monotonic()
+            time.sleep(SETTLE_S)
+            while (before := count(number))[1] < resumed_s:
+                time.sleep(0.05)
             time.sleep(TURN_S)
+            turns[number].append(count(number) - before)
             send(number, signal.SIGSTOP)
-            rate = (count(number) - before) / (time.monotonic() - began_s)
-            rates[number] += rate / TURNS * (turn >= 0)
     finally:
         for number in range(len(jobs)):
             send(number, signal.SIGKILL)
-    return rates
+    return [np.array(each[1:]) for each in turns]
 
 
 def cures(options: argparse.Namespace) -> None:
@@ -151,10 +155,14 @@ def cures(options: argparse.Namespace) -> None:
             tuning = tune(["--budget", budget, "--allow", allowed], job, folder)
             applied = [*WHYIDLE, "run", "--light", "--apply", "tuned", "--", *job]
             commands = [job, applied, *([*job, cure] for cure in CURES[fault])]
-            plain, tuned, *by_hand = own_rates(commands, folder)
+            plain, tuned, *by_hand = own_counts(commands, folder)
+        own, *shares = (
+            gain_of([Pair(*before, *after) for before, after in zip(other, tuned, strict=True)])
+            for other in (plain, *by_hand)
+        )
         print(
-            f"{fault:<14} {tuned / max(by_hand):4.0%} of the best by hand, {tuned / plain:.2f}× by "
-            f"its own count: {described(tuning)}",
+            f"{fault:<14} {min(each.speedup for each in shares):4.0%} of the best by hand, "
+            f"{own.speedup:.2f}× {own.interval} by its own clock: {described(tuning)}",
             flush=True,
         )
 

@@ -105,7 +105,7 @@ class Evaluation:
         """As its screening stands."""
         trial = entry.trial
         if not entry.is_out:
-            speedup = proof.speedup_of(self._whole(entry, entry.screening))
+            speedup = proof.speedup_of(self.with_pauses(entry, entry.screening))
             trial.outcome = "slower" if speedup < CLEARLY_SLOWER else "no-difference"
             trial.speedup, trial.unit = round(speedup, 3), entry.unit
             trial.rate_per_s = entry.screening[-1][1].rate_per_s(entry.unit)
@@ -138,12 +138,12 @@ class Evaluation:
         )
         for _ in range(rounds):
             for some in [entries] if lasts else [[each] for each in entries]:
-                for entry, pair in self._round(some):
+                for entry, pair in self.round_of(some):
                     entry.screening.append(pair)
             if runner.elapsed_s > until_s:
                 break
 
-    def _round(self, entries: list[Entry]) -> list[tuple[Entry, tuple[Measurement, Measurement]]]:
+    def round_of(self, entries: list[Entry]) -> list[tuple[Entry, tuple[Measurement, Measurement]]]:
         """A block of each, and one without any, in random order."""
         for attempt in range(MOST_ATTEMPTS):
             if not (entries := [each for each in entries if not each.is_out]):
@@ -186,7 +186,7 @@ class Evaluation:
             arm.latest = result
         return result
 
-    def _whole(
+    def with_pauses(
         self, entry: Entry, blocks: list[tuple[Measurement, Measurement]]
     ) -> list[proof.Pair]:
         has_own_pauses = not entry.is_switched and _has_same_steps(entry) and blocks is entry.rounds
@@ -210,14 +210,14 @@ class Evaluation:
                     names = ", ".join(" ".join(each.change.labels) for each in undecided)
                     which = f": round {len(undecided[0].rounds) + 1}" * (not entries[0].is_switched)
                     tally.on_run(f"proving {names}{which}")
-                for entry, pair in self._round(undecided):
+                for entry, pair in self.round_of(undecided):
                     entry.rounds.append(pair)
                 for entry in list(undecided):
                     is_late = runner.elapsed_s > until_s or len(entry.rounds) >= MOST_PAIRS
                     outcome = None if entry.is_out else self._decide(entry, chances[entry])
                     if outcome == "faster" and entry.is_switched and not is_late:
                         waited_s = runner.elapsed_s - won_at_s.setdefault(entry, runner.elapsed_s)
-                        gain = proof.gain_of(self._whole(entry, entry.rounds))
+                        gain = proof.gain_of(self.with_pauses(entry, entry.rounds))
                         if gain.high > proof.NARROW * gain.speedup and waited_s < NARROWING_S:
                             continue
                     if outcome or is_late or entry.is_out:
@@ -234,10 +234,10 @@ class Evaluation:
     def _decide(self, entry: Entry, chance: float) -> Outcome | None:
         if not entry.rounds:
             return None
-        whole, is_guess = self._whole(entry, entry.rounds), self.candidate.source == "guess"
+        whole, is_guess = self.with_pauses(entry, entry.rounds), self.candidate.source == "guess"
         if entry.is_switched:
             return proof.decide_switched(entry.pairs(entry.rounds), whole, chance, is_guess)
-        plain = [*self._whole(entry, entry.screening), *whole]
+        plain = [*self.with_pauses(entry, entry.screening), *whole]
         best_per_s = max(each.plain_work / each.plain_s for each in plain)
         is_last = is_guess and len(whole) >= proof.LOOKS[3]  # The budget has better uses.
         return proof.decide_started(whole, chance, best_per_s, is_last)
@@ -245,7 +245,7 @@ class Evaluation:
     def _conclude(self, entry: Entry, outcome: Outcome | None) -> None:
         trial, baseline, whole = entry.trial, self.examined.baseline, []
         if entry.rounds and not entry.is_out:
-            whole = self._whole(entry, entry.rounds)
+            whole = self.with_pauses(entry, entry.rounds)
             trial.speedup, trial.unit = round(proof.speedup_of(whole), 3), entry.unit
             trial.rate_per_s = sum(p.work for p in whole) / sum(p.seconds for p in whole)
         if not entry.is_out:

@@ -10,7 +10,7 @@ from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Setup
 from whyidle.model.tuning import RISKS, BatchCurve, LossCurve, Risk, within
-from whyidle.tune import blocks, budget, confirmation, curve, series
+from whyidle.tune import blocks, budget, confirmation, curve, narrowing, series
 from whyidle.tune.candidates import candidates
 from whyidle.tune.checks import Checks
 from whyidle.tune.evaluation import UNSETTLED, Evaluation, Tally
@@ -43,6 +43,7 @@ class Search:
     _checks: dict[int, Checks] = field(default_factory=dict)
     _tried: set[tuple[str, int]] = field(default_factory=set)
     _tried_at_speedup: dict[str, float] = field(default_factory=dict)
+    _narrowed: set[int] = field(default_factory=set)
     _lost: set[str] = field(default_factory=set)
     _broke: set[str] = field(default_factory=set)
     _risks: dict[str, Risk] = field(default_factory=dict)
@@ -58,6 +59,7 @@ class Search:
             for ceiling in reversed(RISKS[: RISKS.index(self.request.allowed) + 1]):
                 while self._try_next(ceiling):
                     pass
+                self._narrow(ceiling)
         runner.reserve_s = 0
         with contextlib.suppress(OutOfTimeError):
             self._confirm()
@@ -114,6 +116,8 @@ class Search:
             self._withdraw(baseline, f"in a longer run, {error.reason}")
             return True
         offered = self._open(examined, baseline, ceiling)
+        if all(each.source == "guess" for each in offered):  # Guesses may use up the budget.
+            self._narrow(ceiling)
         costs_s = [budget.cost_s(runner, each, examined.rhythm) for each in offered]
         for candidate, cost_s in zip(offered, costs_s, strict=True):
             if is_named or runner.left_s > LEAST_SHARE_OF_COST * cost_s:
@@ -126,6 +130,13 @@ class Search:
                 self._evaluate(candidate, examined, allowed_s)
                 return True
         return False
+
+    def _narrow(self, ceiling: Risk) -> None:
+        best, first = self.best(ceiling), self.tally.examined[0]
+        if best and narrowing.is_wanted(best) and id(best) not in self._narrowed:
+            self._narrowed.add(id(best))
+            checks, candidate = self._checks[id(first)], Candidate([best.setup])
+            narrowing.narrow(best, Evaluation(self.tally, first, checks, candidate))
 
     def _open(self, examined: Examination, baseline: Baseline, ceiling: Risk) -> list[Candidate]:
         varied = [
@@ -149,7 +160,9 @@ class Search:
             is_allowed and self._is_within(change, ceiling)
         ):
             return False
-        in_force = set(baseline.setup.labels)
+        in_force, own = set(baseline.setup.labels), self.tally.examined[0].diagnosis.loader
+        if own and candidate.source != "user":  # Back to the job's own number is no fix.
+            in_force.add(f"workers={own.workers}")
         if any(in_force >= set(each.labels) for each in candidate.changes):
             return False
         if self._broke.intersection(change.labels):
