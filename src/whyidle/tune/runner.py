@@ -44,6 +44,7 @@ class Runner:
         self._started_s = time.monotonic()
         self._budget_s = budget_s
         self._step_patience_s = math.inf
+        self._sees_samples = False
         self._lengths: dict[str, int] = {}  # In calls, of jobs that have ended by themselves.
         self._uses: Counter[str] = Counter()  # Of each set of fixes, in this start.
 
@@ -98,7 +99,7 @@ class Runner:
         from_start = setup if applied else self._from_start(setup)
         switched = {n: value for n, value in setup.fixes.items() if n not in from_start.fixes}
         key = _key(Setup(switched))
-        for _ in range(2 * MOST_REPEATS):
+        for attempt in range(2 * MOST_REPEATS):
             self.make_room(setup, block.settle_calls + max(block.timed_calls, block.least_calls))
             if self.job is None or self.job.is_over or self.job.applied.labels != from_start.labels:
                 self.start(from_start, WARM_UP)
@@ -120,6 +121,10 @@ class Runner:
             is_timed = not (block.checks or block.diagnosis or block.begins_comparison)
             if is_timed and measurement.result.timed.compile_count and self._excuses(key):
                 continue
+            # A trainer that fetches ahead takes no batch in an epoch's last step.
+            if is_timed and self._sees_samples and not (measurement.work.samples or attempt):
+                continue
+            self._sees_samples |= bool(measurement.work.samples)
             return measurement
         raise failure(self._workspace, TOO_SHORT)
 

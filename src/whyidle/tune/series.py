@@ -13,6 +13,8 @@ from whyidle.tune.examination import Entry
 DOUBLING_PAYS = 1.1
 MOST_DOUBLINGS = 11
 MOST_WORKERS = 32
+# A step's fixed cost is less than a plain step. In one this much longer, little is left to spread.
+LONGEST_STEP = 6
 STILL_WAITING_SHARE = 0.1
 FULL_MEMORY_SHARE = 0.9
 # A screening cannot tell these apart, so they are raced.
@@ -37,6 +39,7 @@ def doubled(name: str, entries: list[Entry], memory_bytes: int | None) -> Setup 
     else:
         # One noisy screening looks like a plateau, so it takes two to end the curve.
         pays = max(ratios[-2:]) >= DOUBLING_PAYS * max(ratios[:-2], default=0)
+        pays &= last.call_s < LONGEST_STEP * last.plain_call_s
         examples = run.loader.examples if run.loader else None
         half = entries[-2].screening[-1][1] if len(entries) > 1 else plain
         peak_bytes = run.result.peak_bytes
