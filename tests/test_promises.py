@@ -14,7 +14,7 @@ from whyidle import feed
 from whyidle.cli.app import app
 from whyidle.fixes import setup
 from whyidle.model.checkup import Checkup
-from whyidle.model.tuning import Comparison, Tuning
+from whyidle.model.tuning import AutoRun, Comparison, Tuning
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -51,6 +51,7 @@ def surface():
     for name, kind in (
         ("report", whyidle.Report),
         ("tune", Tuning),
+        ("auto", AutoRun),
         ("compare", Comparison),
         ("check", Checkup),
     ):

@@ -28,6 +28,7 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.tuning import Comparison
 from whyidle.readers import live, pyspy
 from whyidle.tune import compare as comparing
+from whyidle.tune.online.session import OnlineSession
 
 __all__ = ["attach", "check", "compare", "diagnose", "diagnose_in_detail", "explain", "record"]
 
@@ -87,9 +88,11 @@ def record(
     say: Callable[[str], None],
     show_early: Callable[[Report], None],
     on_exit: Callable[[int], None],
+    online: OnlineSession | None = None,
 ) -> Recording:
     command = setup.fill(command) if setup else command
     plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
+    plan = Plan({}, online=online.allowed) if online else plan
     with contextlib.ExitStack() as cleanup:
         try:
             temporary = tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True)
@@ -99,17 +102,23 @@ def record(
             cleanup.close()
             say("no temporary folder can be written, so the job runs unwatched; set TMPDIR")
             run_unwatched(command)
-        commentary = _Commentary(folder, say, show_early)
-        job = run_job(command, folder, environment, bool(step_limit), commentary)
+        commentary = _Commentary(folder, say, None if online else show_early)
+
+        def on_progress(progress: Progress, job_so_far: Callable[[], Job]) -> None:
+            if online:
+                online.follow(folder, job_so_far)
+            commentary(progress, job_so_far)
+
+        job = run_job(command, folder, environment, bool(step_limit), on_progress)
         on_exit(job.exit_code or 0)
-        return live.read(folder, job)
+        return online.end(folder, job) if online else live.read(folder, job)
 
 
 class _Commentary:
     """A few lines, at growing intervals: the terminal belongs to the job."""
 
     def __init__(
-        self, folder: Path, say: Callable[[str], None], show_early: Callable[[Report], None]
+        self, folder: Path, say: Callable[[str], None], show_early: Callable[[Report], None] | None
     ) -> None:
         self._folder = folder
         self._say = say
@@ -133,7 +142,7 @@ class _Commentary:
             self._next_line_s = 3 * elapsed_s
             seen = f"{progress.steps:,} steps" if progress.steps else "no training step yet"
             self._say(f"{seen} after {elapsed_s:.0f} s")
-        if self._judged or self._first_step_s is None or progress.stopped:
+        if self._judged or not self._show_early or self._first_step_s is None or progress.stopped:
             return
         enough_steps = progress.steps > (progress.steps_at_window_end or STEPS_WITHOUT_WINDOW) + 2
         if enough_steps and elapsed_s - self._first_step_s >= EARLY_VERDICT_S:

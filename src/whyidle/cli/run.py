@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from whyidle.cli import output
+from whyidle.cli.tune import Allow
 from whyidle.collect.system import require_linux
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
     from whyidle.model.plan import Setup
     from whyidle.model.report import Report
+    from whyidle.model.tuning import Risk
 
 
 def run(
@@ -26,6 +28,13 @@ def run(
     apply: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Apply the fixes in this whyidle.toml.")
     ] = None,
+    auto: Annotated[
+        bool, typer.Option("--auto", help="Try fixes as it trains, and keep those that pay.")
+    ] = False,
+    allow: Annotated[
+        Allow | None,
+        typer.Option(help="The riskiest class of fix for --auto.", show_default="exact"),
+    ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the recording in this folder.")
     ] = None,
@@ -34,13 +43,22 @@ def run(
     """Run a training command, unmodified, and say where its time goes."""
     if not command:
         raise InputError("Give the command to run, such as: whyidle run -- python train.py")
+    if allow is Allow.optimisation:
+        raise InputError(
+            "--auto never changes what the model sees. To try such fixes safely, use whyidle tune."
+        )
+    if allow and not auto:
+        raise InputError("--allow goes with --auto.")
+    if auto and apply:
+        raise InputError("--auto chooses its own fixes. Leave out --apply, or --auto.")
     from whyidle.fixes import setup as setups
 
     setup = setups.load(apply) if apply else None
     for name, value in setup.flags.items() if setup else ():
         if not any(f"{{{name}}}" in argument for argument in command):
             output.say(f"{name}={value} is not applied: the command has no {{{name}}}")
-    raise typer.Exit(watch(command, steps, light, save, outputs or [], True, setup))
+    allowed = (allow or Allow.exact).value if auto else None
+    raise typer.Exit(watch(command, steps, light, save, outputs or [], True, setup, allowed))
 
 
 def watch(
@@ -51,22 +69,36 @@ def watch(
     outputs: list[Path],
     on_stderr: bool,
     setup: "Setup | None" = None,
+    auto: "Risk | None" = None,
 ) -> int:
     """Run, report, and give the job's exit code, whatever goes wrong after it has ended."""
     require_linux("run")
     from whyidle import api
+    from whyidle.fixes import setup as setups
+    from whyidle.model.secrets import command_line, without_secrets
+    from whyidle.tune.online.session import OnlineSession
+    from whyidle.tune.saving import SavedTuning
 
     if save is not None:
         output.prepare_folder(save)
     output.check_outputs(outputs)
+    online = OnlineSession(auto, output.say) if auto else None
+    saved = SavedTuning(save) if online and save else None
     exit_codes: list[int] = []
     try:
         recording = api.record(
-            command, steps, light, setup, output.say, _show_early, exit_codes.append
+            command, steps, light, setup, output.say, _show_early, exit_codes.append, online
         )
         if save is not None:
             output.save_recording(recording, save)
         report, get_detail = api.diagnose_in_detail(recording)
+        if online:
+            report, kept = online.result(report)
+            if saved and (kept.fixes or not saved.had_result):
+                output.write_whole(saved.ready() / setups.FILE_NAME, setups.encode(kept))
+            if kept.fixes:
+                applied = ["whyidle", "run", "--apply", str(save), "--", *without_secrets(command)]
+                report.next = command_line(applied) if saved else None
         with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.
             print(file=sys.stderr)
             if report.exit_code:

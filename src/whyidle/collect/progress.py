@@ -8,6 +8,7 @@ from whyidle.model.journal import decode_records
 from whyidle.probe.core import records
 
 RANK_PATIENCE_S = 10.0
+PAUSES = ("evaluation", "checkpoint")
 
 
 class Progress:
@@ -19,6 +20,9 @@ class Progress:
         self.stopped: set[Path] = set()
         self._offsets: Counter[Path] = Counter()
         self._steps: Counter[Path] = Counter()
+        self._steps_ns: Counter[Path] = Counter()
+        self._pauses_ns: Counter[Path] = Counter()
+        self._pause_in_step_ns: Counter[Path] = Counter()
         self._stop_by_s = float("inf")
 
     def update(self) -> list[records.BlockResult | records.BatchRead]:
@@ -34,7 +38,11 @@ class Progress:
             for record in decode_records(lines):
                 if isinstance(record, records.Step):
                     self._steps[path] += 1
+                    self._steps_ns[path] += record.end_ns - record.start_ns
+                    self._pauses_ns[path] += self._pause_in_step_ns.pop(path, 0)
                     self.is_paused = False
+                elif isinstance(record, records.Span) and record.cause in PAUSES:
+                    self._pause_in_step_ns[path] += record.own_ns
                 elif isinstance(record, records.Paused):
                     self.is_paused = True
                 elif isinstance(record, records.Stopped):
@@ -54,6 +62,15 @@ class Progress:
     @property
     def steps(self) -> int:
         return max(self._steps.values(), default=0)
+
+    @property
+    def paused_s(self) -> float:
+        return max(self._pauses_ns.values(), default=0) / 1e9
+
+    @property
+    def stepping_s(self) -> float:
+        """The time of all steps so far, without their evaluation and saves."""
+        return max((self._steps_ns - self._pauses_ns).values(), default=0) / 1e9
 
     @property
     def has_stopped(self) -> bool:

@@ -133,7 +133,15 @@ _TOKENS = "Pass batch_sampler=whyidle.feed.TokenBatchSampler(lengths, {value})."
 # Guesses are tried in this order.
 _ENTRIES = [
     Fix("prefetch", "exact", _PREFETCH, for_finding=_more_prefetch),
-    Fix("workers", "exact", _WORKERS, least=0, search=_search_workers, for_finding=_other_workers),
+    Fix(
+        "workers",
+        "exact",
+        _WORKERS,
+        least=0,
+        online=True,
+        search=_search_workers,
+        for_finding=_other_workers,
+    ),
     Fix(
         "persistent_workers",
         "exact",
@@ -143,14 +151,21 @@ _ENTRIES = [
             job.restart_share > LEAST_RESTART_SHARE and one_of("persistent_workers", "true")
         ),
     ),
-    Fix("pin_memory", "exact", {"torch": _loader("pin_memory", _PIN)}, TRUE),
+    Fix("pin_memory", "exact", {"torch": _loader("pin_memory", _PIN)}, TRUE, online=True),
     Fix("debug", "exact", _DEBUG, ("off",)),
-    Fix("gc", "exact", dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC)), (*_GC,)),
-    Fix("empty_cache", "exact", _torch(_EMPTY_CACHE), ("rare",)),
+    Fix(
+        "gc",
+        "exact",
+        dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC)),
+        (*_GC,),
+        online=("rare",),
+    ),
+    Fix("empty_cache", "exact", _torch(_EMPTY_CACHE), ("rare",), online=True),
     Fix(
         "threads",
         "numerics",
         {"torch": _THREADS},
+        online=True,
         reaches_evaluation=True,
         # Small operators share out badly.
         search=lambda job, value, finding: one_of("threads", *dict.fromkeys((value, "1"))),
@@ -165,9 +180,10 @@ _ENTRIES = [
             )
         },
         TRUE,
+        online=True,
         guess=lambda job: one_of("fused_optimizer", "true"),
     ),
-    Fix("tf32", "numerics", _torch(_TF32), TRUE, reaches_evaluation=True),
+    Fix("tf32", "numerics", _torch(_TF32), TRUE, online=True, reaches_evaluation=True),
     Fix(
         "cudnn_benchmark",
         "numerics",

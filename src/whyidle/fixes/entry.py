@@ -73,6 +73,7 @@ class Fix:
     edits: dict[str, HandEdit]  # For each framework or trainer that has its switch.
     values: tuple[str, ...] = ()  # With none, a whole number.
     least: int = 1
+    online: bool | tuple[str, ...] = False  # Whether `run --auto` may try it, or which values.
     resizes_batches: bool = False
     reaches_evaluation: bool = False
     start_s: float = 0  # How long it may keep a job from its first steps.

@@ -61,6 +61,14 @@ class Block(msgspec.Struct, frozen=True):
     first_batch: int = 0
 
 
+class Order(msgspec.Struct):
+    """To a job under `run --auto`, which reads a block's fixes and its two counts of calls."""
+
+    blocks: list[Block]  # Each takes the next number.
+    kept: dict[str, str]  # The fixes to go on with.
+    diagnosis: bool = False
+
+
 class Protection(msgspec.Struct):
     scratch: str
     overlaid: list[str]
@@ -73,3 +81,4 @@ class Plan(msgspec.Struct):
     loader: LoaderIdentity | None = None
     trial: Block | None = None  # The first. The others come as files.
     protection: Protection | None = None
+    online: str | None = None  # Under `run --auto`: the riskiest class that is allowed.

@@ -84,16 +84,16 @@ class BlockResult(msgspec.Struct):
 
     number: int
     world_size: int
-    ended: bool  # By itself, before the block did.
     calls_so_far: int
     took_ns: int
     timed: Totals
     whole: Totals  # With the settling steps, but for those of start-up.
-    peak_bytes: int
     graph_runtime: bool
-    loader: TrainingLoader | None
     fixes: list[FixState]
-    unswitchable: list[str]
+    ended: bool = False  # By itself, before the block did.
+    peak_bytes: int = 0  # Not read under `run --auto`, since that resets the job's own figure.
+    loader: TrainingLoader | None = None
+    unswitchable: list[str] = []
     samples: float = 0  # This and the next two are for a step, and zero if they were not counted.
     tokens: float = 0
     positions: float = 0
@@ -103,6 +103,7 @@ class BlockResult(msgspec.Struct):
     restart_ns: int = 0  # What this loader last took to start and end an epoch.
     stands_in: bool = False  # Whether that loader is ours, in place of the job's.
     cuts_epochs: bool = False  # So that the job no longer meets its pauses as often as it would.
+    redraws: bool = False  # Whether workers drew the random numbers that the job would have.
     dataset_changes: bool = False
     profiler_lingers: bool = False
     allocated_bytes: int | None = None  # On the GPU, at the block's end.

@@ -92,6 +92,12 @@ class Tuning(Report, kw_only=True):
     start_s: float | None = None  # Until the job's first step.
 
 
+class AutoRun(Tuning, kw_only=True):
+    """A run that was tuned as it trained. Its `best` was in force at the end."""
+
+    saved_s: float | None = None  # An estimate, from the proven gains.
+
+
 class CauseChange(msgspec.Struct):
     cause: str
     before_ms: float | None  # For the work of one of the earlier run's steps.

@@ -17,6 +17,7 @@ class Plan:
         self.fixes: Dict[str, str] = terms["fixes"]
         self.loader: Optional[Dict[str, Any]] = terms["loader"]
         self.trial: Optional[Dict[str, Any]] = terms["trial"]
+        self.online: Optional[str] = terms["online"]
         if terms["protection"] is not None:
             _protect(terms["protection"])
         if self.trial is not None:
@@ -24,7 +25,7 @@ class Plan:
             after_import("numpy.random", lambda module: module.seed(SEED))
         from .fixes import interpreter
 
-        interpreter.before_imports(self.fixes, self.trial is not None)
+        interpreter.before_imports(self.fixes, bool(self.trial or self.online))
 
 
 def _protect(terms: Dict[str, Any]) -> None:

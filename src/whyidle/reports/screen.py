@@ -1,13 +1,14 @@
 """Any result as the lines of a terminal."""
 
 import io
+import itertools
 from collections.abc import Iterator
 
 from rich.console import Console
 from rich.text import Text
 
 from whyidle.model.checkup import Checkup
-from whyidle.model.tuning import Comparison, Result, Tuning
+from whyidle.model.tuning import AutoRun, Comparison, Result, Tuning
 from whyidle.reports import checkup, terminal, text, trials
 
 
@@ -16,6 +17,8 @@ def parts_of(result: Result, bar: str = "█░") -> Iterator[Text]:
         return trials.comparison_parts(result)
     if isinstance(result, Checkup):
         return checkup.checkup_parts(result)
+    if isinstance(result, AutoRun) and not result.best:
+        return itertools.chain(terminal.report_parts(result, bar), trials.trial_parts(result))
     if isinstance(result, Tuning):
         return trials.tuning_parts(result)
     return terminal.report_parts(result, bar)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from whyidle.model.report import Throughput
-from whyidle.model.tuning import BatchCurve, Comparison, Edit, Trial, Tuning
+from whyidle.model.tuning import AutoRun, BatchCurve, Comparison, Edit, Trial, Tuning
 from whyidle.reports.terminal import place_line
 from whyidle.reports.text import columns, line, number, short_path, verbatim
 
@@ -48,9 +48,7 @@ def _rates(rates: Throughput) -> str:
     return " · ".join(f"{number(value)} {unit}" for value, unit in named if value)
 
 
-def tuning_parts(tuning: Tuning) -> Iterator[Text]:
-    yield line(tuning.summary, "bold")
-    yield line(f"Before: {tuning.verdict} · {_rates(tuning.throughput)}", "dim")
+def trial_parts(tuning: Tuning) -> Iterator[Text]:
     if tuning.trials:
         yield Text()
         labels = columns([[_label(trial), trial.risk.ljust(12)] for trial in tuning.trials])
@@ -59,9 +57,15 @@ def tuning_parts(tuning: Tuning) -> Iterator[Text]:
                 "green" if trial.outcome == "faster" and trial.learns_as_well is not False else ""
             )
             yield line(f"{label.ljust(max(map(len, labels)))}  {outcome_of(trial)}", style, 2)
-    shown = None
+
+
+def tuning_parts(tuning: Tuning) -> Iterator[Text]:
+    yield line(tuning.summary, "bold")
+    yield line(f"Before: {tuning.verdict} · {_rates(tuning.throughput)}", "dim")
+    yield from trial_parts(tuning)
+    shown, is_real_run = None, isinstance(tuning, AutoRun)
     for risk, best in tuning.best_by_risk.items():
-        if best and best is not shown:
+        if best and best is not shown and not is_real_run:
             yield from [Text()] * (shown is None)
             yield line(f"Best within {risk}: {best.speedup:.2f}× with {' '.join(best.fixes)}")
             shown = best
@@ -80,7 +84,7 @@ def tuning_parts(tuning: Tuning) -> Iterator[Text]:
         advice = finding.advice[bool(finding.fixes) :][:1]
         yield line(" ".join([finding.message, *advice]), indent=3)
     yield Text()
-    yield line(f"Protection: {tuning.protection}", "dim")
+    yield from [line(f"Protection: {tuning.protection}", "dim")] * (not is_real_run)
     yield from (line(f"Note: {note}") for note in tuning.notes)
     if tuning.next:
         yield verbatim(f"Next: {tuning.next}")

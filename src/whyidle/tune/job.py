@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -19,7 +20,7 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.trial import BatchRead, BlockResult
 from whyidle.probe.core import records
 from whyidle.readers import live
-from whyidle.readers.journal import Journal
+from whyidle.readers.journal import Edit, Journal
 from whyidle.sandbox.supervisor import NOT_CONFINED, NOT_STARTED, last_word
 from whyidle.sandbox.workspace import Workspace
 from whyidle.tune.failure import OutOfTimeError, crash, failure
@@ -28,6 +29,24 @@ POLL_S = 0.02
 HOST_SAMPLE_S = 0.05
 STOP_PATIENCE_S = 3.0
 _PLACES = tuple(b'["%b"' % kind for kind in (b"Process", b"Frame", b"Stack", b"FixState"))
+
+
+def write_order(folder: Path, number: int, order: object) -> None:
+    (draft := folder / "order").write_bytes(msgspec.json.encode(order))
+    draft.rename(folder / f"order-{number}")
+
+
+def lines_of_fixes(progress: Progress, edit: Edit = iter) -> dict[str, list[Place]]:
+    """Where an edit by hand would make each."""
+
+    def chosen(lines: Iterable[bytes]) -> Iterable[bytes]:
+        return edit(line for line in lines if line.startswith(_PLACES))
+
+    stacks = Stacks()
+    journals = [Journal(path, stacks, chosen) for path in progress.trainers[:1]]
+    states = [(state, each) for each in journals for state in each.all(records.FixState)]
+    latest = {state.name: each.stack(state.stack) for state, each in states}
+    return {name: places.setting(stacks, stack) for name, stack in latest.items()}
 
 
 class TrialJob:
@@ -59,9 +78,7 @@ class TrialJob:
         # Only so many workers are sampled, and those places are wanted again.
         for place in self._folder.glob("worker-*") if block and block.diagnosis else ():
             place.unlink()
-        draft = self._folder / "order"
-        draft.write_bytes(msgspec.json.encode(block))
-        draft.rename(self._folder / f"order-{self._number}")
+        write_order(self._folder, self._number, block)
 
     def _announce_check(self, block: Block | None) -> None:
         (link := self._folder / "check").unlink(missing_ok=True)
@@ -133,16 +150,7 @@ class TrialJob:
         return map(self._workspace.without_shadow, lines)
 
     def lines_of_fixes(self) -> dict[str, list[Place]]:
-        """Where an edit by hand would make each."""
-
-        def chosen(lines: Iterable[bytes]) -> Iterator[bytes]:
-            return self._without_shadow(line for line in lines if line.startswith(_PLACES))
-
-        stacks = Stacks()
-        journals = [Journal(path, stacks, chosen) for path in self._progress.trainers[:1]]
-        states = [(state, each) for each in journals for state in each.all(records.FixState)]
-        latest = {state.name: each.stack(state.stack) for state, each in states}
-        return {name: places.setting(stacks, stack) for name, stack in latest.items()}
+        return lines_of_fixes(self._progress, self._without_shadow)
 
     def close(self) -> str:
         """Gives the supervisor's last word. A job that is waiting first frees what it shares."""

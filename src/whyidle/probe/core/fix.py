@@ -13,6 +13,8 @@ READ_BACK_STEPS = (4, 16, 64, 256, 1024)
 class Fix:
     """Its wrappers stay in place, and do nothing while `is_on` is false."""
 
+    is_safe_online = False  # Whether the user's real run may try it, with no sandbox.
+
     def __init__(self, value: str, loop: Any) -> None:
         self.value = value
         self.loop = loop
@@ -75,9 +77,11 @@ class FixSet:
     def offer(self, kinds: Dict[str, Any]) -> List[Tuple[str, Any]]:
         """Installs, and returns, those that the plan applies from the start."""
         loop, taken = self._loop, []
+        if loop.online_trial is not None:
+            kinds = {name: kind for name, kind in kinds.items() if kind.is_safe_online}
         self._kinds += kinds.items()
         for name, kind in kinds.items():
-            if name in self._from_start or loop.trial is not None:
+            if name in self._from_start or loop.trial or loop.online_trial:
                 loop.hooks.attempt(name, kind.prepare, loop)
             if name in self._from_start:
                 fix = kind(self._from_start[name], loop)
@@ -115,6 +119,10 @@ class FixSet:
                 attempt(name, fix.after_first_step)
             elif before.get(name) != fix.value:
                 attempt(name, fix.turn, True)
+        for (name, _), fixes in self._fixes.items():
+            for fix in (each for each in fixes if each.is_on and name in self._loop.hooks.failed):
+                fix.is_on = False  # A switch that has raised may have been left half on.
+                self._loop.hooks.attempt("switching %s off" % name, fix.turn, False)
         for (name, value), fixes in self._fixes.items() if releases else ():
             for fix in fixes if value not in (values.get(name), self._from_start.get(name)) else ():
                 attempt(name, fix.release)

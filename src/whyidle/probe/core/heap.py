@@ -6,8 +6,14 @@ On a CPU job that allocates much, the process can grow by a gigabyte in each pro
 import contextlib
 import ctypes
 import os
+import pathlib
 
 LARGEST_COPY_BYTES = 4 * 2**30
+# For the second version of control groups, and the first.
+_MEMORY_FILES = (
+    ("", "max", "current", "%s_file"),
+    ("/memory", "limit_in_bytes", "usage_in_bytes", "total_%s_file"),
+)
 
 
 def resident_bytes() -> int:
@@ -22,8 +28,32 @@ def give_back_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def private_bytes() -> int:
+    with open("/proc/self/statm") as file:
+        _, resident, shared = map(int, file.read().split()[:3])
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+
+
+def available_bytes(root: str = "/sys/fs/cgroup") -> int:
+    """Within the machine, and within the limit of each control group that the process is in."""
+    available = 1024 * _field("/proc/meminfo", "MemAvailable:")
+    with open("/proc/self/cgroup") as lines:
+        groups = {pathlib.PurePath(line.strip().split(":", 2)[2]) for line in lines}
+    for group in {str(each) for own in groups for each in (own, *own.parents)}:
+        for top, limit, usage, cache in _MEMORY_FILES:
+            folder = root + top + group + "/memory."
+            with contextlib.suppress(OSError, ValueError):
+                left = _field(folder + limit) - _field(folder + usage)
+                cached = (_field(folder + "stat", cache % kind) for kind in ("inactive", "active"))
+                available = min(available, left + sum(cached))
+    return available
+
+
+def _field(path: str, name: str = "") -> int:
+    with open(path) as file:
+        words = file.read().split()
+    return int(words[words.index(name) + 1 if name else 0])
+
+
 def has_room_for(copy_bytes: int) -> bool:
-    """A container's limit may be far below what the machine has."""
-    with open("/proc/meminfo") as lines:
-        available = next(int(each.split()[1]) * 1024 for each in lines if "MemAvailable" in each)
-    return copy_bytes <= min(LARGEST_COPY_BYTES, available / 4)
+    return copy_bytes <= min(LARGEST_COPY_BYTES, available_bytes() / 4)

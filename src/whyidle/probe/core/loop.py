@@ -17,6 +17,7 @@ from .evaluation import Evaluation
 from .fix import FixSet
 from .hooks import Hooks
 from .journal import Journal
+from .online_trial import OnlineTrial
 from .runtime import Runtime
 from .stop import stop_job
 from .thread_callback import AtThreadEnd
@@ -46,6 +47,7 @@ class Loop:
         self.fixes = FixSet(self, plan.fixes if plan else {})
         self.window = Window(self, light)
         self.trial = Trial(self, plan.trial) if plan and plan.trial else None
+        self.online_trial = OnlineTrial(self) if plan and plan.online else None
         self._at_thread_end = AtThreadEnd(self._write_what_is_known)
         self._reset()
         watch.collections.install(watch.here)
@@ -133,6 +135,11 @@ class Loop:
         if self.trial is not None:
             hooks.attempt("trial", self.trial.after_call, steps)
             stopping |= "trial" in hooks.failed
+        if self.online_trial is not None:
+            hooks.attempt("auto", self.online_trial.after_call)
+            if "auto" in hooks.failed:
+                self.online_trial = None
+                self.fixes.switch_to({})
         if stopping:
             self.stop()
         hooks.attempt("window", self.window.advance)
@@ -185,6 +192,7 @@ class Loop:
         watch = self.watch
         most = (self.step_limit or sys.maxsize) - watch.steps - 1
         most = self.trial.calls_to_leave_alone() if self.trial else most
+        most = min(most, self.online_trial.calls_to_leave_alone()) if self.online_trial else most
         if self.training_calls < DETAILED_FIRST_CALLS or most < 1 or self.window.is_open:
             return
         if watch.last_step.counted:

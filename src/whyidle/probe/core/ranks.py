@@ -1,5 +1,6 @@
 """Which rank of which job this process is."""
 
+import contextlib
 import os
 import sys
 import zlib
@@ -22,6 +23,15 @@ def starter_pid() -> int:
 
 def is_one_of_several() -> bool:
     return (place_in_job()[1] or 0) > 1
+
+
+def first_answer(link: str, answer: str) -> str:
+    """The ranks' clocks differ, so the first to ask under a name decides for all."""
+    if not is_one_of_several():
+        return answer
+    with contextlib.suppress(FileExistsError):
+        os.symlink(answer, link)
+    return os.readlink(link)
 
 
 def place_in_job() -> Tuple[Optional[int], Optional[int], str]:

@@ -76,6 +76,10 @@ class Runtime:
         self.drain()
         return int(now_ns() - mark)
 
+    def device_bytes(self) -> int:
+        """That tensors hold on a GPU, or zero if that is not known."""
+        return 0
+
     def memory_use(self) -> Dict[str, Any]:
         """On a GPU."""
         return {}

@@ -3,7 +3,6 @@
 Every rank gets the same orders, and ends each at the same call of the training step.
 """
 
-import contextlib
 import json
 import os
 import resource
@@ -12,7 +11,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from . import records
 from .clock import now_ns
-from .ranks import is_one_of_several, place_in_job
+from .ranks import first_answer, place_in_job
 from .runtime import Trainer
 from .training_log import TrainingLog
 
@@ -94,13 +93,8 @@ class Trial:
         calls = self._until - self._timed_from
         lacks_calls = calls < block["least_calls"] and took_s < block["most_s"]
         goes_on = bool(took_s < block["least_s"] or lacks_calls) and calls != block["most_calls"]
-        if not is_one_of_several():
-            return goes_on
-        # The ranks' clocks differ, so the first to get here decides for all.
         link = os.path.join(self._loop.watch.journal.folder, "after-call-%d" % self._until)
-        with contextlib.suppress(FileExistsError):
-            os.symlink(str(goes_on), link)
-        return os.readlink(link) == "True"
+        return first_answer(link, str(goes_on)) == "True"
 
     def _take_next_order(self) -> None:
         loop = self._loop

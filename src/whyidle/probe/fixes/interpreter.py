@@ -1,14 +1,38 @@
 """Fixes to Python itself and to the environment, whatever the framework."""
 
+import contextlib
 import gc
+import operator
 import os
-from typing import Any, Callable, Dict, Optional
+from typing import Any, Callable, Dict, Iterator, Optional, Sequence
 
 from ..core.clock import now_ns
 from ..core.fix import Fix
+from ..core.heap import resident_bytes
 from ..core.transparent import wraps
 
 REST_PER_UNIT_OF_WORK = 100
+GARBAGE_SHARE, GARBAGE_BYTES = 0.02, 32 * 2**20
+
+
+class Growth:
+    """In the user's real run, a collection is skipped only while little garbage has built up."""
+
+    def __init__(self, device_bytes: Callable[[], int]) -> None:
+        self._read = lambda: (resident_bytes(), device_bytes())
+        self._limits: Sequence[float] = (0, 0)
+
+    def is_too_much(self) -> bool:
+        return any(map(operator.gt, self._read(), self._limits))
+
+    @contextlib.contextmanager
+    def collecting(self, is_early: bool) -> Iterator[None]:
+        before = self._read()
+        yield
+        limits = [each + max(GARBAGE_SHARE * each, GARBAGE_BYTES) for each in self._read()]
+        if not is_early:
+            # If one step left that much, there may be no room for a second step's.
+            self._limits = (0, 0) if any(map(operator.gt, before, limits)) else limits
 
 
 class Throttled:
@@ -18,6 +42,7 @@ class Throttled:
         # Set only in training: before that, such calls free what loading left behind.
         self.on_skip: Optional[Callable[[], None]] = None
         self._due_ns = 0
+        self.growth: Optional[Growth] = None
         original = getattr(owner, name)
 
         @wraps(original)
@@ -25,10 +50,12 @@ class Throttled:
             if self.on_skip is None:
                 return original(*args, **kwargs)
             start_ns = now_ns()
-            if start_ns < self._due_ns:
+            is_early = start_ns < self._due_ns
+            if is_early and not (self.growth and self.growth.is_too_much()):
                 self.on_skip()
                 return skipped_result
-            result = original(*args, **kwargs)
+            with self.growth.collecting(is_early) if self.growth else contextlib.ExitStack():
+                result = original(*args, **kwargs)
             self._due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
             return result
 
@@ -42,6 +69,7 @@ class Throttled:
 
 
 class RareCalls(Fix):
+    is_safe_online = True
     throttled: Throttled
     _skipped = False
 
@@ -58,6 +86,10 @@ class RareCalls(Fix):
 
 
 class Collections(RareCalls):
+    def install(self) -> None:
+        if self.loop.online_trial is not None:
+            self.throttled.growth = Growth(self.loop.runtime.device_bytes)
+
     def turn(self, on: bool) -> None:
         if self.value == "rare":
             return super().turn(on)
@@ -74,8 +106,8 @@ class LaunchBlocking:
     held_off = False
 
 
-def before_imports(fixes: Dict[str, str], is_trial: bool) -> None:
-    if is_trial or fixes.get("gc") == "rare":  # The job may import the function by name.
+def before_imports(fixes: Dict[str, str], may_switch: bool) -> None:
+    if may_switch or fixes.get("gc") == "rare":  # The job may import the function by name.
         Collections.throttled = Throttled(gc, "collect", skipped_result=0)
     if fixes.get("debug") == "off":
         environment: Any = type(os.environ)

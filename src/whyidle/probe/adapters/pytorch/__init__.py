@@ -6,6 +6,7 @@ from typing import Any
 from ...core import patches, ranks
 from ...core.imports import after_import
 from . import compiler
+from .online_trial import OnlineTrialHooks
 from .runtime import PyTorch
 from .trial import TrialHooks
 
@@ -30,6 +31,8 @@ def install(torch: Any, probe: Any) -> None:
         registry.install(loop)
     if loop.trial is not None:
         loop.trial.trainer = TrialHooks(loop, runtime)
+    if loop.online_trial is not None:
+        loop.online_trial.trainer = OnlineTrialHooks(loop)
 
     def process_group() -> Any:
         group = torch.distributed

@@ -16,6 +16,7 @@ from ...core.hooks import Args, Hooks
 from ...core.training_log import MOST_BATCHES, TrainingLog
 from ...core.transparent import wraps
 from ...core.watch import Watch
+from . import generators
 
 SAMPLES_PER_BATCH = 8
 # A dataset that has drawn no random number in this many batches is left unseeded.
@@ -78,7 +79,7 @@ class Reads:
                 "worker": info and object.__getattribute__(info, "id"),
                 "pid": os.getpid(),
             }
-            generators = _generator_states(dataset) if count == 1 else None
+            own = _generator_states(dataset) if count == 1 else None
             collate = fetcher.collate_fn
 
             def collate_noting(samples: Any) -> Any:
@@ -94,8 +95,8 @@ class Reads:
                     batch = original(fetcher, indices)
             finally:
                 fetcher.collate_fn = collate
-            if generators and generators != _generator_states(dataset):
-                facts["own_generator"] = digest(generators)
+            if own and own != _generator_states(dataset):
+                facts["own_generator"] = digest(own)
             facts.update(
                 examples=len(dataset) if hasattr(dataset, "__len__") and not streams else None,
                 asked_for_id=self._asked_for_id,
@@ -111,31 +112,12 @@ class Reads:
     @contextlib.contextmanager
     def _seeded(self, dataset: Any, indices: Any, facts: Dict[str, Any]) -> Iterator[None]:
         """Random augmentation then gives the same batch in whichever process it runs."""
-        seed, outer = digest(indices), _global_states()
-        random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed(seed)
-        seeded = _comparable(_global_states())
-        try:
+        seed = digest(indices)
+        with generators.seeded(seed) as before:
             yield
-        finally:
-            drew = seeded != _comparable(_global_states())
-            self._draws[id(dataset)] = drew or self._draws.get(id(dataset), False)
-            facts["seed"] = seed if drew else None
-            random.setstate(outer[0])
-            torch.set_rng_state(outer[1])
-            if outer[2] is not None:
-                sys.modules["numpy.random"].set_state(outer[2])
-
-
-def _global_states() -> Tuple[Any, Any, Any]:
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), torch.get_rng_state(), numpy and numpy.get_state()
-
-
-def _comparable(states: Tuple[Any, Any, Any]) -> Any:
-    return hash(states[0][1]), digest(states[1][:64]), digest(states[2])
+            drew = generators.have_drawn_since(before)
+        self._draws[id(dataset)] = drew or self._draws.get(id(dataset), False)
+        facts["seed"] = seed if drew else None
 
 
 def _digests(pairs: List[Tuple[Any, Any]], streams: bool) -> List[Tuple[int, int]]:

@@ -1,7 +1,5 @@
 """Replays training inside a running job: from one snapshot, on the same batches and draws."""
 
-import random
-import sys
 import weakref
 from typing import Any, Dict, List, Optional
 
@@ -10,6 +8,7 @@ import torch
 from ...core.ranks import place_in_job
 from ...core.trial import SNAPSHOT_CALL
 from ...fixes.pytorch.loss_scaling import graph_leaves
+from . import generators
 from .snapshot import Snapshot
 
 
@@ -98,10 +97,8 @@ class Rewinding:
     def _reseed(self, offset: int) -> None:
         assert self._seed is not None
         seed, gpu = (self._seed + offset) % 2**32, self._runtime.settings.gpu
-        random.seed(seed)
-        if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed(seed)
-        self._seeded = torch.default_generator.manual_seed(seed).get_state()
+        generators.seed(seed)
+        self._seeded = torch.get_rng_state()
         if gpu is not None:
             torch.cuda.default_generators[gpu].manual_seed(seed)
 

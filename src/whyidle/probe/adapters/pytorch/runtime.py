@@ -146,10 +146,13 @@ class PyTorch(Runtime):
         self.drain()
         return int(mark.elapsed_time(end) * 1e6)
 
+    def device_bytes(self) -> int:
+        return 0 if self.settings.gpu is None else torch.cuda.memory_allocated(self.settings.gpu)
+
     def memory_use(self) -> Dict[str, Any]:
         gpu = self.settings.gpu
         if gpu is None:
             return {}
         peak_bytes = torch.cuda.max_memory_allocated(gpu)
         torch.cuda.reset_peak_memory_stats(gpu)
-        return {"peak_bytes": peak_bytes, "allocated_bytes": torch.cuda.memory_allocated(gpu)}
+        return {"peak_bytes": peak_bytes, "allocated_bytes": self.device_bytes()}

@@ -19,6 +19,7 @@ UPDATES = ("sgd", "adam", "adamw", "adagrad")
 
 
 class FusedOptimizer(Fix):
+    is_safe_online = True
     _built_at = NO_STACK
 
     @classmethod

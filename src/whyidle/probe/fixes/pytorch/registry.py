@@ -15,7 +15,9 @@ from .fused import FusedOptimizer
 from .graphing import CudaGraph
 from .loading import BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
+from .read_ahead import ReadAhead
 from .roots import Roots
+from .staging import StagedCopies
 from .stand_in import StandIn, arguments_of
 from .switches import CudnnBenchmark, DebugOff, EmptyCache, Tf32, Threads
 
@@ -39,11 +41,14 @@ FIXES = {
     "cuda_graph": CudaGraph,
     "autocast": Autocast,
 }
+# In the user's real run, these two must not change a single batch.
+ONLINE_FIXES = {**FIXES, "workers": ReadAhead, "pin_memory": StagedCopies}
 
 
 def install(loop: Any) -> None:
-    loop.runtime.roots = Roots(loop)
-    fixes = [each for each in loop.fixes.offer(FIXES) if isinstance(each[1], LoaderFix)]
+    loop.runtime.roots = None if loop.online_trial else Roots(loop)
+    taken = loop.fixes.offer(ONLINE_FIXES if loop.online_trial else FIXES)
+    fixes = [each for each in taken if isinstance(each[1], LoaderFix)]
     identities, target, attempt = Identities(), loop.plan.loader, loop.hooks.attempt
     identity_of: Any = weakref.WeakKeyDictionary()
     loop.runtime.loaders.read_options = lambda each: options_of(each, identity_of.get(each))

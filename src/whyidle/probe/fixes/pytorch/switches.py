@@ -13,6 +13,7 @@ from ..interpreter import LaunchBlocking, RareCalls, Throttled
 class _Switch(Fix):
     """Set after the first step, so that it overrides the job's own choice."""
 
+    is_safe_online = True
     _before: Any = None
 
     def wanted(self) -> Any:

@@ -1,0 +1,1 @@
+"""Builds batches before they are asked for, and finds out whether that changes anything."""

@@ -1,0 +1,139 @@
+"""Keeps a forked worker from any effect outside itself, and shows when it tried to have one."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import struct
+import sys
+from typing import Any, Container, Dict, Optional, Tuple
+
+from .memory import mappings
+
+# For each machine: its name to seccomp; the calls that open files, with the argument that holds
+# their flags; and the calls that change files, make sockets, run programs or send signals.
+SYSTEM_CALLS = {
+    "x86_64": (
+        0xC000003E,
+        {2: 1, 257: 2},
+        (
+            41,
+            57,
+            58,
+            59,
+            62,
+            76,
+            *range(82, 89),
+            90,
+            258,
+            *range(263, 267),
+            268,
+            280,
+            316,
+            322,
+            437,
+        ),
+    ),
+    "aarch64": (0xC00000B7, {56: 2}, (*range(34, 39), 45, 53, 88, 129, 198, 221, 276, 281, 437)),
+}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_LOAD, _IF_EQUAL, _IF_ANY_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _KILL = 0x7FFF0000, 0x80000000
+_DEATH_SIGNAL, _SECCOMP, _NO_NEW_PRIVILEGES = 1, 22, 38
+_libc = ctypes.CDLL(None, use_errno=True)
+
+Stamp = Optional[Tuple[int, int, int]]
+
+
+def _prctl(*arguments: int) -> None:
+    if _libc.prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0)[:5])):
+        raise OSError(ctypes.get_errno(), "this kernel cannot isolate a worker")
+
+
+def signal_on_parents_death(number: int) -> None:
+    _prctl(_DEATH_SIGNAL, number)
+
+
+def leave_the_job(kept: Container[int]) -> None:
+    """The job's finalizers must not run here, and its open files are all swapped for one."""
+    gc.freeze()
+    sys.settrace(None)
+    sys.setprofile(None)
+    sys.dont_write_bytecode = True
+    # At a limit of 1, the kernel does not call a crash reporter either.
+    resource.setrlimit(
+        resource.RLIMIT_CORE, (min(abs(resource.getrlimit(resource.RLIMIT_CORE)[1]), 1),) * 2
+    )
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # If memory runs out, a worker is killed and not the job.
+    _swap_open_files(kept)
+
+
+def _swap_open_files(kept: Container[int]) -> int:
+    numbers, stand_in = os.listdir("/proc/self/fd"), os.memfd_create("whyidle")
+    os.ftruncate(stand_in, 2**16)
+    for number in map(int, numbers):
+        if number not in kept:
+            os.dup2(stand_in, number)
+    return stand_in
+
+
+class Isolation:
+    """A write to shared memory then ends the worker with SIGSEGV, and a forbidden call SIGSYS."""
+
+    def __init__(self, kept: Container[int]) -> None:
+        self._files: Optional[Dict[str, Stamp]] = None
+        self._stand_in = _swap_open_files(kept)
+        self._position = 0
+        self._used_open_file()  # The job's buffers may have held text.
+        for each in mappings():
+            if each.is_shared and each.is_writable:
+                _libc.mprotect(*map(ctypes.c_ulong, (each.start, each.end - each.start, 1)))
+        sys.addaudithook(self._note_read)
+        _forbid_calls()
+
+    def begin(self) -> None:
+        self._files = {}
+
+    def end(self) -> Optional[Dict[str, Stamp]]:
+        """The files that were read meanwhile, or None if one that the job has open was used."""
+        files, self._files = self._files, None
+        return None if self._used_open_file() else files
+
+    def _used_open_file(self) -> bool:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, ValueError):
+                stream.flush()
+        before, self._position = self._position, os.lseek(self._stand_in, 0, os.SEEK_CUR)
+        return before != self._position
+
+    def _note_read(self, event: str, arguments: Tuple[Any, ...]) -> None:
+        is_read = event in ("open", "os.listdir", "os.scandir")
+        if is_read and self._files is not None and not isinstance(arguments[0], int):
+            path = os.fsdecode(arguments[0] or ".")
+            self._files.setdefault(path, stamp_of(path))
+
+
+def stamp_of(path: str) -> Stamp:
+    try:
+        facts = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
+def _forbid_calls() -> None:
+    """A filter in classic BPF. A jump gives how many lines to skip if true, and if false."""
+    machine, opening, forbidden = SYSTEM_CALLS[os.uname().machine]
+    kill, allow = (_RETURN, 0, 0, _KILL), (_RETURN, 0, 0, _ALLOW)
+    lines = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, machine), kill, (_LOAD, 0, 0, 0)]
+    for number in forbidden:
+        lines += [(_IF_EQUAL, 0, 1, number), kill]
+    for number, flags in opening.items():
+        lines += [(_IF_EQUAL, 0, 4, number), (_LOAD, 0, 0, 16 + 8 * flags)]
+        lines += [(_IF_ANY_SET, 0, 1, _WRITING), kill, allow]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *n) for n in [*lines, allow]))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(lines) + 1, ctypes.addressof(code)))
+    _prctl(_NO_NEW_PRIVILEGES, 1)
+    _prctl(_SECCOMP, 2, ctypes.addressof(program))

@@ -1,0 +1,1 @@
+"""`run --auto`: tunes the user's real run while it trains."""

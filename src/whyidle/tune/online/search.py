@@ -1,0 +1,220 @@
+"""Diagnoses the run, proves what the findings call for, and looks again when its pace changes."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from whyidle.diagnose.verdict import diagnose
+from whyidle.fixes import FIXES
+from whyidle.model.plan import Block, Setup
+from whyidle.model.recording import Recording
+from whyidle.model.report import Finding, Report
+from whyidle.model.tuning import Outcome, Risk, Trial, riskiest
+from whyidle.tune import blocks, proof
+from whyidle.tune.evaluation import CLEARLY_SLOWER, UNSETTLED
+from whyidle.tune.examination import Baseline, Entry
+from whyidle.tune.measurement import Measurement
+from whyidle.tune.online import choices
+from whyidle.tune.online.job import OnlineJob
+
+DIAGNOSED_STEPS, DIAGNOSED_S = 16, 1.5
+STEPS_WITHOUT_WINDOW = 40
+FIRST_USE_CALLS = 4
+MOST_PAIRS = 60
+PACE_STEPS, PACE_S = 20, 3.0
+NEW_PACE, TIMES_SEEN = 1.3, 2
+# Each look costs the job a little, so each comes later than the last.
+FIRST_REST_S, LONGEST_REST_S = 10.0, 1800.0
+MORE_WORKERS = 1.4
+ELSEWHERE = "--auto changed nothing: some of the job's ranks are out of its reach."
+
+
+@dataclass
+class OnlineSearch:
+    job: OnlineJob
+    allowed: Risk
+    say: Callable[[str], None]
+    started_s: float
+    first: tuple[Report, Recording] | None = None
+    latest: Report | None = None
+    trials: list[Trial] = field(default_factory=list)
+    winners: list[Baseline] = field(default_factory=lambda: [Baseline(Setup())])
+    notes: list[str] = field(default_factory=list)
+    # When each speed-up came into force, by the time that steps had taken so far.
+    periods: list[tuple[float, float]] = field(default_factory=list)
+    _tried: set[str] = field(default_factory=set)
+    _broke: set[str] = field(default_factory=set)
+    _most_workers: int = 0
+    _is_first_phase: bool = True
+
+    @property
+    def kept(self) -> Baseline:
+        return self.winners[-1]
+
+    def run(self) -> None:
+        """Until the job ends."""
+        job, progress = self.job, self.job.progress
+        job.let_train(1, 0)
+        job.let_train(DIAGNOSED_STEPS, DIAGNOSED_S)
+        while progress.steps < (progress.steps_at_window_end or STEPS_WITHOUT_WINDOW) + 4:
+            job.wait(0.1)
+        recording = job.recording()
+        job.ranks = len(recording.processes)
+        if job.ranks != max(each.world_size or 1 for each in recording.processes):
+            self.notes.append(ELSEWHERE)
+            return
+        rest_s = FIRST_REST_S
+        while True:
+            self._improve(recording)
+            self._await_new_pace(rest_s)
+            rest_s = min(2 * rest_s, LONGEST_REST_S)
+            self._tried, self._is_first_phase = set(), False
+            recording = self._diagnose_anew()
+            if self.kept.entry:
+                self._prove_again(recording)
+                recording = recording if self.kept.entry else self._diagnose_anew()
+
+    def _diagnose_anew(self) -> Recording:
+        self.job.keep(self.kept.setup.fixes, diagnosis=True)
+        self.job.let_train(2, 0.6)  # Until it has seen the order.
+        self.job.let_train(DIAGNOSED_STEPS, DIAGNOSED_S)
+        return self.job.recording()
+
+    def _improve(self, recording: Recording) -> None:
+        while True:
+            self.latest, before = diagnose(recording), self.kept
+            self.first = self.first or (self.latest, recording)
+            if "workers" not in before.setup.fixes:
+                self._most_workers = choices.most_workers(self.latest, recording)
+            for change, finding in self._changes(self.latest):
+                self._try(change, finding, recording)
+                if self.kept is not before:
+                    break
+            else:
+                return
+            recording = self._diagnose_anew()
+
+    def _changes(self, report: Report) -> list[tuple[Setup, Finding]]:
+        assert self.first is not None
+        # Only the first diagnosis had a profiler window.
+        findings = [*report.findings, *self.first[0].findings * self._is_first_phase]
+        found, in_force = list(choices.changes(findings, self.allowed)), self.kept.setup.fixes
+        if waiting := choices.waiting_for_input(report):
+            workers = int(in_force.get("workers", 0))
+            wanted = min(choices.workers_for(waiting, workers), self._most_workers)
+            found += [(Setup({"workers": str(wanted)}), waiting)] * (
+                wanted > MORE_WORKERS * workers
+            )
+        found.sort(key=lambda each: findings.index(each[1]))
+        return [each for each in found if each[0].labels[0] not in self.kept.setup.labels]
+
+    def _try(self, change: Setup, finding: Finding, recording: Recording) -> None:
+        self.drop_what_gave_up()
+        ((name, _),), base = change.fixes.items(), self.kept
+        if name in self._broke or change.labels[0] in self._tried:
+            return
+        self._tried.update(change.labels)
+        risk, setup = riskiest(base.risk, FIXES[name].least_risk), base.setup.plus(change)
+        trial = Trial(setup.labels, risk, "no-difference", against=base.setup.labels)
+        entry = Entry(change, setup, trial, is_switched=True)
+        if gain := self._prove(entry, base.setup, recording):
+            total = base.gain.times(gain)
+            self._keep([*self.winners, Baseline(setup, trial.risk, total, entry)])
+            self.say(f"{change.labels[0]} is on: {gain.speedup:.2f}× as fast, for {finding.rule}")
+        elif entry.is_out:
+            self._broke.add(name)
+
+    def _prove_again(self, recording: Recording) -> None:
+        kept = self.kept
+        trial = Trial(kept.setup.labels, kept.risk, "no-difference")
+        entry = Entry(kept.setup, kept.setup, trial, is_switched=True)
+        if gain := self._prove(entry, Setup(), recording):
+            self._keep([self.winners[0], Baseline(kept.setup, trial.risk, gain, entry)])
+        else:
+            self._keep(self.winners[:1])
+            self.say(f"{' '.join(kept.setup.labels)} is off again: it no longer gains")
+
+    def _keep(self, winners: list[Baseline]) -> None:
+        self.winners, kept, progress = winners, winners[-1], self.job.progress
+        self.job.keep(kept.setup.fixes)
+        self.periods.append((progress.stepping_s, kept.gain.speedup))
+        if kept.trial and kept.trial.proven_at_s is None:
+            trial, gain = kept.trial, kept.gain
+            trial.speedup, trial.interval, trial.against = round(gain.speedup, 3), gain.interval, []
+            trial.proven_at_s = round(time.monotonic() - self.started_s, 1)
+
+    def drop_what_gave_up(self) -> bool:
+        """On every rank, if it did so on one."""
+        off = self.job.progress.switched_off
+        self._broke.update(label.partition("=")[0] for label in off)
+        sound = [each for each in self.winners if off.keys().isdisjoint(each.setup.labels)]
+        if sound[-1] is self.kept:
+            return False
+        for trial in filter(None, (each.trial for each in self.winners)):
+            for label in off.keys() & trial.fixes:
+                trial.reason = f"{label} {off[label]}"
+        self._keep(sound)
+        return True
+
+    def _prove(self, entry: Entry, base: Setup, recording: Recording) -> proof.Gain | None:
+        """The arms get the same batches in turn, so their work is counted in steps."""
+        trial = entry.trial
+        self.trials.append(trial)
+        chance, trial.reason = proof.chance_for(len(self.trials)), UNSETTLED
+        first = [Block(1, 2, fixes=base.fixes), Block(FIRST_USE_CALLS, 2, fixes=entry.setup.fixes)]
+        plain, own = self.job.run(first)
+        run = recording.processes[0].run
+        assert run is not None
+        rhythm, outcome = blocks.rhythm_of(run, plain), None
+        while not (own.obstacles or outcome) and len(entry.rounds) < MOST_PAIRS:
+            plain, own = pair = self._pair(rhythm, (base, entry.setup), (plain, own))
+            entry.rounds.append(pair)
+            outcome = _decide(entry.pairs(entry.rounds), chance)
+            trial.risk = riskiest(trial.risk, "numerics" if own.result.redraws else "exact")
+        if own.obstacles:
+            entry.drop("rejected", "; ".join(own.obstacles.values()))
+            return None
+        pairs, entry.latest = entry.pairs(entry.rounds), own
+        gain = proof.gain_of(pairs)
+        trial.outcome, trial.reason = outcome or "no-difference", None if outcome else UNSETTLED
+        trial.speedup, trial.rounds, trial.unit = round(gain.speedup, 3), len(pairs), "steps"
+        trial.interval = gain.interval if len(pairs) >= proof.FEWEST_PAIRS else None
+        trial.rate_per_s = 1 / entry.step_s
+        return gain if outcome == "faster" else None
+
+    def _pair(
+        self,
+        rhythm: blocks.Rhythm,
+        setups: tuple[Setup, Setup],
+        latest: tuple[Measurement, Measurement],
+    ) -> tuple[Measurement, Measurement]:
+        ordered, arms = [], random.SystemRandom().sample((0, 1), 2)
+        for arm in arms:
+            block = rhythm.switched([latest[arm], *latest])
+            # Ranks must not go by their clocks, so the length is fixed beforehand.
+            turns = math.ceil(block.least_s / latest[arm].call_s / block.timed_calls)
+            calls = min(turns, 3) * block.timed_calls
+            ordered.append(Block(block.settle_calls, calls, fixes=setups[arm].fixes))
+        results = dict(zip(arms, self.job.run(ordered), strict=True))
+        return results[0], results[1]
+
+    def _await_new_pace(self, rest_s: float) -> None:
+        progress, until_s = self.job.progress, time.monotonic() + rest_s
+        usual_s, unusual = 0.0, 0
+        while unusual < TIMES_SEEN or time.monotonic() < until_s:
+            steps, stepping_s = progress.steps, progress.stepping_s
+            self.job.let_train(PACE_STEPS, PACE_S, poll_s=1)
+            if self.drop_what_gave_up():
+                return
+            step_s = (progress.stepping_s - stepping_s) / (progress.steps - steps)
+            usual_s = usual_s or step_s
+            unusual = 0 if usual_s / NEW_PACE < step_s < usual_s * NEW_PACE else unusual + 1
+
+
+def _decide(pairs: list[proof.Pair], chance: float) -> Outcome | None:
+    """Each pair with a slow fix costs the user time."""
+    if len(pairs) > 1 and all(each.log_ratio < math.log(CLEARLY_SLOWER) for each in pairs):
+        return "slower"
+    return proof.decide_switched(pairs, pairs, chance, is_guess=len(pairs) > MOST_PAIRS / 3)

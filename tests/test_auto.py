@@ -1,0 +1,140 @@
+"""`run --auto` from end to end."""
+
+import sys
+
+import pytest
+
+from whyidle import api
+from whyidle.tune.online import search
+from whyidle.tune.online.session import OnlineSession
+
+# Watched, it trains until the orders that it has had satisfy `is_done`. Plain, for STEPS steps.
+START = """
+    import glob, hashlib, itertools, json, os, random, sys, time, torch
+    from torch.utils.data import DataLoader
+    torch.manual_seed(0)
+    journals = os.environ.get("WHYIDLE_JOURNAL")
+    sys.sleep_s = 0.005 * bool(journals)  # Where whyidle does not look for changes.
+    rank, wrap, noise = 0, lambda model: model, lambda: 0
+    is_done = lambda orders: any(each["kept"] for each in orders)
+
+    class Rows(torch.utils.data.Dataset):
+        rows = torch.randn(4000, 4)
+        def __len__(self):
+            return len(self.rows)
+        def __getitem__(self, index):
+            time.sleep(sys.sleep_s)
+            return self.rows[index] + noise()
+
+    def ends(step):
+        if not journals:
+            return step == int(os.environ["STEPS"])
+        names = sorted(glob.glob(journals + "/order-*"), key=lambda n: int(n.split("-")[-1]))
+        return step % 20 == 0 and is_done([json.load(open(each)) for each in names])
+"""
+LOOP = """
+    loader = DataLoader(Rows(), batch_size=4, shuffle=True)
+    model = wrap(torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1)))
+    optimizer, left = torch.optim.Adam(model.parameters()), 10**9
+    for step, batch in enumerate(itertools.chain.from_iterable(itertools.repeat(loader)), 1):
+        optimizer.zero_grad()
+        model(batch + rank).square().mean().backward()
+        optimizer.step()
+        time.sleep(0.002 * bool(journals))
+        if ends(step):
+            break
+    if not rank:
+        print(step, [each.tolist() for each in model.parameters()], torch.rand(1).item())
+"""
+FLAGS = ["--auto", "--light"]
+
+
+def plain_output(shell, outcome, *command):
+    shell.env["STEPS"] = outcome.stdout.split()[0]
+    return shell.execute(sys.executable, *command).stdout
+
+
+def test_a_slow_dataset_is_read_ahead_and_the_report_says_how_to_keep_that(shell):
+    flags = ["--auto", "--save", "saved", "-o", "page.html", "-o", "post.md"]
+    outcome = shell.script(START, LOOP, flags=flags)
+    assert outcome.stdout == plain_output(shell, outcome, shell.folder / "job.py")
+    report, best = outcome.report, outcome.report["best"]
+    assert (report["verdict"], best["risk"], best["outcome"]) == ("slow-input", "exact", "faster")
+    assert 1 < best["interval"][0] < best["speedup"] < 12 and report["saved_s"] >= 0
+    assert report["throughput"]["steps"] == int(outcome.stdout.split()[0])
+    assert outcome.stderr.count(f"{best['fixes'][0]} is on") == 1
+    assert f"num_{best['fixes'][0]})" in report["edits"][0]["after"]
+    assert all(best["fixes"][0] in (shell.folder / n).read_text() for n in ("page.html", "post.md"))
+    applied = shell.python("job.py", flags=["--light", "--steps", "9", "--apply", "saved"])
+    assert applied.in_force == set(best["fixes"])
+
+
+def test_a_dataset_that_augments_is_left_alone_and_pointed_to_numerics(shell):
+    drawing = """
+        noise = lambda: torch.rand(())
+        is_done = lambda orders: orders and next(sys.waits) > 1
+        sys.waits = itertools.count()
+    """
+    outcome = shell.python(shell.write(START, drawing, LOOP), flags=FLAGS)
+    assert outcome.stdout == plain_output(shell, outcome, shell.folder / "job.py")
+    (trial,) = outcome.report["trials"]
+    assert trial["outcome"] == "rejected" and "draws random numbers" in trial["reason"]
+    assert outcome.report["best"] is None and "--allow numerics may gain" in outcome.stderr
+
+
+def test_ranks_switch_together_and_end_with_the_same_weights(shell):
+    ranks = """
+        rank = int(not os.fork())
+        distributed, alone = torch.distributed, ends
+        store = "file://" + os.path.abspath(f"store{bool(journals)}")
+        distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        wrap = torch.nn.parallel.DistributedDataParallel
+        def ends(step):
+            answer = torch.tensor(int(alone(step)))
+            distributed.all_reduce(answer)
+            return answer
+    """
+    shell.env["GLOO_SOCKET_IFNAME"] = "lo"
+    outcome = shell.script(START, ranks, LOOP, "rank or os.wait()", flags=FLAGS)
+    assert outcome.stdout == plain_output(shell, outcome, shell.folder / "job.py")
+    assert outcome.report["best"]["speedup"] > 1.3 and len(outcome.report["devices"]) == 2
+
+
+def test_it_looks_again_when_the_pace_changes_and_drops_a_gain_that_has_faded(shell, monkeypatch):
+    for name, value in {"FIRST_REST_S": 0, "PACE_S": 0.3, "DIAGNOSED_S": 0.3}.items():
+        monkeypatch.setattr(search, name, value)
+    phases = """
+        sys.sleep_s, sys.checks = 0, itertools.count()
+        def is_done(orders):
+            kept = [bool(each["kept"]) for each in orders]
+            if not any(kept) and next(sys.checks) > 50:
+                sys.sleep_s = 0.005
+            if any(kept) and next(sys.checks) % 40 == 0:  # The model becomes what is slow.
+                model.register_forward_hook(lambda *_: time.sleep(0.004))
+                sys.sleep_s = 0
+            return any(kept) and not kept[-1]
+    """
+    said, job = [], [sys.executable, str(shell.write(START, phases, LOOP))]
+    online = OnlineSession("exact", said.append)
+    recording = api.record(job, None, True, None, print, print, print, online)
+    result, kept = online.result(api.diagnose(recording))
+    assert "is on" in said[0] and "no longer gains" in said[-1]
+    assert result.best is None and not kept.fixes
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--auto", "--allow", "optimisation"], "whyidle tune"),
+        (["--allow", "exact"], "--auto"),
+        (["--auto", "--apply", "x"], "--apply"),
+    ],
+)
+def test_bad_input(shell, flags, said):
+    outcome = shell.whyidle("run", *flags, "--", "true")
+    assert outcome.code == 2 and said in outcome.stderr
+
+
+def test_a_job_that_trains_nothing_keeps_its_exit_code(shell):
+    outcome = shell.run("sh", "-c", "exit 3", flags=FLAGS)
+    assert outcome.code == 3 and outcome.report["trials"] == []

@@ -1,0 +1,229 @@
+"""Workers that go on and off in the user's real run leave every bit of its result as it was."""
+
+import itertools
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from conftest import JOBS
+from jobs import loaders
+
+from whyidle.collect.launcher import prepare_probe
+from whyidle.model.plan import Block, Order, Plan
+from whyidle.probe.core import heap
+from whyidle.tune.job import write_order
+
+KINDS = ("FixState", "Note")
+
+
+def ordered(shell, blocks, *command, kept=None, allowed="exact"):
+    """Runs these blocks as --auto would. Gives the output, and why each process gave up."""
+    folder, plain = Path(tempfile.mkdtemp(dir=shell.folder)), shell.env
+    probe = prepare_probe(folder, None, True, Plan({}, online=allowed))
+    ours = {name: probe[name] for name in probe if name.startswith("WHYIDLE_")}
+    shell.env = plain | ours | {"PYTHONPATH": f"{folder / 'boot'}:{plain['PYTHONPATH']}"}
+    write_order(folder, 1, Order(blocks, kept or {}))
+    outcome, shell.env = shell.execute(sys.executable, *command), plain
+    assert outcome.code == 0 and "Traceback" not in outcome.stderr, outcome.stderr
+    reasons = {}
+    for path in folder.glob("*.jsonl"):
+        records = map(json.loads, path.read_text().splitlines())
+        said = [each[-1] if each[0] == "Note" else each[3] for each in records if each[0] in KINDS]
+        reasons[int(path.name.split("-")[0])] = " ".join(filter(None, said))
+    return outcome.stdout, reasons
+
+
+def results(stdout):
+    lines = stdout.splitlines()
+    return {each["case"]: each for each in map(json.loads, filter(lambda n: n != "seen", lines))}
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_weights_and_random_state_are_those_of_the_plain_run(shell, half):
+    choice = random.Random(half)
+    fixed = ["ordered", "shuffled", "own-generator", "weighted"]
+    cases = [
+        f"{kind},{choice.choice(fixed[:3] if kind in loaders.IMPURE else fixed)},{loop}"
+        for kind, loop in zip([*loaders.PURE, *loaders.IMPURE], itertools.cycle(loaders.LOOPS))
+    ]
+    cases = [*cases, "plain,lazy,whole", "plain,hardest,whole"][half::2]
+    on = {"workers": str(2 + half)}
+    blocks = [Block(1, choice.randint(1, 4), fixes=each) for each in (on, {}, on)]
+    plain = shell.execute(sys.executable, JOBS / "loaders.py", *cases).stdout
+    stdout, reasons = ordered(shell, blocks, JOBS / "loaders.py", *cases, kept=on)
+    assert stdout.count("seen") == plain.count("seen")
+    assert list(results(stdout)) == list(results(plain)) == cases
+    for case, before, after in zip(
+        cases, *(results(n).values() for n in (plain, stdout)), strict=True
+    ):
+        (kind, sampler, _), reason = case.split(","), reasons[after["pid"]]
+        assert after["checksum"] == before["checksum"], case
+        if kind in loaders.IMPURE:
+            assert loaders.IMPURE[kind][1] in reason, case
+        elif sampler in fixed:
+            assert not reason and after["built"] < 0.6 * before["built"], (case, reason)
+        else:
+            assert "sampler's choices" in reason, case
+
+
+BATCHES = """
+    import hashlib, os, sys, numpy as np, torch
+    torch.manual_seed(0)
+    rows, seen = torch.randn(400, 4, 6), hashlib.sha1()
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    sys.built = 0
+    def counting(samples):
+        sys.built += 1
+        return collate(samples)
+    for batch in torch.utils.data.DataLoader(rows, 8, True, collate_fn=counting):
+        optimizer.zero_grad()
+        model(use(batch)).sum().backward()
+        optimizer.step()
+    print(model.weight.tolist(), rows.sum().item(), seen.hexdigest())
+    print(sys.built)
+"""
+ON = [Block(1, 1, fixes={"workers": "2"})]
+
+
+def both(shell, *sources, blocks=ON, **options):
+    """The plain result is checked. Gives how many batches the job built itself, and the reasons."""
+    job = shell.write(*sources)
+    plain = shell.execute(sys.executable, job).stdout
+    stdout, reasons = ordered(shell, blocks, job, kept=blocks[-1].fixes, **options)
+    assert stdout.splitlines()[0] == plain.splitlines()[0]
+    return int(stdout.splitlines()[1]), " ".join(reasons.values())
+
+
+def test_a_batch_keeps_its_layout_and_what_its_parts_share(shell):
+    parts = """
+        def collate(samples):
+            whole = torch.stack(samples)
+            labels = np.asfortranarray(whole.numpy()[0].copy())
+            return whole, whole.mT[:, 1:], whole, whole.bfloat16(), whole[:0], labels, "text"
+        def use(batch):
+            batch[0].mul_(2)
+            facts = [(n.stride(), n.storage_offset(), n.data_ptr() % 64) for n in batch[:4]]
+            seen.update(repr((facts, batch[2] is batch[0], batch[5].strides, batch[3:])).encode())
+            return batch[1]
+    """
+    built, reasons = both(shell, parts, BATCHES)
+    assert built < 20 and not reasons.strip()
+
+
+def test_a_batch_that_is_a_view_of_the_dataset_is_left_alone(shell):
+    views = """
+        collate = list
+        use = lambda batch: batch[0].mul_(2).T
+    """
+    built, reasons = both(shell, views, BATCHES)
+    assert built == 50 and "the dataset's own objects" in reasons
+
+
+STACKED = """
+    collate = lambda samples: torch.stack(samples).mT
+    use = lambda batch: batch
+"""
+
+
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (2**20,) * 2)", "a worker died"),
+        ("os.fork = lambda: 1 / 0", "ZeroDivisionError"),
+        ("os.uname = None", "switched off"),  # Inside the switch itself.
+    ],
+)
+def test_trouble_returns_the_job_to_its_plain_behaviour(shell, trouble, said):
+    built, reasons = both(shell, "import os, resource, torch._dynamo", trouble, STACKED, BATCHES)
+    assert built == 50 and said in reasons
+
+
+def test_numerics_lets_workers_draw_and_each_batch_gets_draws_of_its_own(shell):
+    drawing = """
+        import random
+        collate = lambda samples: [random.random(), np.random.rand(), torch.rand(()).item()]
+        draws = set()
+        def use(batch):
+            assert draws.isdisjoint(batch)
+            draws.update(batch)
+            return torch.ones(4)
+    """
+    built, reasons = both(shell, drawing, BATCHES, allowed="numerics")
+    assert built < 20 and not reasons.strip()
+
+
+TRAINERS = {
+    "lightning": """
+        import lightning
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = model
+            def training_step(self, batch):
+                return self.net(**batch)["loss"]
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+        lightning.Trainer(max_epochs=2, **quiet).fit(Module(), torch.utils.data.DataLoader(
+            data, 4, True, collate_fn=collate))
+    """,
+    "transformers": """
+        from transformers import Trainer, TrainingArguments
+        options = TrainingArguments("out", per_device_train_batch_size=4, num_train_epochs=2,
+            disable_tqdm=True, report_to="none", logging_strategy="no")
+        trainer = Trainer(model, options, collate, data)
+        trainer.log = lambda *_: None
+        trainer.train()
+    """,
+}
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_librarys_trainer_ends_with_the_same_weights(shell, trainer):
+    start = """
+        import sys, datasets, torch
+        torch.manual_seed(0)
+        sys.built = 0
+        data = datasets.Dataset.from_dict({"x": torch.randn(100, 4).tolist()}).with_format("torch")
+        def collate(samples):
+            sys.built += 1
+            return torch.utils.data.default_collate(samples)
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(torch.dropout(x, 0.5, True)).square().mean()}
+        model = Model(4, 1)
+    """
+    end = "print(model.weight.tolist(), torch.rand(1).item()); print(sys.built)"
+    built, reasons = both(shell, start, TRAINERS[trainer], end)
+    assert built < 25 and not reasons.strip()
+
+
+def test_a_collection_that_frees_much_is_never_skipped(shell):
+    job = """
+        import gc, weakref
+        collate, alive = (lambda samples: torch.stack(samples).mT), weakref.WeakSet()
+        def use(batch):
+            garbage = torch.ones(SIZE)
+            garbage.cycle = garbage
+            alive.add(garbage)
+            del garbage
+            gc.collect(1)
+            sys.built += 100 * bool(alive)
+            return batch
+    """
+    blocks = [Block(1, 1, fixes={"gc": "rare"})]
+    assert both(shell, "SIZE = 2**24", job, BATCHES, blocks=blocks)[0] == 50
+    assert both(shell, "SIZE = 1", job, BATCHES, blocks=blocks)[0] > 1000
+
+
+def test_a_control_groups_limit_counts_and_its_file_cache_does_not(tmp_path):
+    stat = "anon 5\ninactive_file 70\nactive_file 30\n"
+    for name, text in (("max", "1000\n"), ("current", "900\n"), ("stat", stat)):
+        (tmp_path / f"memory.{name}").write_text(text)
+    assert heap.available_bytes(str(tmp_path)) == 200
+    (tmp_path / "memory.max").write_text("max\n")
+    assert heap.available_bytes(str(tmp_path)) > 2**20
