@@ -43,6 +43,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/sensors.py
 	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/auto.py
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/examples.py
 	$(BIN)/python benchmarks/long_run.py

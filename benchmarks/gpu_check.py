@@ -101,7 +101,7 @@ PARTS = {
     "workloads-1": lambda out: workloads(out, 0),
     "fixes": lambda _: tests("tests/test_gpu_fixes.py", "-k", "not compile"),
     "workloads-2": lambda out: workloads(out, 1),
-    "switching": lambda _: tests("tests/test_gpu_switching.py"),
+    "switching": lambda _: tests("tests/test_gpu_switching.py", "tests/test_gpu_auto.py"),
     "feed": lambda _: tests("tests/test_gpu_feed.py"),
     "twins": lambda _: tests("tests/test_gpu.py", "-k", "twin or tuning"),
     "compile": lambda _: tests("tests/test_gpu_fixes.py", "-k", "compile"),

@@ -78,11 +78,22 @@ class Rhythm:
         return Block(2 * self.settle_calls + 1, calls, least_s=least_s, checks=checks)
 
 
+def steady_step_s(run: Run) -> float | None:
+    """Without evaluation and saves."""
+    times = step_times(run)
+    paused_ns = times.hooked_ns[Cause.EVALUATION] + times.hooked_ns[Cause.CHECKPOINT]
+    return (
+        float((times.total_ns - paused_ns)[times.steady].mean()) / 1e9
+        if times.steady.any()
+        else None
+    )
+
+
 def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
     times = step_times(run)
     paused_ns = times.hooked_ns[Cause.EVALUATION] + times.hooked_ns[Cause.CHECKPOINT]
     lengths_ns = times.total_ns - paused_ns - times.hooked_ns[Cause.INPUT]
-    if not times.steady.any():
+    if (step_s := steady_step_s(run)) is None:
         return Rhythm(diagnosis.step_s, 1, False)
     usual_ns = np.median(lengths_ns[times.steady])
     gaps = np.diff(np.flatnonzero(times.steady & (lengths_ns > 3 * usual_ns + STALL_MARGIN_NS)))
@@ -92,7 +103,7 @@ def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
     is_uniform = (steps.samples == steps.samples.max()).mean() > 0.95 and steps.tokens.max() < 0
     steps_per_call = diagnosis.work.steps / diagnosis.result.timed.calls
     return Rhythm(
-        float((times.total_ns - paused_ns)[times.steady].mean()) / 1e9,
+        step_s,
         period if is_regular and steps_per_call == 1 else 1,
         bool(is_uniform),
     )

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections import deque
-from typing import Any, Deque, Dict, Generator, Iterator, Optional
+from typing import Any, Deque, Dict, Generator, Iterator
 
 from . import records
 from .clock import now_ns
@@ -59,20 +59,20 @@ class OnlineTrial:
             wait_ns = min((now_ns() - began_ns) // 8, LONGEST_POLL_NS)
             calls = wait_ns // max(loop.watch.typical_step_ns(), 1) + 1
             is_due = not loop.window.is_open and os.access(path, os.F_OK)
-            calls = int(self._agree(str(0 if is_due else calls)))
+            calls = self._agree(
+                "wait-for-%d-at-call-%d" % (number, loop.training_calls), 0 if is_due else calls
+            )
             if not calls:
                 with open(path, "rb") as file:
                     return json.loads(file.read())
             yield calls
 
-    def _agree(self, answer: str) -> str:
-        self._answers.append(
-            os.path.join(self._loop.watch.journal.folder, "at-call-%d" % self._loop.training_calls)
-        )
+    def _agree(self, question: str, calls: int) -> int:
+        self._answers.append(os.path.join(self._loop.watch.journal.folder, question))
         if len(self._answers) > ANSWERS_KEPT:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._answers.popleft())
-        return first_answer(self._answers[-1], answer)
+        return int(first_answer(self._answers[-1], str(calls)))
 
     def _totals(self) -> Dict[str, int]:
         watch, calls = self._loop.watch, self._loop.training_calls
@@ -81,7 +81,7 @@ class OnlineTrial:
     def _report(self, number: int, took_ns: int, before: Dict[str, int]) -> None:
         loop = self._loop
         timed = {name: total - before.get(name, 0) for name, total in self._totals().items()}
-        result: Dict[str, Optional[Any]] = {
+        result: Dict[str, Any] = {
             "number": number,
             "world_size": place_in_job()[1] or 1,
             "calls_so_far": loop.training_calls,

@@ -19,7 +19,7 @@ class Growth:
     """In the user's real run, a collection is skipped only while little garbage has built up."""
 
     def __init__(self, device_bytes: Callable[[], int]) -> None:
-        self._read = lambda: (resident_bytes(), device_bytes())
+        self._read: Callable[[], Sequence[int]] = lambda: (resident_bytes(), device_bytes())
         self._limits: Sequence[float] = (0, 0)
 
     def is_too_much(self) -> bool:

@@ -28,6 +28,7 @@ NEW_PACE, TIMES_SEEN = 1.3, 2
 # Each look costs the job a little, so each comes later than the last.
 FIRST_REST_S, LONGEST_REST_S = 10.0, 1800.0
 MORE_WORKERS = 1.4
+FAR_SLOWER = 2
 ELSEWHERE = "--auto changed nothing: some of the job's ranks are out of its reach."
 
 
@@ -47,6 +48,7 @@ class OnlineSearch:
     _tried: set[str] = field(default_factory=set)
     _broke: set[str] = field(default_factory=set)
     _most_workers: int = 0
+    _usual_s: float | None = None  # A step, as last diagnosed.
     _is_first_phase: bool = True
 
     @property
@@ -85,6 +87,8 @@ class OnlineSearch:
     def _improve(self, recording: Recording) -> None:
         while True:
             self.latest, before = diagnose(recording), self.kept
+            run = recording.processes[0].run
+            self._usual_s = blocks.steady_step_s(run) if run else None
             self.first = self.first or (self.latest, recording)
             if "workers" not in before.setup.fixes:
                 self._most_workers = choices.most_workers(self.latest, recording)
@@ -195,14 +199,16 @@ class OnlineSearch:
             block = rhythm.switched([latest[arm], *latest])
             # Ranks must not go by their clocks, so the length is fixed beforehand.
             turns = math.ceil(block.least_s / latest[arm].call_s / block.timed_calls)
-            calls = min(turns, 3) * block.timed_calls
-            ordered.append(Block(block.settle_calls, calls, fixes=setups[arm].fixes))
+            settle_calls, calls = block.settle_calls, min(turns, 3) * block.timed_calls
+            if latest[arm].call_s > FAR_SLOWER * latest[1 - arm].call_s:  # It needs no fine timing.
+                settle_calls, calls = 1, math.ceil(turns / 2) * block.timed_calls
+            ordered.append(Block(settle_calls, calls, fixes=setups[arm].fixes))
         results = dict(zip(arms, self.job.run(ordered), strict=True))
         return results[0], results[1]
 
     def _await_new_pace(self, rest_s: float) -> None:
         progress, until_s = self.job.progress, time.monotonic() + rest_s
-        usual_s, unusual = 0.0, 0
+        usual_s, unusual = self._usual_s, 0
         while unusual < TIMES_SEEN or time.monotonic() < until_s:
             steps, stepping_s = progress.steps, progress.stepping_s
             self.job.let_train(PACE_STEPS, PACE_S, poll_s=1)

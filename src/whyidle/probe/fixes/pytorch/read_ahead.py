@@ -36,6 +36,7 @@ WORKER_BYTES, LEAST_FREE_BYTES = 32 * 2**20, 128 * 2**20
 MEMORY_POLL_NS = 200000000
 DRAWS = "building a batch draws random numbers"
 _NOTHING = object()
+_C: Any = torch._C
 
 
 class Built(NamedTuple):
@@ -84,7 +85,7 @@ class Epoch:
         self, fetcher: Any, keys: Any, states: Any, fix: "ReadAhead", place: int, guard: Any
     ) -> Iterator[pool.Result]:
         generators.restore(states)  # A fork reseeds Python's.
-        torch._C.set_num_threads(1 if fix.may_draw else self._context[1])
+        _C.set_num_threads(1 if fix.may_draw else self._context[1])
         for number, key in itertools.islice(enumerate(keys), place, None, fix.workers):
             label = _label(key)
             # With other states than the job's, so that even a draw that is undone shows.
@@ -135,7 +136,8 @@ class ReadAhead(Fix):
         self.batch_bytes = self.restart_ns = self.build_ns = 0
         self.drew = False
         self._audits = self._unaudited = self._early_ends = self._audit_due_ns = 0
-        self.build = build = fetch._MapDatasetFetcher.fetch
+        build: Any = fetch._MapDatasetFetcher.fetch
+        self.build = build
         if sys.hexversion < 0x03080000 or os.uname().machine not in isolation.SYSTEM_CALLS:
             return self.give_up("it needs Python 3.8, on x86-64 or ARM64")
 
@@ -157,7 +159,7 @@ class ReadAhead(Fix):
         iterator = self.loop.runtime.loaders.training_iterator()
         is_plain = type(iterator) is dataloader._SingleProcessDataLoaderIter
         # A worker's thread would have neither of these.
-        in_mode = torch._C._is_any_autocast_enabled() or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+        in_mode = _C._is_any_autocast_enabled() or _C._autograd._profiler_enabled()
         return [iterator] * (is_plain and iterator._dataset_fetcher is fetcher and not in_mode)
 
     def _fetch(self, iterator: Any, fetcher: Any, key: Any) -> Any:

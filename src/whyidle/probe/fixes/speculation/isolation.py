@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import os
 import resource
 import struct
 import sys
 from typing import Any, Container, Dict, Optional, Tuple
 
-from .memory import mappings
+from .memory import Mapping, bytes_at, mappings
 
 # For each machine: its name to seccomp; the calls that open files, with the argument that holds
 # their flags; and the calls that change files, make sockets, run programs or send signals.
@@ -41,6 +42,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LOAD, _IF_EQUAL, _IF_ANY_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _KILL = 0x7FFF0000, 0x80000000
 _DEATH_SIGNAL, _SECCOMP, _NO_NEW_PRIVILEGES = 1, 22, 38
+_AT_THIS_ADDRESS = 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 
 Stamp = Optional[Tuple[int, int, int]]
@@ -89,7 +91,7 @@ class Isolation:
         self._used_open_file()  # The job's buffers may have held text.
         for each in mappings():
             if each.is_shared and each.is_writable:
-                _libc.mprotect(*map(ctypes.c_ulong, (each.start, each.end - each.start, 1)))
+                _unshare(each)
         sys.addaudithook(self._note_read)
         _forbid_calls()
 
@@ -113,6 +115,18 @@ class Isolation:
         if is_read and self._files is not None and not isinstance(arguments[0], int):
             path = os.fsdecode(arguments[0] or ".")
             self._files.setdefault(path, stamp_of(path))
+
+
+def _unshare(mapping: Mapping) -> None:
+    """A lock guards nothing here, so it gets a private copy. tqdm takes one even when silent."""
+    place = [ctypes.c_ulong(each) for each in (mapping.start, mapping.end - mapping.start)]
+    if b"/dev/shm/sem." in mapping.details:
+        memory = bytes_at(mapping.start, mapping.end)
+        content, flags = memory.raw, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _AT_THIS_ADDRESS
+        _libc.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+        memory.raw = content
+    else:
+        _libc.mprotect(*place, mmap.PROT_READ)
 
 
 def stamp_of(path: str) -> Stamp:

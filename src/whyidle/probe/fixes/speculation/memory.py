@@ -31,12 +31,13 @@ class Mapping(NamedTuple):
     end: int
     is_writable: bool
     is_shared: bool
+    details: bytes  # These end in the name of its file, if it has one.
 
 
 def mappings() -> List[Mapping]:
     with open("/proc/self/maps", "rb") as lines:
         rows = [line.replace(b"-", b" ", 1).split(None, 3) for line in lines]
-    return [Mapping(int(r[0], 16), int(r[1], 16), b"w" in r[2], b"s" in r[2]) for r in rows]
+    return [Mapping(int(r[0], 16), int(r[1], 16), b"w" in r[2], b"s" in r[2], r[3]) for r in rows]
 
 
 def bytes_at(start: int, end: int) -> "ctypes.Array[ctypes.c_char]":
