@@ -30,7 +30,7 @@ def as_reported():
 
 
 def tuned():
-    batches = corpus.token_batches(options.max_tokens or (4096 if ON_GPU else 1024))
+    batches = corpus.token_batches(options.max_tokens or (4096 if ON_GPU else 384))
     return batches, fast_step(model, rate=3e-3)
 
 

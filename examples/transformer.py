@@ -49,14 +49,14 @@ def as_reported():
 
 
 def tuned():
-    trained = model
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    trained, ranks = model, int(os.environ.get("WORLD_SIZE", 1))
+    if ranks > 1:
         if ON_GPU:
             torch.cuda.set_device(DEVICE)
         distributed.init_process_group("cpu:gloo,cuda:nccl" if ON_GPU else "gloo")
         trained = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # The budget is for each GPU, so it stays as it is.
-    return corpus.token_batches(max_tokens), fast_step(trained, rate)
+    # With the whole budget each, the ranks would make too few updates to learn sooner.
+    return corpus.token_batches(max_tokens // ranks), fast_step(trained, rate)
 
 
 options = translation.options(__doc__)

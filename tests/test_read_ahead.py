@@ -102,7 +102,7 @@ def test_a_batch_keeps_its_layout_and_what_its_parts_share(shell):
     parts = """
         def collate(samples):
             whole = torch.stack(samples)
-            labels = np.asfortranarray(whole.numpy()[0].copy())
+            labels = whole.numpy().copy().transpose(2, 0, 1)
             return whole, whole.mT[:, 1:], whole, whole.bfloat16(), whole[:0], labels, "text"
         def use(batch):
             batch[0].mul_(2)
@@ -114,13 +114,17 @@ def test_a_batch_keeps_its_layout_and_what_its_parts_share(shell):
     assert built < 20 and not reasons.strip()
 
 
-def test_a_batch_that_is_a_view_of_the_dataset_is_left_alone(shell):
-    views = """
-        collate = list
-        use = lambda batch: batch[0].mul_(2).T
-    """
+@pytest.mark.parametrize(
+    ("collate", "said"),
+    [
+        ("list", "the dataset's own objects"),
+        ("lambda rows: [whole := torch.stack(rows)[0], whole.numpy()[1:]]", "share memory"),
+    ],
+)
+def test_a_batch_with_views_that_a_copy_would_part_is_left_alone(shell, collate, said):
+    views = f"collate, use = ({collate}), lambda batch: batch[0].mul_(2).T"
     built, reasons = both(shell, views, BATCHES)
-    assert built == 50 and "the dataset's own objects" in reasons
+    assert built == 50 and said in reasons
 
 
 STACKED = """
@@ -204,7 +208,8 @@ def test_a_librarys_trainer_ends_with_the_same_weights(shell, trainer):
 
 def test_a_collection_that_frees_much_is_never_skipped(shell):
     job = """
-        import gc, weakref
+        import gc, itertools, weakref
+        steps = itertools.count()
         collate, alive = (lambda samples: torch.stack(samples).mT), weakref.WeakSet()
         def use(batch):
             garbage = torch.ones(SIZE)
@@ -213,6 +218,9 @@ def test_a_collection_that_frees_much_is_never_skipped(shell):
             del garbage
             gc.collect(1)
             sys.built += 100 * bool(alive)
+            if next(steps) == 40:  # As between two stages.
+                gc.collect()
+                assert not alive
             return batch
     """
     blocks = [Block(1, 1, fixes={"gc": "rare"})]

@@ -20,6 +20,7 @@ import sys
 import tempfile
 import traceback
 import types
+import weakref
 
 import numpy as np
 import psutil
@@ -46,6 +47,17 @@ class Rows(data.Dataset):
         return {"x": self.rows[index] * SCALE + self.offset + self.extra(self, index), "y": index}
 
 
+class Inheriting(Rows):
+    pass
+
+
+class Trainer:
+    step = 0
+
+
+sys.trainer = Trainer()
+
+
 class Stream(data.IterableDataset):
     change = staticmethod(lambda self, step: None)
 
@@ -69,14 +81,14 @@ def count_in_shared_memory(self, _index):
 
 
 def cache_on_disk(self, index):
-    if index == 77:  # From C++, and seldom.
+    if index == 70:  # From C++, and seldom.
         torch.save(self.rows, self.folder / str(len(os.listdir(self.folder))))
     return len(os.listdir(self.folder))
 
 
-def hidden_handle():
+def hidden_handle(read):
     file = os.open(__file__, os.O_RDONLY)
-    return Rows(lambda self, index: sum(os.read(file, 1)) / 100)
+    return Rows(lambda self, index: sum(read(file, index)) / 100)
 
 
 def reads_a_file():
@@ -130,6 +142,24 @@ PURE = {
     "plain": Rows,
     "attribute": lambda: Rows(change=lambda self, step: setattr(self, "offset", step / 20)),
     "class-attribute": lambda: Rows(change=lambda self, step: setattr(Rows, "offset", step / 20)),
+    "new-attribute": lambda: Inheriting(change=lambda s, step: setattr(Inheriting, "offset", step)),
+    "mask": lambda: Rows(
+        lambda self, index: float(self.held.sum()),
+        lambda self, step: self.held.mask.put(step, True),
+        held=np.ma.array(np.ones(SIZE) / SIZE, mask=np.zeros(SIZE)),
+    ),
+    "reordered": lambda: Rows(
+        lambda self, index: next(iter(self.held)),
+        lambda self, step: self.held.update({(n := next(iter(self.held))): self.held.pop(n)}),
+        held=dict.fromkeys(range(500), 0),
+    ),
+    "weak-reference": lambda: Rows(
+        lambda self, index: self.weak().step,
+        lambda self, step: setattr(self.weak(), "step", step / 20),
+        weak=weakref.ref(sys.trainer),
+    ),
+    "dtype": lambda: Rows(lambda s, i: torch.ones(4, dtype=s.dtype), dtype=torch.float32),
+    "memory-map": lambda: Rows(lambda s, i: s.held[i] / 99, held=np.memmap(__file__, mode="r")),
     "global": lambda: Rows(change=set_global),
     "tensor": lambda: Rows(change=lambda self, step: self.rows.data.mul_(0.9)),
     "list": lambda: table([0.0] * SIZE),
@@ -161,7 +191,7 @@ IMPURE = {
     "random": (lambda: Rows(lambda self, index: random.random()), "draws random"),
     "numpy": (lambda: Rows(lambda self, index: np.random.rand()), "draws random"),
     "torch": (lambda: Rows(lambda self, index: torch.rand(())), "draws random"),
-    "rare-draw": (lambda: Rows(lambda s, i: i == 77 and random.random()), "draws random"),
+    "rare-draw": (lambda: Rows(lambda s, i: i == 70 and random.random()), "draws random"),
     "undone-draw": (lambda: Rows(undone_draw), "differs in a worker"),
     "own-generator": (
         lambda: Rows(lambda self, index: self.own.random(), own=np.random.default_rng(0)),
@@ -176,11 +206,15 @@ IMPURE = {
     "iterator": (lambda: Rows(lambda s, i: next(s.n) / 99, n=itertools.count()), "an iterator"),
     "handle": (lambda: Rows(lambda s, i: len(s.file.read(1)), file=io.BytesIO()), "open file"),
     "map": (lambda: Rows(lambda s, i: s.map.read_byte(), map=mmap.mmap(-1, 9999)), "open file"),
-    "hidden-handle": (hidden_handle, "file that the job has open"),
-    "prints": (lambda: Rows(lambda s, i: i == 77 and bool(print("seen"))), "prints"),
+    "hidden-handle": (lambda: hidden_handle(lambda file, _: os.read(file, 1)), "job has open"),
+    "rare-pread": (
+        lambda: hidden_handle(lambda file, index: os.pread(file, 1, index) if index == 70 else b""),
+        "job has open",
+    ),
+    "prints": (lambda: Rows(lambda s, i: i == 70 and bool(print("seen"))), "prints"),
     "writes": (
         lambda: Rows(cache_on_disk, folder=pathlib.Path(tempfile.mkdtemp(dir="."))),
-        "writes a file",
+        "for writing",
     ),
     "killed": (lambda: Rows(change=kill_workers), "a worker died"),
     "stream": (Stream, "plain DataLoader"),

@@ -82,10 +82,9 @@ class Evaluation:
             entry.trial.one_off_s = round(entry.latest.one_off_s, 1)
         if not any(fix.gave_up for fix in entry.latest.result.fixes):
             self.race([entry], SCREENING_ROUNDS, SCREENING_S)
-            # A few batches of unequal length say little, and this fix has a reason behind it.
-            is_unequal = not self.examined.rhythm.is_uniform and entry.trial.risk == "optimisation"
-            if is_unequal and self.candidate.source != "guess" and 0 < entry.ratio < 1:
-                self.race([entry], 3 * SCREENING_ROUNDS, 3 * SCREENING_S)
+            # Other load or a few odd batches can do that, and this fix has a reason behind it.
+            if self.candidate.source != "guess" and 0 < entry.ratio < CLEARLY_SLOWER:
+                self.race([entry], 3 * SCREENING_ROUNDS, 2 * SCREENING_S)
         self._read_back(entry)
 
     def _screen_started(self, entry: Entry) -> None:

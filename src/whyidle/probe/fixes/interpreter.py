@@ -12,18 +12,29 @@ from ..core.heap import resident_bytes
 from ..core.transparent import wraps
 
 REST_PER_UNIT_OF_WORK = 100
+ROUTINE_CALLS = 16
 GARBAGE_SHARE, GARBAGE_BYTES = 0.02, 32 * 2**20
 
 
 class Growth:
-    """In the user's real run, a collection is skipped only while little garbage has built up."""
+    """In the real run, only a routine collection is skipped, and only while garbage is little."""
 
-    def __init__(self, device_bytes: Callable[[], int]) -> None:
-        self._read: Callable[[], Sequence[int]] = lambda: (resident_bytes(), device_bytes())
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self._latest_calls: Dict[int, int] = {}  # By stack.
+        self._read: Callable[[], Sequence[int]] = lambda: (
+            resident_bytes(),
+            loop.runtime.device_bytes(),
+        )
         self._limits: Sequence[float] = (0, 0)
 
-    def is_too_much(self) -> bool:
-        return any(map(operator.gt, self._read(), self._limits))
+    def is_needed(self) -> bool:
+        """One between two stages may free a whole model, which has caused no growth."""
+        stack, call = self._loop.watch.here(), self._loop.calls_so_far()
+        latest, self._latest_calls[stack] = self._latest_calls.get(stack, call), call
+        return not 0 < call - latest <= ROUTINE_CALLS or any(
+            map(operator.gt, self._read(), self._limits)
+        )
 
     @contextlib.contextmanager
     def collecting(self, is_early: bool) -> Iterator[None]:
@@ -51,7 +62,7 @@ class Throttled:
                 return original(*args, **kwargs)
             start_ns = now_ns()
             is_early = start_ns < self._due_ns
-            if is_early and not (self.growth and self.growth.is_too_much()):
+            if not (self.growth and self.growth.is_needed()) and is_early:
                 self.on_skip()
                 return skipped_result
             with self.growth.collecting(is_early) if self.growth else contextlib.ExitStack():
@@ -88,7 +99,7 @@ class RareCalls(Fix):
 class Collections(RareCalls):
     def install(self) -> None:
         if self.loop.online_trial is not None:
-            self.throttled.growth = Growth(self.loop.runtime.device_bytes)
+            self.throttled.growth = Growth(self.loop)
 
     def turn(self, on: bool) -> None:
         if self.value == "rare":

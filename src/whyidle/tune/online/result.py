@@ -15,6 +15,7 @@ from whyidle.tune.online.search import OnlineSearch
 PROTECTION = "None: this was the real run."
 NOTHING_TO_TRY = "--auto changed nothing: no finding called for a fix that it may try."
 TOO_SHORT = "--auto changed nothing: the job ended before it was diagnosed."
+UNCHECKED = "The edit and --apply use the loader's own workers, without the checks of --auto."
 NEEDS_NUMERICS = "draws random numbers"
 
 
@@ -37,12 +38,13 @@ def auto_run_of(search: OnlineSearch, whole: Report, lines: dict[str, list[Place
     notes = [*dict.fromkeys([*report.notes, *whole.notes]), *search.notes]
     if not (search.trials or search.notes):
         notes.append(NOTHING_TO_TRY if search.first else TOO_SHORT)
+    notes += [UNCHECKED] * ("workers" in search.kept.setup.fixes)
     summary, cured = report.summary, choices.READING_RULES * ("workers" in search.kept.setup.fixes)
     if best:
         _weigh_pauses(best, search)
         low, high = best.interval or (0, 0)
         summary = (
-            f"With {' '.join(best.fixes)} the run was {best.speedup:.2f}× as fast "
+            f"With {' '.join(best.fixes)} steps were {best.speedup:.2f}× as fast "
             f"({low:.2f} to {high:.2f}), which saved about {_duration(saved_s or 0)}."
         )
     report = msgspec.structs.replace(report, summary=summary, notes=notes + _further(search))

@@ -7,8 +7,9 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 import torch
 
 from ..speculation.dependencies import Dependencies, Inspected, inspect_plain
-from ..speculation.memory import InexactError, bytes_at
+from ..speculation.memory import Extent, InexactError, bytes_at
 
+ATOMS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 HOLDS_THE_DATASETS = "a batch holds the dataset's own objects, which training may then change"
 
 
@@ -46,7 +47,12 @@ class Packed(pickle.Pickler):
         self._source = source
         self._storages: Dict[int, Tuple[int, Any]] = {}
         self._tensors: Dict[int, Tuple[int, Any]] = {}
+        self._arrays: Dict[int, Any] = {}
+        self._extents: Dict[int, Extent] = {}  # By array or storage.
         self.dump(batch)
+        extents = sorted(each for each in self._extents.values() if each[0] < each[1])
+        if any(later[0] < earlier[1] for earlier, later in zip(extents, extents[1:])):  # noqa: RUF007
+            raise InexactError("a batch holds arrays that share memory, which a copy would part")
         self.pickled = stream.getvalue()
         self.buffers = [_memory_of(storage) for _, storage in self._storages.values()]
 
@@ -57,6 +63,8 @@ class Packed(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if self._source and id(value) in self._source.mutable:
             raise InexactError(HOLDS_THE_DATASETS)
+        if self.fast and type(value).__module__ == "tokenizers":  # Its pickle has a random order.
+            return getattr(value, "ids", None)
         is_tensor = isinstance(value, torch.Tensor)
         if not (is_tensor or hasattr(type(value), "__array_interface__")):
             return None
@@ -64,14 +72,13 @@ class Packed(pickle.Pickler):
         if self._source and self._source.buffers.overlaps(*extent):
             raise InexactError(HOLDS_THE_DATASETS)
         if not is_tensor:
-            if extent[1] and not value.flags.forc:
-                raise InexactError("a batch holds an array whose layout a copy would lose")
-            return None
+            return self._array_id(value, extent) if extent[1] else None
         if value.requires_grad or value.device.type != "cpu":
             raise InexactError("a batch is built on a GPU, or with gradients")
         if type(value) is not torch.Tensor or vars(value) or not _is_plain_memory(value):
             return None
         storage = value.untyped_storage()
+        self._extents[storage._cdata] = extent
         place, _ = self._storages.setdefault(storage._cdata, (len(self._storages), storage))
         number, _ = self._tensors.setdefault(id(value), (len(self._tensors), value))
         return (
@@ -82,6 +89,16 @@ class Packed(pickle.Pickler):
             tuple(value.shape),
             value.stride(),
         )
+
+    def _array_id(self, array: Any, extent: Extent) -> Any:
+        """A pickle keeps only the layouts of C and Fortran."""
+        self._arrays[id(array)], self._extents[id(array)] = array, extent
+        if array.flags.forc:
+            return None
+        axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        if not array.transpose(axes).flags.c_contiguous:
+            raise InexactError("a batch holds an array whose layout a copy would lose")
+        return [array.transpose(axes).copy(), sorted(range(array.ndim), key=axes.__getitem__)]
 
 
 class Unpacker(pickle.Unpickler):
@@ -94,6 +111,8 @@ class Unpacker(pickle.Unpickler):
             read_into(_memory_of(each))
 
     def persistent_load(self, fields: Any) -> Any:
+        if isinstance(fields, list):
+            return fields[0].transpose(fields[1])
         number, place, dtype, *layout = fields
         if number not in self._tensors:
             empty = torch.empty(0, dtype=dtype, device="cpu")

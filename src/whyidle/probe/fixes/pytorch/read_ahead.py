@@ -26,7 +26,7 @@ from ...core.transparent import wraps
 from ..speculation import isolation, pool
 from ..speculation.dependencies import Dependencies
 from ..speculation.memory import InexactError
-from .packing import Packed, Unpacker, inspect_tensor
+from .packing import ATOMS, Packed, Unpacker, inspect_tensor
 
 FIRST_AUDITS = 4
 REST_PER_AUDIT = 60  # Times as long as the audit took.
@@ -62,7 +62,7 @@ class Epoch:
     def __init__(self, iterator: Any, key: Any, fix: "ReadAhead") -> None:
         fetcher = iterator._dataset_fetcher
         self.fetcher = weakref.ref(fetcher)
-        self.source = Dependencies((fetcher.dataset, fetcher.collate_fn), inspect_tensor)
+        self.source = Dependencies((fetcher.dataset, fetcher.collate_fn), inspect_tensor, ATOMS)
         self.seed = int.from_bytes(os.urandom(6), "little")
         self.was_forked_from = False
         self._context, self._checked_ns = _context(), 0
@@ -205,9 +205,9 @@ class ReadAhead(Fix):
     def _audit(self, epoch: Epoch, label: bytes, own: Any) -> None:
         """The batch was built here as well. This catches what no other check can see."""
         if not Packed(self._take(epoch, label), by_value=True).equals(Packed(own, by_value=True)):
-            doubt = ", so some of the last %d may have differed" % self._unaudited
+            doubt = ", so some of the %d used unchecked may have too" % self._unaudited
             raise InexactError("a batch differs in a worker" + doubt * bool(self._unaudited))
-        self._audits, self._unaudited = self._audits + 1, 0
+        self._audits += 1
 
     def _guarded(self, action: Any, *arguments: Any) -> Any:
         """After any trouble, what was built ahead is dropped and the job builds its own batch."""

@@ -25,7 +25,7 @@ class StagedCopies(Fix):
     def _staging(self, name: str, original: Any) -> Any:
         @wraps(original, self.loop.hooks.is_compiling)
         def copy_to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            is_wanted = self.is_on and type(tensor) is torch.Tensor and tensor.is_cpu
+            is_wanted = self.is_on and type(tensor) is torch.Tensor
             device = self._destination(name, tensor, args, kwargs) if is_wanted else None
             staged = None if device is None else self._pinned(tensor)
             if staged is None:
@@ -43,11 +43,19 @@ class StagedCopies(Fix):
             args = ["cuda" if args[0] is None else args[0]]
             kwargs = {key: value for key, value in kwargs.items() if key != "device"}
         try:
-            device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+            device, dtype, does_not_block, layout = torch._C._nn._parse_to(*args, **kwargs)
         except (TypeError, RuntimeError):
             return None
+        if does_not_block and device and (device.type == "cpu" or tensor.is_pinned()):
+            return self.give_up("a copy that blocks may be what the job's other copies wait on")
         watch = self.loop.watch
-        if device is None or device.type != "cuda" or layout or dtype not in (None, tensor.dtype):
+        if (
+            not tensor.is_cpu
+            or device is None
+            or device.type != "cuda"
+            or layout
+            or dtype not in (None, tensor.dtype)
+        ):
             return None
         if not (watch.active and watch.is_training_thread()) or tensor.requires_grad:
             return None

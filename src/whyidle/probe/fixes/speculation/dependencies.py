@@ -28,7 +28,7 @@ MOST_REFERENCES = 20000000
 # Comparing by value is ten times quicker than by identity, but takes 1.0 for 1.
 LEAST_COMPARED_BY_VALUE, MANY_OBJECTS = 256, 10000
 _ATOMS = (str, bytes, int, float, complex, type(None), range, enum.Enum, pathlib.PurePath)
-_NOT_DATA = (logging.Logger, weakref.ref, types.CodeType, types.FrameType, types.TracebackType)
+_NOT_DATA = (logging.Logger, types.CodeType, types.FrameType, types.TracebackType)
 _CONTAINERS = (list, dict, set, tuple, frozenset)
 _ABSENT = object()
 
@@ -56,11 +56,14 @@ def _inspect_array(array: Any) -> Inspected:
 
 
 class Dependencies:
-    def __init__(self, roots: Iterable[Any], inspect: Callable[[Any], Inspected]) -> None:
+    def __init__(
+        self, roots: Iterable[Any], inspect: Callable[[Any], Inspected], atoms: Tuple[type, ...]
+    ) -> None:
         self.mutable: Set[int] = set()
         self._inspect = inspect
         self._seen: Dict[int, Any] = {}
-        self._atoms = (*_ATOMS, getattr(sys.modules.get("numpy"), "generic", int))
+        numpy = sys.modules.get("numpy")
+        self._atoms = (*_ATOMS, *atoms, *((numpy.generic, numpy.dtype) if numpy else ()))
         self._holders: List[Any] = []
         self._sized: List[Any] = []
         self._tables: List[Any] = []  # Large containers of atoms.
@@ -111,6 +114,8 @@ class Dependencies:
             return self._follow_container(value)
         if issubclass(kind, _NOT_DATA):
             return []
+        if issubclass(kind, weakref.ref):
+            return [value()]
         if issubclass(kind, types.FunctionType):
             return self._follow_function(value)
         if issubclass(kind, (type, types.ModuleType)):
@@ -119,13 +124,16 @@ class Dependencies:
             raise InexactError("the dataset holds an open file or connection")
         if hasattr(kind, "__next__"):
             raise InexactError("the dataset holds an iterator, which each batch may move on")
-        self.mutable.add(id(value))
+        self.mutable.update([] if issubclass(kind, tuple) else [id(value)])
         inspected = self._inspect(value) or inspect_plain(value) or _inspect_buffer(value)
         if inspected is not None:
             self._readers.append(inspected[0])
             self._extents.append(inspected[1])
             holds_objects = getattr(getattr(value, "dtype", None), "hasobject", False)
-            return self._unless_atoms(value.ravel().tolist()) if holds_objects else []
+            # An array's own map of a file is among its buffers already.
+            self._seen[id(getattr(value, "_mmap", None))] = None
+            found = [kind, getattr(value, "__dict__", None) or None]
+            return found + (self._unless_atoms(value.ravel().tolist()) if holds_objects else [])
         with contextlib.suppress(AttributeError, TypeError):
             object.__getattribute__(value, "__dict__")  # It may be made only when asked for.
         self._holders.append(value)
@@ -144,8 +152,10 @@ class Dependencies:
             else:
                 self._holders.append(container)
                 self._sized.append(container)
-                if type(container) is dict:  # The collector does not visit keys that are text.
-                    self._readers.append(functools.partial(list, container))
+            # Equality ignores a dictionary's order, and the collector skips keys that are text.
+            is_record = len(self._seen) > MANY_OBJECTS and len(items) < LEAST_COMPARED_BY_VALUE
+            if type(container) is dict and not is_record:
+                self._readers.append(functools.partial(list, container))
         return others
 
     def _unless_atoms(self, items: List[Any]) -> List[Any]:
@@ -173,11 +183,8 @@ class Dependencies:
         if facts.get("__name__") != "__main__" and not _is_the_jobs(facts.get("__file__") or "<"):
             return []
         scope = gc.get_referents(vars(owner))[0] if is_class else facts
-        names = [
-            name
-            for name, value in scope.items()
-            if not name.startswith(("__", "_abc_")) or isinstance(value, types.FunctionType)
-        ]
+        self._readers.append(functools.partial(_own_names, scope))
+        names = _own_names(scope)
         return [
             *(owner.__bases__ if is_class else ()),
             *(self._watch_name(scope, n) for n in names),
@@ -187,6 +194,15 @@ class Dependencies:
         self._scopes.append(scope)
         self._names.append(name)
         return scope.get(name)
+
+
+def _own_names(scope: Dict[str, Any]) -> List[str]:
+    """Without those that Python adds by itself."""
+    return [
+        name
+        for name, value in scope.items()
+        if not name.startswith(("__", "_abc_")) or isinstance(value, types.FunctionType)
+    ]
 
 
 def _inspect_buffer(value: Any) -> Inspected:

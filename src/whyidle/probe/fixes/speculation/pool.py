@@ -24,7 +24,8 @@ SLOT_BYTES = 2**36  # The file is sparse.
 _STOP = signal.SIGRTMAX - 1
 _LENGTH = struct.Struct("q")  # Of a result's description, or minus the signal that ended a worker.
 _DEATHS: Dict[int, str] = {
-    signal.SIGSYS: "building a batch writes a file, opens a connection or runs a program",
+    signal.SIGSYS: "building a batch opens a file for writing (as np.memmap does without "
+    "mode='r'), uses one that the job has open, opens a connection or runs a program",
     signal.SIGSEGV: "building a batch writes to shared memory, or crashes in a worker",
 }
 
@@ -139,7 +140,7 @@ class Pool:
 
         def results() -> Iterator[Result]:
             try:
-                yield from work(place, isolation.Isolation([self._file, channel]))
+                yield from work(place, isolation.Isolation(self._file, channel))
             except InexactError as error:
                 yield error, []
             except BaseException as error:
