@@ -55,8 +55,8 @@ def tuned():
             torch.cuda.set_device(DEVICE)
         distributed.init_process_group("cpu:gloo,cuda:nccl" if ON_GPU else "gloo")
         trained = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # With the whole budget each, the ranks would make too few updates to learn sooner.
-    return corpus.token_batches(max_tokens // ranks), fast_step(trained, rate)
+    # The budget is for each GPU. The batch grows with their number, and so must the rate.
+    return corpus.token_batches(max_tokens), fast_step(trained, rate * ranks**0.5)
 
 
 options = translation.options(__doc__)

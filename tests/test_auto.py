@@ -16,7 +16,7 @@ START = """
     journals = os.environ.get("WHYIDLE_JOURNAL")
     sys.sleep_s = 0.005 * bool(journals)  # Where whyidle does not look for changes.
     rank, wrap, noise = 0, lambda model: model, lambda: 0
-    is_done = lambda orders: any(each["kept"] for each in orders)
+    is_done = lambda orders: any(each["kept"] and not each["blocks"] for each in orders)
 
     class Rows(torch.utils.data.Dataset):
         rows = torch.randn(4000, 4)
@@ -107,7 +107,7 @@ def test_it_looks_again_when_the_pace_changes_and_drops_a_gain_that_has_faded(sh
     phases = """
         sys.sleep_s, sys.checks = 0, itertools.count()
         def is_done(orders):
-            kept = [bool(each["kept"]) for each in orders]
+            kept = [bool(each["kept"]) for each in orders if not each["blocks"]]
             if not any(kept) and next(sys.checks) > 50:
                 sys.sleep_s = 0.005
             if any(kept) and next(sys.checks) % 40 == 0:  # The model becomes what is slow.

@@ -20,7 +20,7 @@ def options(description: str) -> argparse.Namespace:
     parser = course.options(description)
     parser.add_argument("--source", type=Path, help="one sentence a line")
     parser.add_argument("--target", type=Path, help="their translations, line for line")
-    parser.add_argument("--max-tokens", type=int, help="in a batch, over all ranks")
+    parser.add_argument("--max-tokens", type=int, help="in a batch, on each GPU")
     chosen = parser.parse_args()
     if bool(chosen.source) != bool(chosen.target):
         parser.error("give both --source and --target, or neither")

@@ -27,7 +27,7 @@ import psutil
 import torch
 from torch.utils import data
 
-SIZE, EPOCHS, CHANGES_AT = 96, 3, (21, 22, 47)
+SIZE, EPOCHS, CHANGES_AT = 96, 3, (21, 22, 30)
 SCALE = 1.0
 sys.samples_built = 0  # Where whyidle does not look.
 

@@ -28,7 +28,6 @@ class OnlineJob:
         self.folder = folder
         self.progress = Progress(folder)
         self.has_ended = threading.Event()
-        self.kept: dict[str, str] = {}
         self.ranks = 1
         self._job_so_far = job_so_far
         self._number = 1
@@ -50,13 +49,12 @@ class OnlineJob:
             self.wait(poll_s)
 
     def keep(self, fixes: dict[str, str], diagnosis: bool = False) -> None:
-        self.kept = fixes
         self._order(Order([], fixes, diagnosis))
 
-    def run(self, blocks: list[Block]) -> list[Measurement]:
-        """One after another, on all ranks. Then the job goes on with the fixes that are kept."""
+    def run(self, blocks: list[Block], then: dict[str, str]) -> list[Measurement]:
+        """One after another, on all ranks. The job goes on with the fixes in `then`."""
         first, self._results = self._number, []
-        self._order(Order(blocks, self.kept))
+        self._order(Order(blocks, then))
         while len(self._results) < self.ranks * len(blocks):
             self.wait(POLL_S)
         by_block = [[r for r in self._results if r.number == n] for n in range(first, self._number)]

@@ -127,8 +127,9 @@ class OnlineSearch:
             total = base.gain.times(gain)
             self._keep([*self.winners, Baseline(setup, trial.risk, total, entry)])
             self.say(f"{change.labels[0]} is on: {gain.speedup:.2f}× as fast, for {finding.rule}")
-        elif entry.is_out:
-            self._broke.add(name)
+        else:
+            self.job.keep(base.setup.fixes)
+            self._broke.update([name] * entry.is_out)
 
     def _prove_again(self, recording: Recording) -> None:
         kept = self.kept
@@ -168,7 +169,7 @@ class OnlineSearch:
         self.trials.append(trial)
         chance, trial.reason = proof.chance_for(len(self.trials)), UNSETTLED
         first = [Block(1, 2, fixes=base.fixes), Block(FIRST_USE_CALLS, 2, fixes=entry.setup.fixes)]
-        plain, own = self.job.run(first)
+        plain, own = self.job.run(first, base.fixes)
         run = recording.processes[0].run
         assert run is not None
         rhythm, outcome = blocks.rhythm_of(run, plain), None
@@ -203,7 +204,9 @@ class OnlineSearch:
             if latest[arm].call_s > FAR_SLOWER * latest[1 - arm].call_s:  # It needs no fine timing.
                 settle_calls, calls = 1, math.ceil(turns / 2) * block.timed_calls
             ordered.append(Block(settle_calls, calls, fixes=setups[arm].fixes))
-        results = dict(zip(arms, self.job.run(ordered), strict=True))
+        # Until the next order comes, the job need not go at the slower pace.
+        then = setups[latest[0].call_s > FAR_SLOWER * latest[1].call_s].fixes
+        results = dict(zip(arms, self.job.run(ordered, then), strict=True))
         return results[0], results[1]
 
     def _await_new_pace(self, rest_s: float) -> None:

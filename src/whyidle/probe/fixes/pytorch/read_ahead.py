@@ -29,7 +29,7 @@ from ..speculation.memory import InexactError
 from .packing import ATOMS, Packed, Unpacker, inspect_tensor
 
 FIRST_AUDITS = 4
-REST_PER_AUDIT = 60  # Times as long as the audit took.
+REST_PER_AUDIT = 100  # Times as long as the audit took.
 LEAST_PATIENCE_S, PATIENCE = 10.0, 30
 MOST_EARLY_ENDS, LEAST_TURNS = 3, 3
 WORKER_BYTES, LEAST_FREE_BYTES = 32 * 2**20, 128 * 2**20
