@@ -205,6 +205,7 @@ def compare(options: argparse.Namespace) -> None:
         for each in saved:
             run = [*WHYIDLE, "run", "--light", "--steps", "150", "--save", str(each)]
             report_of(run, [*FAULTY, "debug", "yes"], folder)
+        print("   ", *(f"{whyidle.explain(each).throughput.step_ms:.2f} ms;" for each in saved))
         outcomes = [whyidle.api.compare(*pair).outcome for pair in itertools.combinations(saved, 2)]
     different = len(outcomes) - outcomes.count("no-difference")
     print(f"compare called {different} of {len(outcomes)} pairs of {len(saved)} runs different")

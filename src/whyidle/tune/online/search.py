@@ -128,7 +128,7 @@ class OnlineSearch:
             self._keep([*self.winners, Baseline(setup, trial.risk, total, entry)])
             self.say(f"{change.labels[0]} is on: {gain.speedup:.2f}× as fast, for {finding.rule}")
         else:
-            self.job.keep(base.setup.fixes)
+            self._keep(self.winners)
             self._broke.update([name] * entry.is_out)
 
     def _prove_again(self, recording: Recording) -> None:
@@ -167,6 +167,7 @@ class OnlineSearch:
         """The arms get the same batches in turn, so their work is counted in steps."""
         trial = entry.trial
         self.trials.append(trial)
+        self.periods.append((self.job.progress.stepping_s, 1))  # A trial is taken to save nothing.
         chance, trial.reason = proof.chance_for(len(self.trials)), UNSETTLED
         first = [Block(1, 2, fixes=base.fixes), Block(FIRST_USE_CALLS, 2, fixes=entry.setup.fixes)]
         plain, own = self.job.run(first, base.fixes)
