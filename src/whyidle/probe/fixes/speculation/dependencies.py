@@ -63,7 +63,7 @@ class Dependencies:
         self._inspect = inspect
         self._seen: Dict[int, Any] = {}
         numpy = sys.modules.get("numpy")
-        self._atoms = (*_ATOMS, *atoms, *((numpy.generic, numpy.dtype) if numpy else ()))
+        self._atoms: Any = (*_ATOMS, *atoms, *((numpy.generic, numpy.dtype) if numpy else ()))
         self._holders: List[Any] = []
         self._sized: List[Any] = []
         self._tables: List[Any] = []  # Large containers of atoms.
