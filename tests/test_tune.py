@@ -33,7 +33,7 @@ JOB = """
     weight = torch.zeros(4, requires_grad=True)
     torch.empty(2**50 * (size > 100))
     for step, batch in enumerate(loader):
-        (batch @ weight - batch[:, 0] ** 2).square().mean().backward()
+        (batch @ weight - 5).square().mean().backward()
         weight.data -= 1e-3 * weight.grad
         weight.grad = None
         time.sleep(step_s)

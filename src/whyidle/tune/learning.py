@@ -89,6 +89,8 @@ def _judged(before: float, after: float, noise: float, seconds: float) -> Judged
     if after <= before + excused:
         return before, after, None
     figures = f"after {seconds:.1f} s the loss is {after:.4g}, against {before:.4g}"
+    if after <= before + noise:
+        return before, after, f"its loss is too noisy to show that it learns as well: {figures}"
     return before, after, f"it learns less in equal time: {figures}"
 
 

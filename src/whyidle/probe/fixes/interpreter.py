@@ -1,10 +1,10 @@
 """Fixes to Python itself and to the environment, whatever the framework."""
 
-import contextlib
+import functools
 import gc
 import operator
 import os
-from typing import Any, Callable, Dict, Iterator, Optional, Sequence
+from typing import Any, Callable, Dict, Optional, Sequence
 
 from ..core.clock import now_ns
 from ..core.fix import Fix
@@ -36,14 +36,13 @@ class Growth:
             map(operator.gt, self._read(), self._limits)
         )
 
-    @contextlib.contextmanager
-    def collecting(self, is_early: bool) -> Iterator[None]:
-        before = self._read()
-        yield
+    def collect(self, collect: Callable[[], Any], is_early: bool) -> Any:
+        before, found = self._read(), collect()
         limits = [each + max(GARBAGE_SHARE * each, GARBAGE_BYTES) for each in self._read()]
-        if not is_early:
+        if not (is_early and found):  # Growth that is no garbage is the job's new level.
             # If one step left that much, there may be no room for a second step's.
             self._limits = (0, 0) if any(map(operator.gt, before, limits)) else limits
+        return found
 
 
 class Throttled:
@@ -65,9 +64,10 @@ class Throttled:
             if not (self.growth and self.growth.is_needed()) and is_early:
                 self.on_skip()
                 return skipped_result
-            with self.growth.collecting(is_early) if self.growth else contextlib.ExitStack():
-                result = original(*args, **kwargs)
-            self._due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
+            call = functools.partial(original, *args, **kwargs)
+            result = self.growth.collect(call, is_early) if self.growth else call()
+            if not is_early:
+                self._due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
             return result
 
         setattr(owner, name, throttled)
