@@ -81,3 +81,17 @@ def test_input_inside_the_graph_is_not_cleared_without_a_window(shell):
     assert outcome.report["throughput"]["steps"] == 12
     assert outcome.report["verdict"] == "unknown"
     assert "inside the graph" in outcome.report["summary"]
+
+
+def test_anomaly_detection_that_passes_for_computing_is_not_given_a_small_share(shell):
+    job = """
+        import torch
+        torch.autograd.set_detect_anomaly(True)
+        model, x = torch.nn.Linear(1024, 1024), torch.randn(512, 1024)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(30):
+            model(x).mean().backward()
+            optimizer.step()
+    """
+    findings = {each["rule"]: each for each in shell.script(job).report["findings"]}
+    assert (findings["debug-mode"]["share"] or 1) >= 0.15

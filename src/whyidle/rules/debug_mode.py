@@ -2,6 +2,7 @@ from whyidle.model.cause import Cause
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 SLOWED = (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.QUEUED)
+LEAST_TELLING_SHARE = 0.15
 
 
 def check(context: DeviceContext) -> Claim | None:
@@ -22,6 +23,9 @@ def check(context: DeviceContext) -> Claim | None:
         advice, where = "Switch it off.", context.setting(settings.debug_switch_at)
     else:
         return None
+    # Tracebacks are taken inside operators, where on a CPU they can pass for computing.
+    is_hidden = settings.anomaly_detection and not context.account.on_gpu
+    slowed = () if is_hidden and context.share(*SLOWED) < LEAST_TELLING_SHARE else SLOWED
     return Claim(
         message,
         [advice],
@@ -31,8 +35,8 @@ def check(context: DeviceContext) -> Claim | None:
             "launch_blocking": settings.launch_blocking,
             "switch": settings.debug_switch,
         },
-        {cause: context.share(cause) for cause in SLOWED},
-        estimate=context.share(*SLOWED) or None,
+        {cause: context.share(cause) for cause in slowed},
+        estimate=context.share(*slowed) or None,
         fixes=[] if (settings.debug_switch or "").startswith("jax") else ["debug=off"],
     )
 
