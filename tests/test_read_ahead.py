@@ -69,6 +69,83 @@ def test_weights_and_random_state_are_those_of_the_plain_run(shell, half):
             assert "sampler's choices" in reason, case
 
 
+@pytest.mark.parametrize(
+    ("fixes", "also"),
+    [
+        ({"workers": "4"}, {"torch": "draws random", "counter": "changes the dataset"}),
+        ({"persistent_workers": "true"}, {"torch": "", "counter": "a worker changes its dataset"}),
+        pytest.param({"workers": "4", "persistent_workers": "true"}, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_loader_that_has_workers_ends_as_in_the_plain_run(shell, fixes, also):
+    also = {"plain": "", **also}
+    cases = [f"{kind},shuffled,whole,2" for kind in ("attribute", "large-array", *also)]
+    cases += ["list,lazy,in-place,2", "list,hardest,broken-off,2", "list,weighted,resumed,2"]
+    ahead = {name: value for name, value in fixes.items() if name == "workers"}
+    blocks = [Block(10, 2, fixes=ahead), Block(1, 2, fixes={}), Block(40, 2, fixes=fixes)]
+    plain = results(shell.execute(sys.executable, JOBS / "loaders.py", *cases).stdout)
+    stdout, reasons = ordered(shell, blocks, JOBS / "loaders.py", *cases, kept=fixes)
+    for case, after in results(stdout).items():
+        assert after["checksum"] == plain[case]["checksum"], case
+        said, reason = also.get(case.split(",")[0]), reasons[after["pid"]]
+        assert said is None or (said in reason and bool(reason.strip()) == bool(said)), reason
+    assert results(stdout).keys() == plain.keys()
+
+
+EPOCHS = """
+    import os, random, sys, numpy as np, torch
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 80
+        def __getitem__(self, index):
+            return torch.full((4,), index / 80 + extra())
+    if __name__ == "__main__":
+        torch.manual_seed(0)
+        model, pids = torch.nn.Linear(4, 1), set()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        loader = torch.utils.data.DataLoader(Rows(), 2, True, num_workers=1, **options)
+        for _ in range(5):
+            for batch in loader:
+                optimizer.zero_grad()
+                model(batch).sum().backward()
+                optimizer.step()
+            pids |= {each.pid for each in torch.multiprocessing.active_children()}
+        print(model.weight.tolist(), torch.rand(1).item())
+        print(len(pids))
+"""
+KEPT = [Block(1, 1, fixes={"persistent_workers": "true"})]
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_kept_workers_are_seeded_and_initialised_as_new_ones_are(shell, method):
+    drawing = f"""
+        def seed(_worker):
+            random.seed(torch.initial_seed() + 1)
+        extra = lambda: random.random() + np.random.rand() + torch.rand(()).item()
+        options = dict(worker_init_fn=seed, multiprocessing_context={method!r})
+    """
+    kept, reasons = both(shell, drawing, EPOCHS, blocks=KEPT)
+    assert kept == 1 and "itself off" not in reasons
+
+
+def test_helpers_stop_when_shared_memory_is_full(shell):
+    full = """
+        import shutil, types
+        shutil.disk_usage = lambda path: types.SimpleNamespace(free=10)
+        options, extra = {}, lambda: 0
+    """
+    assert "/dev/shm" in both(shell, full, EPOCHS, blocks=[Block(30, 1, fixes={"workers": "2"})])[1]
+
+
+def test_a_worker_with_state_that_cannot_be_watched_is_not_kept(shell):
+    hidden = """
+        import itertools, sys
+        sys.calls, options = itertools.count(), {}
+        extra = lambda: next(sys.calls) / 100
+    """
+    assert "differs once a worker" in both(shell, hidden, EPOCHS, blocks=KEPT)[1]
+
+
 BATCHES = """
     import hashlib, os, sys, numpy as np, torch
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,13 +29,14 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.tuning import Comparison
 from whyidle.readers import live, pyspy
 from whyidle.tune import compare as comparing
-from whyidle.tune.online.session import OnlineSession
+
+if TYPE_CHECKING:
+    from whyidle.tune.online.session import OnlineSession
 
 __all__ = ["attach", "check", "compare", "diagnose", "diagnose_in_detail", "explain", "record"]
 
 # A job that has trained this long, and past its window, is told its verdict so far.
 EARLY_VERDICT_S = 10.0
-STEPS_WITHOUT_WINDOW = 40
 FIRST_PROGRESS_S = 5.0
 
 
@@ -88,7 +90,7 @@ def record(
     say: Callable[[str], None],
     show_early: Callable[[Report], None],
     on_exit: Callable[[int], None],
-    online: OnlineSession | None = None,
+    online: "OnlineSession | None" = None,
 ) -> Recording:
     command = setup.fill(command) if setup else command
     plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
@@ -144,8 +146,7 @@ class _Commentary:
             self._say(f"{seen} after {elapsed_s:.0f} s")
         if self._judged or not self._show_early or self._first_step_s is None or progress.stopped:
             return
-        enough_steps = progress.steps > (progress.steps_at_window_end or STEPS_WITHOUT_WINDOW) + 2
-        if enough_steps and elapsed_s - self._first_step_s >= EARLY_VERDICT_S:
+        if progress.can_be_diagnosed and elapsed_s - self._first_step_s >= EARLY_VERDICT_S:
             self._judged = True
             try:
                 self._show_early(diagnose(live.read(self._folder, job_so_far())))

@@ -1,6 +1,6 @@
 """Trains with one awkward loader after another, each in a process of its own, on torch.
 
-Usage: loaders.py DATASET,SAMPLER,LOOP...
+Usage: loaders.py DATASET,SAMPLER,LOOP[,WORKERS]...
 For each it prints a checksum of all that training left, and how many samples this process built.
 """
 
@@ -245,13 +245,14 @@ def lazy_draws():
     return (int(torch.randint(SIZE, ())) for _ in range(SIZE))
 
 
-def train(kind, sampler, loop):
+def train(kind, sampler, loop, workers=0):
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
     torch.set_num_threads(2 if kind == "wide-sum" else 1)
     dataset = PURE[kind]() if kind in PURE else IMPURE[kind][0]()
     options = {} if kind == "stream" else SAMPLERS[sampler]()
+    options["num_workers"] = int(workers)
     loader, step = data.DataLoader(dataset, 4, **options), 0
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
     optimizer, seen = torch.optim.Adam(model.parameters(), 0.01), []

@@ -76,14 +76,16 @@ def watch(
     from whyidle import api
     from whyidle.fixes import setup as setups
     from whyidle.model.secrets import command_line, without_secrets
-    from whyidle.tune.online.session import OnlineSession
-    from whyidle.tune.saving import SavedTuning
 
     if save is not None:
         output.prepare_folder(save)
     output.check_outputs(outputs)
-    online = OnlineSession(auto, output.say) if auto else None
-    saved = SavedTuning(save) if online and save else None
+    online = saved = None
+    if auto:
+        from whyidle.tune.online.session import OnlineSession
+        from whyidle.tune.saving import SavedTuning
+
+        online, saved = OnlineSession(auto, output.say), SavedTuning(save) if save else None
     exit_codes: list[int] = []
     try:
         recording = api.record(

@@ -8,6 +8,7 @@ from whyidle.model.journal import decode_records
 from whyidle.probe.core import records
 
 RANK_PATIENCE_S = 10.0
+STEPS_WITHOUT_WINDOW = 40
 PAUSES = ("evaluation", "checkpoint")
 
 
@@ -23,6 +24,7 @@ class Progress:
         self._steps_ns: Counter[Path] = Counter()
         self._pauses_ns: Counter[Path] = Counter()
         self._pause_in_step_ns: Counter[Path] = Counter()
+        self._restarts_ns: Counter[Path] = Counter()
         self._stop_by_s = float("inf")
 
     def update(self) -> list[records.BlockResult | records.BatchRead]:
@@ -43,6 +45,8 @@ class Progress:
                     self.is_paused = False
                 elif isinstance(record, records.Span) and record.cause in PAUSES:
                     self._pause_in_step_ns[path] += record.own_ns
+                elif isinstance(record, records.Span) and record.cause == "restart":
+                    self._restarts_ns[path] += record.own_ns * bool(self._steps[path])
                 elif isinstance(record, records.Paused):
                     self.is_paused = True
                 elif isinstance(record, records.Stopped):
@@ -64,8 +68,17 @@ class Progress:
         return max(self._steps.values(), default=0)
 
     @property
+    def can_be_diagnosed(self) -> bool:
+        return self.steps > (self.steps_at_window_end or STEPS_WITHOUT_WINDOW) + 3
+
+    @property
     def paused_s(self) -> float:
         return max(self._pauses_ns.values(), default=0) / 1e9
+
+    @property
+    def restarting_s(self) -> float:
+        """In ending and starting loader workers, after the first epoch."""
+        return max(self._restarts_ns.values(), default=0) / 1e9
 
     @property
     def stepping_s(self) -> float:

@@ -147,6 +147,7 @@ _ENTRIES = [
         "exact",
         {"torch": _loader("persistent_workers")},
         TRUE,
+        online=True,
         guess=lambda job: (
             job.restart_share > LEAST_RESTART_SHARE and one_of("persistent_workers", "true")
         ),

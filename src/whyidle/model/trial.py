@@ -26,6 +26,7 @@ class TrainingLoader(msgspec.Struct):
     batch_size: int | None
     examples: int | None
     identity: LoaderIdentity | None = None
+    prefetch: int | None = None
     persistent: bool = False
     epoch_batches: int | None = None
     fixed_epoch_batches: int | None = None  # As `steps_per_epoch` sets it.

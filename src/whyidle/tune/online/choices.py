@@ -29,13 +29,16 @@ def changes(findings: list[Finding], allowed: Risk) -> Iterator[tuple[Setup, Fin
                 yield Setup({name: value}), finding
 
 
+def own_workers(recording: Recording) -> int:
+    run = recording.processes[0].run
+    return max((each.workers for each in run.loaders), default=0) if run else 0
+
+
 def most_workers(report: Report, recording: Recording) -> int:
-    """For a job that builds its batches itself. Reads that wait need no core each."""
+    """Reads that wait need no core each."""
     assert recording.job is not None
     run, finding = recording.processes[0].run, waiting_for_input(report)
-    if not (finding and run and any(not (each.workers or each.streams) for each in run.loaders)):
-        return 0
-    if finding.evidence.get("workers"):
+    if not (finding and run and any(not each.streams for each in run.loaders)):
         return 0
     if finding.rule == "slow-storage" or float(finding.evidence.get("off_cpu_share") or 0) > 0.5:
         return MOST_WORKERS

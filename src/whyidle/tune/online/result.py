@@ -15,7 +15,7 @@ from whyidle.tune.online.search import OnlineSearch
 PROTECTION = "None: this was the real run."
 NOTHING_TO_TRY = "--auto changed nothing: no finding called for a fix that it may try."
 TOO_SHORT = "--auto changed nothing: the job ended before it was diagnosed."
-UNCHECKED = "The edit and --apply use the loader's own workers, without the checks of --auto."
+UNCHECKED = "The edit and --apply use the loader's own options, without the checks of --auto."
 NEEDS_NUMERICS = "draws random numbers"
 
 
@@ -38,8 +38,10 @@ def auto_run_of(search: OnlineSearch, whole: Report, lines: dict[str, list[Place
     notes = [*dict.fromkeys([*report.notes, *whole.notes]), *search.notes]
     if not (search.trials or search.notes):
         notes.append(NOTHING_TO_TRY if search.first else TOO_SHORT)
-    notes += [UNCHECKED] * ("workers" in search.kept.setup.fixes)
-    summary, cured = report.summary, choices.READING_RULES * ("workers" in search.kept.setup.fixes)
+    kept = search.kept.setup.fixes
+    if "workers" in kept or "persistent_workers" in kept:
+        notes.append(UNCHECKED)
+    summary, cured = report.summary, choices.READING_RULES if "workers" in kept else ()
     if best:
         _weigh_pauses(best, search)
         low, high = best.interval or (0, 0)

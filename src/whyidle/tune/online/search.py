@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from whyidle.diagnose.verdict import diagnose
-from whyidle.fixes import FIXES
+from whyidle.fixes import FIXES, LEAST_RESTART_SHARE
 from whyidle.model.plan import Block, Setup
 from whyidle.model.recording import Recording
 from whyidle.model.report import Finding, Report
@@ -20,8 +20,7 @@ from whyidle.tune.online import choices
 from whyidle.tune.online.job import OnlineJob
 
 DIAGNOSED_STEPS, DIAGNOSED_S = 16, 1.5
-STEPS_WITHOUT_WINDOW = 40
-FIRST_USE_CALLS = 4
+AUDITED_CALLS = 4
 MOST_PAIRS = 60
 PACE_STEPS, PACE_S = 20, 3.0
 NEW_PACE, TIMES_SEEN = 1.3, 2
@@ -29,6 +28,7 @@ NEW_PACE, TIMES_SEEN = 1.3, 2
 FIRST_REST_S, LONGEST_REST_S = 10.0, 1800.0
 MORE_WORKERS = 1.4
 FAR_SLOWER = 2
+KEPT_WORKERS = Setup({"persistent_workers": "true"})
 ELSEWHERE = "--auto changed nothing: some of the job's ranks are out of its reach."
 
 
@@ -48,6 +48,7 @@ class OnlineSearch:
     _tried: set[str] = field(default_factory=set)
     _broke: set[str] = field(default_factory=set)
     _most_workers: int = 0
+    _own_workers: int = 0  # Of the job's loader.
     _usual_s: float | None = None  # A step, as last diagnosed.
     _is_first_phase: bool = True
 
@@ -60,7 +61,7 @@ class OnlineSearch:
         job, progress = self.job, self.job.progress
         job.let_train(1, 0)
         job.let_train(DIAGNOSED_STEPS, DIAGNOSED_S)
-        while progress.steps < (progress.steps_at_window_end or STEPS_WITHOUT_WINDOW) + 4:
+        while not progress.can_be_diagnosed:
             job.wait(0.1)
         recording = job.recording()
         job.ranks = len(recording.processes)
@@ -70,7 +71,7 @@ class OnlineSearch:
         rest_s = FIRST_REST_S
         while True:
             self._improve(recording)
-            self._await_new_pace(rest_s)
+            self._await_new_pace(rest_s, recording)
             rest_s = min(2 * rest_s, LONGEST_REST_S)
             self._tried, self._is_first_phase = set(), False
             recording = self._diagnose_anew()
@@ -92,8 +93,9 @@ class OnlineSearch:
             self.first = self.first or (self.latest, recording)
             if "workers" not in before.setup.fixes:
                 self._most_workers = choices.most_workers(self.latest, recording)
+                self._own_workers = choices.own_workers(recording)
             for change, finding in self._changes(self.latest):
-                self._try(change, finding, recording)
+                self._try(change, finding.rule, recording)
                 if self.kept is not before:
                     break
             else:
@@ -106,15 +108,16 @@ class OnlineSearch:
         findings = [*report.findings, *self.first[0].findings * self._is_first_phase]
         found, in_force = list(choices.changes(findings, self.allowed)), self.kept.setup.fixes
         if waiting := choices.waiting_for_input(report):
-            workers = int(in_force.get("workers", 0))
-            wanted = min(choices.workers_for(waiting, workers), self._most_workers)
-            found += [(Setup({"workers": str(wanted)}), waiting)] * (
-                wanted > MORE_WORKERS * workers
-            )
+            workers, each = int(in_force.get("workers", self._own_workers)), self._own_workers or 1
+            # Each of the loader's own gets as many helpers.
+            wanted = math.ceil(choices.workers_for(waiting, workers) / each)
+            wanted = each * min(wanted, self._most_workers // each)
+            if wanted > MORE_WORKERS * workers:
+                found.append((Setup({"workers": str(wanted)}), waiting))
         found.sort(key=lambda each: findings.index(each[1]))
         return [each for each in found if each[0].labels[0] not in self.kept.setup.labels]
 
-    def _try(self, change: Setup, finding: Finding, recording: Recording) -> None:
+    def _try(self, change: Setup, rule: str, recording: Recording) -> None:
         self.drop_what_gave_up()
         ((name, _),), base = change.fixes.items(), self.kept
         if name in self._broke or change.labels[0] in self._tried:
@@ -126,7 +129,7 @@ class OnlineSearch:
         if gain := self._prove(entry, base.setup, recording):
             total = base.gain.times(gain)
             self._keep([*self.winners, Baseline(setup, trial.risk, total, entry)])
-            self.say(f"{change.labels[0]} is on: {gain.speedup:.2f}× as fast, for {finding.rule}")
+            self.say(f"{change.labels[0]} is on: {gain.speedup:.2f}× as fast, for {rule}")
         else:
             self._keep(self.winners)
             self._broke.update([name] * entry.is_out)
@@ -169,13 +172,14 @@ class OnlineSearch:
         self.trials.append(trial)
         self.periods.append((self.job.progress.stepping_s, 1))  # A trial is taken to save nothing.
         chance, trial.reason = proof.chance_for(len(self.trials)), UNSETTLED
-        first = [Block(1, 2, fixes=base.fixes), Block(FIRST_USE_CALLS, 2, fixes=entry.setup.fixes)]
-        plain, own = self.job.run(first, base.fixes)
+        (plain,) = self.job.run([Block(1, 2, fixes=base.fixes)], base.fixes)
+        audited = AUDITED_CALLS * max(self._own_workers, 1)
+        (own,) = self.job.run([self._block(entry, entry.setup, plain, audited, 2)], base.fixes)
         run = recording.processes[0].run
         assert run is not None
         rhythm, outcome = blocks.rhythm_of(run, plain), None
         while not (own.obstacles or outcome) and len(entry.rounds) < MOST_PAIRS:
-            plain, own = pair = self._pair(rhythm, (base, entry.setup), (plain, own))
+            plain, own = pair = self._pair(rhythm, entry, base, (plain, own))
             entry.rounds.append(pair)
             outcome = _decide(entry.pairs(entry.rounds), chance)
             trial.risk = riskiest(trial.risk, "numerics" if own.result.redraws else "exact")
@@ -193,10 +197,11 @@ class OnlineSearch:
     def _pair(
         self,
         rhythm: blocks.Rhythm,
-        setups: tuple[Setup, Setup],
+        entry: Entry,
+        base: Setup,
         latest: tuple[Measurement, Measurement],
     ) -> tuple[Measurement, Measurement]:
-        ordered, arms = [], random.SystemRandom().sample((0, 1), 2)
+        ordered, arms, setups = [], random.SystemRandom().sample((0, 1), 2), (base, entry.setup)
         for arm in arms:
             block = rhythm.switched([latest[arm], *latest])
             # Ranks must not go by their clocks, so the length is fixed beforehand.
@@ -204,13 +209,26 @@ class OnlineSearch:
             settle_calls, calls = block.settle_calls, min(turns, 3) * block.timed_calls
             if latest[arm].call_s > FAR_SLOWER * latest[1 - arm].call_s:  # It needs no fine timing.
                 settle_calls, calls = 1, math.ceil(turns / 2) * block.timed_calls
-            ordered.append(Block(settle_calls, calls, fixes=setups[arm].fixes))
+            ordered.append(self._block(entry, setups[arm], latest[arm], settle_calls, calls))
         # Until the next order comes, the job need not go at the slower pace.
         then = setups[latest[0].call_s > FAR_SLOWER * latest[1].call_s].fixes
         results = dict(zip(arms, self.job.run(ordered, then), strict=True))
         return results[0], results[1]
 
-    def _await_new_pace(self, rest_s: float) -> None:
+    def _block(
+        self, entry: Entry, setup: Setup, like: Measurement, settle_calls: int, calls: int
+    ) -> Block:
+        """Lengthened where the loader has workers, which a switch reaches late."""
+        loader, batches = like.loader, like.result.batches_per_step
+        if loader and "persistent_workers" in entry.change.fixes:
+            calls = math.ceil((loader.epoch_batches or 1) / batches)
+            settle_calls = calls + 1 if "persistent_workers" in setup.fixes else 1
+        elif loader and "workers" in entry.change.fixes and self._own_workers:
+            queued = self._own_workers * ((loader.prefetch or 2) + 1)
+            settle_calls += math.ceil((queued + int(setup.fixes.get("workers", 0))) / batches)
+        return Block(settle_calls, calls, fixes=setup.fixes)
+
+    def _await_new_pace(self, rest_s: float, recording: Recording) -> None:
         progress, until_s = self.job.progress, time.monotonic() + rest_s
         usual_s, unusual = self._usual_s, 0
         while unusual < TIMES_SEEN or time.monotonic() < until_s:
@@ -220,6 +238,10 @@ class OnlineSearch:
                 return
             step_s = (progress.stepping_s - stepping_s) / (progress.steps - steps)
             usual_s = usual_s or step_s
+            # A diagnosis is too short to meet the end of most epochs.
+            is_restarting = progress.restarting_s > LEAST_RESTART_SHARE * progress.stepping_s
+            if is_restarting and KEPT_WORKERS.labels[0] not in self.kept.setup.labels:
+                self._try(KEPT_WORKERS, "worker-restart", recording)
             unusual = 0 if usual_s / NEW_PACE < step_s < usual_s * NEW_PACE else unusual + 1
 
 

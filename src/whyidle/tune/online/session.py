@@ -1,5 +1,6 @@
 """Runs the search on a thread beside the launcher, so that it can never hold the job up."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -54,3 +55,5 @@ class OnlineSession:
             pass
         except Exception as error:
             self.search.notes.append(f"--auto stopped looking, on an error of its own: {error!r}")
+            with contextlib.suppress(OSError):  # A fix that was on trial must not stay on.
+                self.search.job.keep(self.search.kept.setup.fixes)

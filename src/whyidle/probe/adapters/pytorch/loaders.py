@@ -121,7 +121,7 @@ class Loaders:
         if not watch.is_training_thread():
             return known, None
         self._loop.leave_fast_path()
-        if watch.steps and (known.trains or known.built_at == self._training_built_at()):
+        if watch.steps and self.trains_from(loader):
             watch.journal.write(records.Epoch(now_ns()))
         if known.workers and getattr(loader, "_iterator", None) is None:
             self._loop.window.close()  # A forked worker would inherit the running profiler.
@@ -178,8 +178,9 @@ class Loaders:
             watch.journal.write(records.Span("input", entered[0], end_ns, own_ns, known.used_at))
         return fetches
 
-    def _training_built_at(self) -> Optional[int]:
-        return self.training.built_at if self.training else None
+    def trains_from(self, loader: Any) -> bool:
+        known, training = self._known.get(loader), self.training
+        return bool(known and (known.trains or (training and known.built_at == training.built_at)))
 
     def training_options(self) -> Any:
         return self.training.options if self.training else None

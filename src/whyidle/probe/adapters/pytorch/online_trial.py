@@ -16,7 +16,7 @@ class OnlineTrialHooks(Trainer):
 
     def _ready(self) -> int:
         fix = self._read_ahead()
-        return int(fix.epoch.pool.ready()) if fix and fix.epoch else 0
+        return int(fix.own.epoch.pool.ready()) if fix and fix.own.epoch else 0
 
     def begin_timed_steps(self) -> None:
         self._ready_at_start = self._ready()
@@ -29,6 +29,7 @@ class OnlineTrialHooks(Trainer):
             facts["loader"] = options._replace(workers=fix.workers if fix else options.workers)
             facts.update(loader=facts["loader"]._asdict(), restart_ns=loaders.restart_ns)
         if fix:
-            drained = self._ready_at_start - self._ready()
-            facts.update(drained_batches=drained, restart_ns=fix.restart_ns, redraws=fix.drew)
+            facts["drained_batches"] = self._ready_at_start - self._ready()
+            facts["restart_ns"] = fix.own.restart_ns or loaders.restart_ns
+            facts["redraws"] = fix.own.drew or fix.news.read("drew") is not None
         return facts

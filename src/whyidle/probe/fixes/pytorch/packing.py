@@ -56,6 +56,9 @@ class Packed(pickle.Pickler):
         self.pickled = stream.getvalue()
         self.buffers = [_memory_of(storage) for _, storage in self._storages.values()]
 
+    def to_bytes(self) -> bytes:
+        return b"".join([self.pickled, *self.buffers])
+
     def equals(self, other: "Packed") -> bool:
         pairs = zip(self.buffers, other.buffers)
         return self.pickled == other.pickled and all(a.raw == b.raw for a, b in pairs)

@@ -15,9 +15,7 @@ from .fused import FusedOptimizer
 from .graphing import CudaGraph
 from .loading import BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
-from .read_ahead import ReadAhead
 from .roots import Roots
-from .staging import StagedCopies
 from .stand_in import StandIn, arguments_of
 from .switches import CudnnBenchmark, DebugOff, EmptyCache, Tf32, Threads
 
@@ -41,13 +39,20 @@ FIXES = {
     "cuda_graph": CudaGraph,
     "autocast": Autocast,
 }
-# In the user's real run, these two must not change a single batch.
-ONLINE_FIXES = {**FIXES, "workers": ReadAhead, "pin_memory": StagedCopies}
+
+
+def _online_fixes() -> Dict[str, Any]:
+    """In the user's real run, these must not change a single batch."""
+    from .kept_workers import KeptWorkers
+    from .read_ahead import ReadAhead
+    from .staging import StagedCopies
+
+    return {"workers": ReadAhead, "persistent_workers": KeptWorkers, "pin_memory": StagedCopies}
 
 
 def install(loop: Any) -> None:
     loop.runtime.roots = None if loop.online_trial else Roots(loop)
-    taken = loop.fixes.offer(ONLINE_FIXES if loop.online_trial else FIXES)
+    taken = loop.fixes.offer({**FIXES, **(_online_fixes() if loop.online_trial else {})})
     fixes = [each for each in taken if isinstance(each[1], LoaderFix)]
     identities, target, attempt = Identities(), loop.plan.loader, loop.hooks.attempt
     identity_of: Any = weakref.WeakKeyDictionary()

@@ -19,6 +19,7 @@ import types
 import weakref
 from typing import Any, Callable, Dict, Iterable, List, Optional, Set, Tuple
 
+from ...core import patches
 from ...core.lines import is_standard
 from ...core.transparent import PROBE_FOLDER
 from .memory import Buffers, Extent, InexactError
@@ -57,8 +58,14 @@ def _inspect_array(array: Any) -> Inspected:
 
 class Dependencies:
     def __init__(
-        self, roots: Iterable[Any], inspect: Callable[[Any], Inspected], atoms: Tuple[type, ...]
+        self,
+        roots: Iterable[Any],
+        inspect: Callable[[Any], Inspected],
+        atoms: Tuple[type, ...],
+        is_forked: bool = True,
     ) -> None:
+        """`is_forked` says that another process shares this one's memory, or is about to."""
+        self._was_written = False
         self.mutable: Set[int] = set()
         self._inspect = inspect
         self._seen: Dict[int, Any] = {}
@@ -80,7 +87,7 @@ class Dependencies:
                 waiting += self._follow(value)
                 if len(self._seen) > MOST_OBJECTS or self._references > MOST_REFERENCES:
                     raise InexactError("the dataset has too many objects to watch for changes")
-        self.buffers = Buffers(self._extents)
+        self.buffers = Buffers(self._extents, is_forked)
         self._copies = [each.copy() for each in self._tables]
         self._parts, self._values = self._read_parts(), self._read_values()
 
@@ -98,7 +105,11 @@ class Dependencies:
                 return True
         except (ValueError, RuntimeError):  # An array has taken the place of a number.
             return True
-        return self.buffers.were_written()
+        return self._was_written or self.buffers.were_written()
+
+    def follow_forks(self) -> None:
+        """A later fork shares written pages again, which would hide the writes."""
+        _following.add(self)
 
     def _read_parts(self) -> List[Any]:
         named = [scope.get(name, _ABSENT) for scope, name in zip(self._scopes, self._names)]
@@ -194,6 +205,15 @@ class Dependencies:
         self._scopes.append(scope)
         self._names.append(name)
         return scope.get(name)
+
+
+def _note_writes() -> None:
+    for each in list(_following):
+        each._was_written = each._was_written or each.buffers.were_written()
+
+
+_following: "weakref.WeakSet[Dependencies]" = weakref.WeakSet()
+patches.on_fork(_note_writes, _following.clear)
 
 
 def _own_names(scope: Dict[str, Any]) -> List[str]:

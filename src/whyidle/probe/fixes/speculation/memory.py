@@ -47,11 +47,11 @@ def bytes_at(start: int, end: int) -> "ctypes.Array[ctypes.c_char]":
 class Buffers:
     """Their owners must keep them where they are."""
 
-    def __init__(self, extents: Iterable[Extent]) -> None:
+    def __init__(self, extents: Iterable[Extent], is_forked: bool) -> None:
         self._extents = _merged(extents)
         self._paged: List[Extent] = []
         known, read = mappings(), []
-        can_ask = _kernel_tells()
+        can_ask = is_forked and _kernel_tells()
         for start, end in self._extents:
             mapping = known[bisect.bisect(known, (start, float("inf"))) - 1]  # type: ignore[arg-type,call-overload,unused-ignore]
             if not mapping.is_writable and end <= mapping.end:
