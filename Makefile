@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 WHYIDLE_SIMGPU ?= ../shared/simgpu
 SIMGPU := $(WHYIDLE_SIMGPU)/simgpu
+export WHYIDLE_SYSTEMS ?= $(abspath $(wildcard ../shared/systems))
 export WHYIDLE_WORKLOADS ?= $(wildcard ../shared/workloads)
 
-.PHONY: demo test test-slow test-installs lint gpu-check gpu-sim bench docs
+.PHONY: demo test test-slow test-installs test-stacks lint gpu-check gpu-sim bench docs
 
 demo: $(READY)
 	$(BIN)/whyidle demo
@@ -17,11 +18,16 @@ test: $(READY)
 
 # Everything that needs no GPU, with each process started afresh.
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal --cold -m 'not gpu and not installs'
+	$(BIN)/pytest -q -n 2 --dist worksteal --cold -m 'not gpu and not installs and not stacks'
 
-# The packages, old frameworks and systems built on them, each in an environment of its own.
+# The packages and old frameworks, each in an environment of its own.
 test-installs: $(READY)
 	$(BIN)/pytest -q -m installs
+
+# Real libraries against their own logs, one at a time, since their rates are compared.
+test-stacks: $(READY)
+	rm -f build/stacks.md
+	$(BIN)/pytest -q -m stacks tests/test_stacks.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

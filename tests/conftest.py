@@ -88,7 +88,7 @@ class Shell:
         if server:
             ended = server.run(*order, timeout=300)
         else:
-            options |= {"capture_output": True, "errors": "replace", "timeout": 300}
+            options = {"capture_output": True, "errors": "replace", "timeout": 300} | options
             done = subprocess.run(command, cwd=self.folder, env=self.env, **options)
             ended = done.returncode, done.stdout, done.stderr
         return Outcome(*ended, json.loads(report.read_text()) if report.exists() else None)

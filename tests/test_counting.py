@@ -269,7 +269,7 @@ def test_workers_of_a_fork_server_belong_to_their_trainer(shell):
             list(torch.utils.data.DataLoader([1], **server))
             journals = pathlib.Path(os.environ["WHYIDLE_JOURNAL"]).glob("*.jsonl")
             records = [json.loads(line) for each in journals for line in each.open()]
-            parents = [each[3] for each in records if each[0] == "Process"]
+            parents = [each[3] for each in records if each[:2] == ["Process", "worker"]]
             print(parents == [os.getpid()])
     """
     assert shell.script(job).stdout == "True\n"

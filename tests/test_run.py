@@ -133,7 +133,7 @@ def test_streams_arguments_and_other_sitecustomize_are_left_alone(shell):
     [
         (["-I", "-c", "pass"], "probe never loaded"),
         (["-c", "pass"], "imported a framework"),
-        (["-c", "import torch"], "before any update"),
+        (["-c", "import torch"], "neither updated any weights"),
     ],
 )
 def test_no_step_is_unknown_with_the_reason(shell, arguments, reason):

@@ -16,6 +16,7 @@ TIMED_CAUSES = (
     Cause.COMPILE,
     Cause.CHECKPOINT,
     Cause.EVALUATION,
+    Cause.ROLLOUT,
     Cause.LOGGING,
     Cause.GC,
 )

@@ -21,6 +21,7 @@ SHORT_BATCH = 0.6
 
 _ACTIVITIES = {
     Cause.EVALUATION: "evaluation",
+    Cause.ROLLOUT: "collecting experience",
     Cause.CHECKPOINT: "saves",
     Cause.COMPILE: "compiling",
     Cause.GC: "garbage collection",

@@ -67,8 +67,9 @@ def gpu_profile(timeline: Timeline, index: int, known: Track) -> Profile:
     track = _charge_syncs(timeline, track, launchers)
     # What an evaluation computes is no training, however busy it keeps the GPU.
     launched = work.take(work.launch != ABSENT)
-    evaluating = launched.take(known.at(host.start_ns[launched.launch]) == Cause.EVALUATION)
-    track = track.paint(evaluating.start_ns, evaluating.end_ns, Cause.EVALUATION)
+    for cause in (Cause.EVALUATION, Cause.ROLLOUT):
+        own = launched.take(known.at(host.start_ns[launched.launch]) == cause)
+        track = track.paint(own.start_ns, own.end_ns, cause)
     name = next((gpu.name for gpu in timeline.gpus if gpu.index == index), None)
     busy_ns = covered_ns(work.start_ns, work.end_ns)
     return Profile(track, tracks[MAIN_THREAD], work, tuple(doubts), name, busy_ns, span_ns)

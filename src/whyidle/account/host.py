@@ -51,7 +51,10 @@ def between_calls(timeline: Timeline, calls: Track) -> Track:
     )
     if not operators.any():
         return calls.filled_from(Track.constant(Cause.UNEXPLAINED))
-    seen = np.array([host.start_ns.min(), host.end_ns.max()])
+    # Traced lines show the host before its first operator too.
+    seen = np.array(
+        [timeline.lines.start_ns[:1].min(initial=host.start_ns.min()), host.end_ns.max()]
+    )
     track = calls.filled_from(
         Track.of(seen, np.array([Cause.PYTHON, Cause.UNEXPLAINED]), Cause.UNEXPLAINED)
     )

@@ -21,6 +21,12 @@ class HostLoad:
     major_faults_per_s: float
     swap_bytes: int | None
     samples: int
+    others_cores: float  # Of the job's cores, that other processes used.
+
+    @property
+    def is_crowded_out(self) -> bool:
+        """Whether the job waits for cores that others hold."""
+        return self.others_cores >= 0.4 and self.waiting_threads >= 0.15 * self.busy_cores
 
     @property
     def cores_are_used_up(self) -> bool:
@@ -30,12 +36,16 @@ class HostLoad:
 def load_of(job: Job | None, account: Account) -> HostLoad | None:
     if job is None:
         return None
-    host, run = job.host, account.process.run
+    host, run, others_ns = job.host, account.process.run, np.array(job.others_cpu_ns, np.int64)
     if run is not None:
         if account.steady is None:
             return None
         steps = run.steps.take(account.steady)
-        host = host.take((host.at_ns >= steps.start_ns[0]) & (host.at_ns <= steps.end_ns[-1]))
+        inside = (host.at_ns >= steps.start_ns[0]) & (host.at_ns <= steps.end_ns[-1])
+        host, others_ns = (
+            host.take(inside),
+            others_ns[inside] if len(others_ns) == len(inside) else others_ns[:0],
+        )
     if len(host) < 2:
         return None
 
@@ -53,4 +63,5 @@ def load_of(job: Job | None, account: Account) -> HostLoad | None:
         major_faults_per_s=1e9 * per_ns(host.major_faults),
         swap_bytes=int(host.swap_bytes.max()) if host.swap_bytes.max() >= 0 else None,
         samples=len(host),
+        others_cores=max(per_ns(others_ns), 0) if len(others_ns) == len(host) else 0,
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from whyidle.account import eager, graph_runtime
 from whyidle.account.apportion import WINDOW_DISTORTIONS, apportion
+from whyidle.account.drift import drift_of
 from whyidle.account.result import Account, Pace
 from whyidle.account.sampled import Sampled
 from whyidle.account.steps import StepTimes, in_steps, step_times, throughput, window_notes
@@ -32,7 +33,7 @@ TOTALS = (
 
 def live_accounts(process: Process, run: Run, stacks: Stacks, launched_ns: int) -> list[Account]:
     times, settings = step_times(run), run.settings
-    rates = throughput(run.steps, times, launched_ns)
+    rates = throughput(run, times, launched_ns)
     first, *others = [
         _judged(Account(process, device, rates, settings.device_name), run, times, stacks)
         for device in settings.devices or [settings.device or "cpu"]
@@ -44,7 +45,7 @@ def live_accounts(process: Process, run: Run, stacks: Stacks, launched_ns: int) 
 
 def _judged(account: Account, run: Run, times: StepTimes, stacks: Stacks) -> Account:
     if times.steady.sum() < FEWEST_STEADY_STEPS:
-        return replace(account, obstacle=TOO_FEW_STEPS.format(len(run.steps)))
+        return replace(account, obstacle=TOO_FEW_STEPS.format(account.throughput.steps))
     window, notes = _window(account, run, times)
     is_graph, sampled = run.settings.graph_runtime, Sampled(run, times)
     timed, profiled, lines = (graph_runtime if is_graph else eager).evidence(
@@ -54,14 +55,19 @@ def _judged(account: Account, run: Run, times: StepTimes, stacks: Stacks) -> Acc
         profiled.setdefault(Cause.COMPUTE, 0)
         name = window.profile.device_name or account.name
         account = replace(account, profile=window.profile, name=name)
+    # The window and the first stack samples saw such a line only while it was cheap.
+    if (drift := drift_of(run, times, stacks)) and drift.cause:
+        timed[drift.cause] = max(timed.get(drift.cause, 0), drift.share * sampled.span_ns)
+        lines[drift.cause] = lines.get(drift.cause) or drift.lines
     distortion = WINDOW_DISTORTIONS[account.on_gpu, is_graph]
     ledger = apportion(int(sampled.span_ns), "step", timed, profiled, distortion)
     return replace(
         account,
         ledger=ledger,
         lines=lines,
-        notes=(*notes, *window_notes(run.steps, times)),
+        notes=(*notes, *window_notes(run.steps, times, account.on_gpu)),
         steady=times.steady,
+        drift=drift,
         steps_ns=times.total_ns[times.steady],
         pace=_pace(ledger, run, times) if account.process.world_size and not is_graph else None,
     )

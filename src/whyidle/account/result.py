@@ -61,6 +61,17 @@ class Pace:
     running_share: float | None  # How much of the whole run the training thread was on a core.
 
 
+@dataclass
+class Drift:
+    first_ns: float  # A step at the start,
+    last_ns: float  # and at the end.
+    steps: int  # Between those two.
+    lines: LineWeights  # Those that grew. If all grew alike, there are none.
+    share: float = 0  # Of the whole run, in those lines.
+    last_share: float = 0
+    cause: Cause | None = None  # That holds them, unless they are the training itself.
+
+
 @dataclass(frozen=True)
 class Profile:
     """What a profiler saw of one device. Without one, it is empty."""
@@ -94,6 +105,7 @@ class Account:
     steady: Mask | None = None  # Which of a live run's steps the ledger covers.
     steps_ns: Ints | None = None  # How long each steady step took.
     pace: Pace | None = None
+    drift: Drift | None = None
     is_sampled: bool = False  # Known only from stack samples.
     leading_size: int | None = None  # Kept by `without_events`.
 

@@ -17,8 +17,16 @@ FEWEST_RECOMPILES = 3
 FEWEST_CLEAN_STEPS = 5
 STEPS_AVERAGED = 48
 NOTICEABLE_DELAY_S = 1.0
+FEWEST_IRREGULAR_CALLS = 16
 STALL_MARGIN_NS = 2_000_000
-SPAN_CAUSES = (Cause.CHECKPOINT, Cause.EVALUATION, Cause.COMPILE, Cause.ALLOCATOR, Cause.LOGGING)
+SPAN_CAUSES = (
+    Cause.CHECKPOINT,
+    Cause.EVALUATION,
+    Cause.COMPILE,
+    Cause.ALLOCATOR,
+    Cause.LOGGING,
+    Cause.ROLLOUT,
+)
 
 
 @dataclass
@@ -26,9 +34,15 @@ class StepTimes:
     total_ns: Ints  # On a GPU, by its clock. The other times are the host's.
     hooked_ns: dict[Cause, Ints]
     own_ns: Ints  # What no hook timed.
+    inside: Mask  # The phase that is judged.
     warm_up: Mask
     steady: Mask
     stalled: Mask  # Steady, but with far more time of its own than most.
+
+    @property
+    def paused_ns(self) -> Ints:
+        timed = self.hooked_ns
+        return timed[Cause.EVALUATION] + timed[Cause.CHECKPOINT] + timed[Cause.ROLLOUT]
 
 
 def step_at(steps: Steps, times_ns: Ints) -> Ints:
@@ -56,24 +70,33 @@ def step_times(run: Run) -> StepTimes:
         hooked_ns[cause] = per_step_ns(steps, run.spans.take(run.spans.cause == cause))
     own_ns = np.maximum(total_ns - sum(hooked_ns.values()), 0)
 
-    timed = steps.phase != Phase.PARTIAL
+    begin, end = run.judged or (0, len(steps))
+    numbers = np.arange(len(steps))
+    inside = (numbers >= begin) & (numbers < end)
+    timed = inside & (steps.phase != Phase.PARTIAL)
     first = max(min(WARM_UP_STEPS, int(timed.sum()) // 2), 1)
-    usual_ns = np.median(own_ns[timed][first:]) if timed[first:].any() else 0
-    while first < min(LONGEST_WARM_UP_STEPS, len(steps) // 2) and own_ns[first] > 2 * usual_ns:
+    usual_ns = np.median(own_ns[timed][first:]) if timed.sum() > first else 0
+    most = min(LONGEST_WARM_UP_STEPS, (end - begin) // 2)
+    while first < most and own_ns[begin + first] > 2 * usual_ns:
         first += 1
-    warm_up = np.arange(len(steps)) < first
-    compiles = (hooked_ns[Cause.COMPILE] > 0) & ~warm_up
+    warm_up = inside & (numbers < begin + first)
+    compiles = (hooked_ns[Cause.COMPILE] > 0) & inside & ~warm_up
     if compiles.sum() < FEWEST_RECOMPILES:
         warm_up |= compiles
 
-    steady = (steps.phase == Phase.PLAIN) & ~warm_up
+    # The first turn of collecting experience came before the first step, and its updates go too.
+    collects = np.flatnonzero(inside & (hooked_ns[Cause.ROLLOUT] > 0))
+    counted = inside & ~warm_up & (numbers >= (collects[0] if len(collects) else 0))
+    steady = (steps.phase == Phase.PLAIN) & counted
     if steady.sum() < FEWEST_CLEAN_STEPS:
         # Never the first step after the window, which may hold the export.
         steady[1:] |= (steps.phase[1:] == Phase.RECOVERING) & (steps.phase[:-1] == Phase.RECOVERING)
-        steady &= ~warm_up
+        steady &= counted
     usual_ns = np.median(own_ns[steady]) if steady.any() else 0
     stalled = steady & (own_ns > 2 * usual_ns + STALL_MARGIN_NS)
-    return StepTimes(_by_device_clock(run, total_ns), hooked_ns, own_ns, warm_up, steady, stalled)
+    return StepTimes(
+        _by_device_clock(run, total_ns), hooked_ns, own_ns, inside, warm_up, steady, stalled
+    )
 
 
 def _by_device_clock(run: Run, host_ns: Ints) -> Ints:
@@ -89,7 +112,7 @@ def _by_device_clock(run: Run, host_ns: Ints) -> Ints:
     return np.asarray(host_ns * np.concatenate(([1], ratios, [1]))[between], dtype=np.int64)
 
 
-def _filled_in(counts: Ints, counted: Mask) -> Floats:
+def filled_in(counts: Ints, counted: Mask) -> Floats:
     """A step that was only timed gets the mean of the last ones that were counted."""
     known = np.maximum(counts[counted], 0)
     sums, latest = np.append(0, np.cumsum(known)), np.maximum(np.cumsum(counted), len(known) > 0)
@@ -98,8 +121,11 @@ def _filled_in(counts: Ints, counted: Mask) -> Floats:
     return np.where(counted, np.maximum(counts, 0), means)
 
 
-def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
-    result = Throughput(steps=len(steps), startup_s=(int(steps.end_ns[0]) - launched_ns) / 1e9)
+def throughput(run: Run, times: StepTimes, launched_ns: int) -> Throughput:
+    steps, settings = run.steps, run.settings
+    begin, end = run.judged or (0, len(steps))
+    result = Throughput(steps=end - begin, startup_s=(int(steps.end_ns[0]) - launched_ns) / 1e9)
+    result.step = "token" if settings.generates else "call" if settings.inference else "update"
     seconds = int(times.total_ns[times.steady].sum()) / 1e9
     if seconds > 0:
 
@@ -108,27 +134,61 @@ def throughput(steps: Steps, times: StepTimes, launched_ns: int) -> Throughput:
             known = (steps.counted == 1) & ~((counts == ABSENT) & (steps.samples > 0))
             if len(steps) > 1 and steps.samples[0] > steps.samples[1] > 0:
                 known[0] = False  # It holds batches from before training, which stand for no other.
-            return float(_filled_in(counts, known)[times.steady].sum()) / seconds or None
+            known[:begin] = known[end:] = False
+            return float(filled_in(counts, known)[times.steady].sum()) / seconds or None
 
         result.steady_steps = int(times.steady.sum())
         result.step_ms = 1e3 * seconds / result.steady_steps
         result.samples_per_s, result.tokens_per_s = rate(steps.samples), rate(steps.tokens)
         result.warmup_s = int(times.total_ns[1:][times.warm_up[1:]].sum()) / 1e9
+        _add_counts(result, run, times, seconds)
     return result
 
 
-def window_notes(steps: Steps, times: StepTimes) -> Iterator[str]:
+def _add_counts(result: Throughput, run: Run, times: StepTimes, seconds: float) -> None:
+    counted = run.steps.take(times.steady & (run.steps.counted == 1))
+    batches, sized = np.maximum(counted.backward_passes, 1), counted.samples > 0
+    if sized.any():
+        sizes = counted.samples[sized] / batches[sized]
+        # Several backward passes may share one batch.
+        loaded = [each.batch_size for each in run.loaders if each.batch_size]
+        if np.median(counted.samples[sized]) in loaded or (np.median(sizes) % 1 and not loaded):
+            sizes, batches = counted.samples[sized].astype(float), np.ones(1, int)
+        result.batch_size, result.batches_per_step = _usual(sizes), _usual(batches)
+        result.sample = "sequence" if run.settings.generates else "example"
+    turns = run.rollouts and run.rollouts.take(
+        in_steps(run.steps, times.steady, run.rollouts.end_ns)
+    )
+    # A policy that often acts at random is not called for every step of its environment.
+    if turns and (turns.calls.mean() >= FEWEST_IRREGULAR_CALLS or not np.ptp(turns.calls)):
+        result.samples_per_s, result.sample = int(turns.frames.sum()) / seconds, "environment step"
+
+
+def _usual(counts: Floats | Ints) -> float:
+    """An epoch's short last batch does not change it."""
+    median = float(np.median(counts))
+    return median if (counts == median).mean() >= 0.75 else round(float(counts.mean()), 1)
+
+
+def window_notes(steps: Steps, times: StepTimes, on_gpu: bool) -> Iterator[str]:
     """On how far our own profiler slowed the job."""
-    earlier = np.cumsum(steps.phase == Phase.TRACED) == 0
-    before, after = times.own_ns[times.steady & earlier], times.own_ns[times.steady & ~earlier]
-    if min(len(before), len(after)) >= FEWEST_CLEAN_STEPS:
-        slowdown = float(np.median(after) / max(np.median(before), 1)) - 1
-        if slowdown > 0.1 and np.quantile(after, 0.05) > before.max():
+    earlier = np.cumsum(np.isin(steps.phase, (Phase.TRACED, Phase.PROFILED))) == 0
+    each_ns = times.own_ns / np.maximum(filled_in(steps.backward_passes, steps.counted == 1), 1)
+    before, after = each_ns[times.steady & earlier], each_ns[times.steady & ~earlier]
+    # CUPTI that stays attached slows each launch at once, and no further as the run goes on.
+    if on_gpu and min(len(before), len(after)) >= FEWEST_CLEAN_STEPS:
+        at_once, slowdown = (
+            np.median(after[:FEWEST_CLEAN_STEPS]),
+            np.median(after) / max(np.median(before), 1) - 1,
+        )
+        is_level = np.median(after[-FEWEST_CLEAN_STEPS:]) < 1.1 * at_once
+        if slowdown > 0.1 and is_level and np.quantile(after, 0.05) > before.max():
             yield (
                 f"Steps stayed {slowdown:.0%} slower after the profiler window than before it. "
                 "--light times the job without one."
             )
     disturbed = np.isin(steps.phase, (Phase.TRACED, Phase.PROFILED, Phase.RECOVERING))
+    disturbed &= times.inside
     delay_s = float((times.own_ns[disturbed] - times.own_ns[times.steady].mean()).sum()) / 1e9
     if delay_s >= NOTICEABLE_DELAY_S:
         yield (

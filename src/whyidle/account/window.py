@@ -19,7 +19,16 @@ from whyidle.model.recording import Phase, Run, Steps
 from whyidle.model.timeline import Timeline
 
 # Enclosing spans first, so that the innermost has the last word.
-_SPAN_ORDER = ("evaluation", "input", "logging", "checkpoint", "compile", "allocator", "gc")
+_SPAN_ORDER = (
+    "evaluation",
+    "rollout",
+    "input",
+    "logging",
+    "checkpoint",
+    "compile",
+    "allocator",
+    "gc",
+)
 # A step that loses far more to these than the others do was disturbed, and is left out.
 _ACCIDENTS = (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.QUEUED, Cause.ALLOCATOR)
 

@@ -115,6 +115,5 @@ def watch(
 
 
 def _show_early(report: "Report") -> None:
-    output.say("the verdict so far; the job goes on")
     with contextlib.suppress(SystemExit):
         output.show(report, on_stderr=True)

@@ -63,6 +63,12 @@ def attach(
     return Attachment(job, folder, sampled_ns, obstacle, ended)
 
 
+def rank_of(pid: int) -> int | None:
+    with contextlib.suppress(psutil.Error, KeyError, ValueError):
+        return int(psutil.Process(pid).environ()["RANK"])
+    return None
+
+
 def _find(pid: int) -> tuple[psutil.Process, list[str]]:
     missing = InputError(f"There is no running process {pid}. nvidia-smi and ps list their ids.")
     try:

@@ -1,4 +1,4 @@
-"""Samples the job's own process tree. Other people's load is never counted."""
+"""Samples the job's own process tree, and apart from that what others use of its cores."""
 
 import contextlib
 import os
@@ -81,6 +81,8 @@ class HostSampler:
         self._by_thread: Counter[tuple[int, int]] = Counter()
         self._cores = _affinity(pid)
         self._quota = quota_cores(pid)
+        self.others_cpu_ns: list[int] = []
+        self._allowed = set(self._cores)
 
     def pids(self) -> set[int]:
         return {each.pid for each in process_tree(self._pid)}
@@ -97,11 +99,13 @@ class HostSampler:
 
     def _sample(self, tree: list[psutil.Process]) -> None:
         ran, waited, owners, read, blocked, faults, in_disk_wait = {}, {}, {}, {}, {}, {}, 0
+        own_ticks = 0
         for pid in (each.pid for each in tree):
             with contextlib.suppress(OSError):
                 # psutil offers neither the time spent waiting for a core, nor major faults.
                 fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
                 in_disk_wait += fields[0] == b"D"
+                own_ticks += sum(map(int, fields[11:15]))  # With those of children that have ended.
                 faults[pid], blocked[pid] = int(fields[9]), int(fields[39])
                 for thread in map(int, os.listdir(f"/proc/{pid}/task")):
                     with contextlib.suppress(OSError):
@@ -131,6 +135,7 @@ class HostSampler:
         if len(self._rows) % SLOW_FACTS_EVERY == 1:
             self._read_slow_facts(tree)
         self._at_ns = now_ns
+        self._note_others(own_ticks)
         self._rows.append(
             (
                 now_ns,
@@ -144,6 +149,14 @@ class HostSampler:
                 self._swap_bytes,
             )
         )
+
+    def _note_others(self, own_ticks: int) -> None:
+        with open("/proc/stat", "rb") as lines:
+            rows = [line.split() for line in lines if line[:3] == b"cpu" and line[3:4] != b" "]
+        mine = [row for row in rows if int(row[0][3:]) in self._allowed]
+        ticks = sum(int(each) for row in mine for each in row[1:4]) - own_ticks
+        ours_s = 0 if self._pid == os.getpid() else time.process_time()
+        self.others_cpu_ns.append(int(1e9 * (ticks / os.sysconf("SC_CLK_TCK") - ours_s)))
 
     def _read_slow_facts(self, tree: list[psutil.Process]) -> None:
         self._swap_bytes = 0

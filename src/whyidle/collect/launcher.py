@@ -43,7 +43,7 @@ def run_job(
         child = _start(command, environment)
         signals.begin(child, command)
         with Sensors(child.pid, command, started_ns) as sensors:
-            exit_code = _follow(child, Progress(folder), may_stop, sensors, on_progress)
+            exit_code = _follow(child, Progress(folder, child.pid), may_stop, sensors, on_progress)
     return sensors.job(exit_code)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from whyidle.model.journal import decode_records
 from whyidle.probe.core import records
+from whyidle.probe.core.watch import MODEL_CALL
 
 RANK_PATIENCE_S = 10.0
 STEPS_WITHOUT_WINDOW = 40
@@ -13,11 +14,13 @@ PAUSES = ("evaluation", "checkpoint")
 
 
 class Progress:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, pid: int = 0) -> None:
+        self.pid = pid  # Of the command.
         self.folder = folder
         self.steps_at_window_end: int | None = None
         self.switched_off: dict[str, str | None] = {}  # By fix: when and why.
-        self.is_paused = False
+        self.is_paused = self.is_training = False
+        self.active_s = time.monotonic()  # When a step last ended, or a hook ran.
         self.stopped: set[Path] = set()
         self._offsets: Counter[Path] = Counter()
         self._steps: Counter[Path] = Counter()
@@ -42,11 +45,18 @@ class Progress:
                     self._steps[path] += 1
                     self._steps_ns[path] += record.end_ns - record.start_ns
                     self._pauses_ns[path] += self._pause_in_step_ns.pop(path, 0)
-                    self.is_paused = False
+                    self.is_paused, self.active_s = False, record.end_ns / 1e9
+                    self.is_training = record.inferred != MODEL_CALL
                 elif isinstance(record, records.Span) and record.cause in PAUSES:
                     self._pause_in_step_ns[path] += record.own_ns
                 elif isinstance(record, records.Span) and record.cause == "restart":
                     self._restarts_ns[path] += record.own_ns * bool(self._steps[path])
+                elif isinstance(record, records.TrainingBegan):
+                    self.steps_at_window_end = None
+                    for totals in (self._steps, self._steps_ns):
+                        totals.pop(path, None)
+                elif isinstance(record, records.Active):
+                    self.active_s = record.at_ns / 1e9
                 elif isinstance(record, records.Paused):
                     self.is_paused = True
                 elif isinstance(record, records.Stopped):

@@ -35,4 +35,5 @@ class Sensors:
             host.opened_gpu,
             self.gpus.machine(),
             time.time_ns() - (time.monotonic_ns() - self._started_ns),
+            list(host.others_cpu_ns),
         )

@@ -1,22 +1,25 @@
 """Judges one recording by itself. What that leaves is small, however large the recording was."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from whyidle.account import accounts_of
-from whyidle.account.ceilings import Ceilings
+from whyidle.account.ceilings import LARGEST_SHARE, Ceilings
 from whyidle.account.machine import gpu_views
+from whyidle.account.phases import phases_of
 from whyidle.account.result import Account
+from whyidle.account.startup import startup_of
 from whyidle.diagnose import unjudged
 from whyidle.diagnose.devices import device_reports, environment, host_report
 from whyidle.diagnose.sensor_notes import sensor_notes
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
-from whyidle.model.report import Ceiling, DeviceReport, HostReport
+from whyidle.model.report import Ceiling, DeviceReport, HostReport, Startup
 from whyidle.rules import RULES
 from whyidle.rules.common.rule import Claim, DeviceContext, MachineContext, Peer, Rule
 
 # A fix seldom removes all of its cause. The low end of a prediction is for this much of it.
 PARTLY = 0.5
+PROFILED_WEIGHT = 3  # Far more can be said of a phase that had a profiler window.
 LEAST_REPLAYED_GAIN = 1.03
 
 
@@ -35,6 +38,8 @@ class Examined:
     environment: dict[str, str] = field(default_factory=dict)
     # For sensors or stack samples that support no finding: a summary, and notes.
     unjudged: tuple[str, list[str]] | None = None
+    phases: "list[tuple[str | None, Examined]]" = field(default_factory=list)  # With what began it.
+    startup: Startup | None = None
 
     def drop_events(self) -> None:
         lighter = {each: each.without_events() for each in self.accounts}
@@ -44,6 +49,21 @@ class Examined:
 
 
 def examine(recording: Recording) -> Examined:
+    """Gives its longest phase, which lists them all."""
+    parts = phases_of(recording)
+    phases = [(each.change, _examine_phase(each.recording)) for each in parts]
+    weights = [
+        part.took_ns * (PROFILED_WEIGHT if any(each.profiled for each in own.accounts) else 1)
+        for part, (_, own) in zip(parts, phases, strict=True)
+    ]
+    longest = phases[weights.index(max(weights))][1]
+    first, job = parts[0].recording.processes, recording.job
+    run = first[0].run if first else None
+    startup = startup_of(run, recording.stacks, job.started_ns) if run and job else None
+    return replace(longest, phases=phases if len(phases) > 1 else [], startup=startup)
+
+
+def _examine_phase(recording: Recording) -> Examined:
     accounts = accounts_of(recording)
     notes = [
         *recording.notes,
@@ -91,6 +111,9 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
         if claim.takes and claim.estimate is None:
             partly = {cause: PARTLY * share for cause, share in claim.takes.items()}
             claim.gain = ceilings.speedup(partly), ceilings.speedup(claim.takes)
+            if claim.later_share:
+                later = max(claim.later_share, sum(claim.takes.values()))
+                claim.gain = 1 / (1 - PARTLY * later), 1 / (1 - min(later, LARGEST_SHARE))
             if rule.needs_replay and claim.gain[1] < LEAST_REPLAYED_GAIN:
                 continue
         claims.append((rule, claim))

@@ -20,6 +20,7 @@ class Found:
     account: Account | None  # The device that loses most; none for a finding about the machine.
     is_idleness: bool  # Or else work that need not be done.
     would_not_help: list[str]
+    summary: str | None
 
 
 def find(parts: list[Examined], group: Group) -> list[Found]:
@@ -77,7 +78,7 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
         share=share and round(share, 4),
         at_most=round(gain[1], 2) if gain else None,
         estimated=claim.estimate is not None,
-        ranks=sorted({each.process.rank for each in accounts}) or [0],
+        ranks=sorted({each.process.rank for each in accounts}) or sorted(claim.ranks) or [0],
         devices=claim.devices or list(dict.fromkeys(each.device for each in accounts)),
         where=claim.where,
         message=claim.message,
@@ -87,4 +88,11 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
         predicted=(round(gain[0], 2), round(gain[1], 2)) if gain else None,
     )
     is_idleness = claim.takes.keys().isdisjoint(WORKING)
-    return Found(rule, finding, peer.account if peer else None, is_idleness, claim.would_not_help)
+    return Found(
+        rule,
+        finding,
+        peer.account if peer else None,
+        is_idleness,
+        claim.would_not_help,
+        claim.summary,
+    )

@@ -12,7 +12,12 @@ NEARLY_FULL = 0.97
 
 
 def sensor_notes(context: MachineContext) -> Iterator[str]:
-    machine = context.recording.sensors
+    machine, load = context.recording.sensors, context.load
+    if load and load.is_crowded_out:
+        yield (
+            f"Other processes used {load.others_cores:.1f} of the job's {load.usable_cores:g} "
+            "cores, and it had to wait for them. Its times are longer than on a quiet machine."
+        )
     if machine is None:
         return
     expects_gpu = any(each.on_gpu or each.process.attached for each in context.accounts)

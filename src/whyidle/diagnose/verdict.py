@@ -6,7 +6,7 @@ from whyidle.diagnose.examine import Examined, examine
 from whyidle.diagnose.findings import Found, find
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
-from whyidle.model.report import Ceiling, Report
+from whyidle.model.report import Ceiling, PhaseReport, Report
 from whyidle.model.secrets import command_line
 from whyidle.rules.common.rule import LEAST_SHARE, Peer
 
@@ -45,10 +45,20 @@ def conclude(parts: list[Examined]) -> Report:
     devices = [each for part in parts for each in part.devices]
     ranks.split_collectives(devices, group)
     codes = [part.job.exit_code for part in parts if part.job]
+    throughput = ranks.throughput(accounts, first.job is not None)
+    phases = [_phase(change, each, first) for change, each in first.phases]
+    if phases:
+        throughput.steps = sum(each.steps or 0 for each in phases)
+        throughput.startup_s = first.phases[0][1].accounts[0].throughput.startup_s
+    elif throughput.steps:
+        rates = throughput.step_ms, throughput.samples_per_s
+        phases = [PhaseReport(throughput.steps, *rates, verdict, None, throughput.batch_size)]
+    if found and found[0].rule.name == "hang":  # How its steps went before is beside the point.
+        found = found[:1]
     return Report(
         verdict=verdict,
         summary=f"Sampled: {summary}" if sampled else summary,
-        throughput=ranks.throughput(accounts, first.job is not None),
+        throughput=throughput,
         devices=devices,
         findings=[each.finding for each in found],
         would_not_help=_would_not_help(found) + _input_is_fine(peers),
@@ -58,7 +68,18 @@ def conclude(parts: list[Examined]) -> Report:
         host=first.host,
         sampled=sampled,
         environment=first.environment,
-        ceiling=_ceiling(found, peers),
+        ceiling=None if verdict == "hang" else _ceiling(found, peers),
+        phases=phases,
+        startup=first.startup,
+    )
+
+
+def _phase(change: str | None, examined: Examined, reported: Examined) -> PhaseReport:
+    report = conclude([examined])
+    rates, is_reported = report.throughput, examined.peers is reported.peers
+    figures = rates.steps, rates.step_ms, rates.samples_per_s
+    return PhaseReport(
+        *figures, report.verdict, change, rates.batch_size, is_reported, report.findings
     )
 
 
@@ -83,7 +104,7 @@ def _ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
 def _is_busy_with_other_work(account: Account) -> bool:
     """The driver counts no copy as busy, and does count an evaluation's kernels."""
     assert account.ledger is not None
-    other = account.ledger.share(Cause.COPY, Cause.EVALUATION)
+    other = account.ledger.share(Cause.COPY, Cause.EVALUATION, Cause.ROLLOUT)
     return account.on_gpu and other >= MOST_OTHER_WORK
 
 
@@ -91,6 +112,8 @@ def _state(account: Account) -> str:
     assert account.ledger is not None
     busy, computing = account.ledger.share(*WORKING), account.ledger.share(Cause.COMPUTE)
     if not account.on_gpu:
+        if account.throughput.step in ("call", "token"):
+            return f"The model runs on the CPU, which computes {computing:.0%} of the time"
         return f"Training runs on the CPU, which computes {computing:.0%} of the time"
     if _is_busy_with_other_work(account):
         return f"The GPU computes for training {computing:.0%} of the time"
@@ -101,8 +124,8 @@ def _state(account: Account) -> str:
 
 def _summary(first: Found) -> str:
     account, share, headline = first.account, first.finding.share, first.rule.headline
-    if account is None and first.rule.machine_headline:
-        return f"{first.rule.machine_headline}."
+    if first.summary:
+        return f"{first.summary}."
     if account is None:
         return f"Time may be lost {headline}." if first.rule.check else f"{headline}."
     assert account.ledger is not None
@@ -195,7 +218,7 @@ def _input_is_fine(peers: list[Peer]) -> list[str]:
 
 
 def _next(first: Examined, found: list[Found], judged: list[Account]) -> str | None:
-    if first.is_text:
+    if first.is_text and not (found and found[0].rule.name == "not-on-gpu"):
         return "whyidle attach PID for a running job, or whyidle run -- python train.py"
     if found and found[0].rule.comes_first and not found[0].account:
         return "whyidle check" if found[0].rule.name == "not-on-gpu" else None

@@ -182,7 +182,7 @@ _ENTRIES = [
         },
         TRUE,
         online=True,
-        guess=lambda job: one_of("fused_optimizer", "true"),
+        guess=lambda job: not job.settings.inference and one_of("fused_optimizer", "true"),
     ),
     Fix("tf32", "numerics", _torch(_TF32), TRUE, online=True, reaches_evaluation=True),
     Fix(

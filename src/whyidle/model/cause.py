@@ -19,6 +19,7 @@ class Cause(IntEnum):
     GC = 12
     QUEUED = 13
     UNEXPLAINED = 14
+    ROLLOUT = 15
 
     @property
     def label(self) -> str:

@@ -82,6 +82,9 @@ class Loader(msgspec.Struct):
     workers_settable: bool
     built_at: int
     used_at: int
+    batch_size: int | None = None
+    batch_bytes: int | None = None  # Of its first batch.
+    at_ns: int = 0  # When it was first seen.
 
 
 class SlowLayer(msgspec.Struct):
@@ -111,6 +114,8 @@ class Settings(msgspec.Struct):
     allocator_retries: int | None = None
     reserved_bytes: int | None = None
     memory_bytes: int | None = None
+    inference: bool = False  # A step is then a call of the model.
+    generates: bool = False  # And each gives a token for every sequence.
     # The rest is of graph runtimes, and of trainers that compile and fit a model.
     graph_runtime: bool = False
     devices: list[str] = []  # If the process trains on several.
@@ -148,6 +153,26 @@ class DeviceEnds(Table):
     device_end_ns: Ints  # On a clock of its own.
 
 
+class Rollouts(Table):
+    """Turns of collecting experience. Each is also a span."""
+
+    end_ns: Ints
+    calls: Ints
+    frames: Ints
+    policy_ns: Ints
+
+
+class Memory(Table):
+    at_ns: Ints
+    host_bytes: Ints
+    device_bytes: Ints  # Zero if that is not known.
+
+
+class Change(msgspec.Struct):
+    at_ns: int
+    what: str  # "model", "trained weights" or "batch size".
+
+
 class Run(msgspec.Struct):
     """What the always-on hooks saw of one training process."""
 
@@ -164,6 +189,14 @@ class Run(msgspec.Struct):
     epoch_starts_ns: list[int] = []
     device_ends: DeviceEnds | None = None
     fixes: list[FixState] = []
+    evaluation_loaders: list[Loader] = []
+    evaluation_input: Spans | None = None  # The part of each evaluation that was in its loader.
+    worker_cores: list[list[int]] = []  # Those that each worker may run on.
+    rollouts: Rollouts | None = None
+    memory: Memory | None = None
+    changes: list[Change] = []
+    import_ns: int | None = None  # Before the first stack sample.
+    judged: tuple[int, int] | None = None  # The steps of one phase. A stored run has none.
 
     @property
     def settings(self) -> Settings:
@@ -191,6 +224,16 @@ class Process(msgspec.Struct):
     world_size: int | None = None
     job_key: str | None = None  # A checksum that the machines of one job share.
     python: str | None = None
+    earlier_timelines: list[Timeline] = []  # Of a live run's earlier phases.
+
+
+class Standstill(msgspec.Struct):
+    """A process's last stack samples, from when no step ended and no hook ran."""
+
+    pid: int
+    samples: Samples
+    rank: int | None = None
+    worker_of: int | None = None  # The id of the process that it builds batches for.
 
 
 class Job(msgspec.Struct):
@@ -203,6 +246,7 @@ class Job(msgspec.Struct):
     opened_gpu: bool | None = None
     machine: Machine | None = None
     started_unix_ns: int = 0
+    others_cpu_ns: list[int] = []  # Beside `host`: a running total, on the job's cores.
 
 
 class Recording(msgspec.Struct):
@@ -213,6 +257,8 @@ class Recording(msgspec.Struct):
     # Why nothing can be said, if that is known before analysis.
     obstacle: str | None = None
     machine: Machine | None = None  # From text. A live job has its own.
+    standstills: list[Standstill] = []
+    other_trainings: list[list[Process]] = []  # That the command ran before or after this one.
 
     @property
     def sensors(self) -> Machine | None:

@@ -40,6 +40,28 @@ class Throughput(msgspec.Struct):
     steady_steps: int | None = None
     startup_s: float | None = None
     warmup_s: float | None = None
+    step: Literal["update", "call", "token"] | None = None  # What one is.
+    batches_per_step: float | None = None
+    batch_size: float | None = None  # Of one rank.
+    sample: Literal["example", "environment step", "sequence"] | None = None
+
+
+class PhaseReport(msgspec.Struct):
+    steps: int | None
+    step_ms: float | None
+    samples_per_s: float | None
+    verdict: str
+    change: str | None = None  # What began it.
+    batch_size: float | None = None
+    is_reported: bool = True  # Whether the rest of the report is of this one.
+    findings: list[Finding] = []
+
+
+class Startup(msgspec.Struct):
+    """Until the first step's end."""
+
+    parts_s: dict[str, float]
+    where: list[Place]  # The slowest line that is no import.
 
 
 class LedgerReport(msgspec.Struct):
@@ -115,6 +137,8 @@ class Report(msgspec.Struct, kw_only=True):
     host: HostReport | None = None
     sampled: bool = False
     ceiling: Ceiling | None = None
+    phases: list[PhaseReport] = []
+    startup: Startup | None = None
     environment: dict[str, str] = {}  # Versions and hardware, as far as they are known.
     files: list[str] = []  # Given only where files of several jobs were explained together.
     other_jobs: "list[Report]" = []

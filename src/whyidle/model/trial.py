@@ -71,6 +71,8 @@ class Checked(msgspec.Struct):
 
     batches: list[int] = []  # Checksums.
     losses: list[str | None] = []  # One a step, as text, since JSON has no NaN.
+    # Of a job that trains nothing: a few values of each row, by a checksum of its input.
+    outputs: list[tuple[int, list[str]]] = []
     sizes: list[tuple[int, int, int]] = []  # Each step's samples, tokens and backward passes.
     # Whether it took random numbers that another way of reading would take in another order.
     draws: bool = False
@@ -91,6 +93,7 @@ class BlockResult(msgspec.Struct):
     whole: Totals  # With the settling steps, but for those of start-up.
     graph_runtime: bool
     fixes: list[FixState]
+    inference: bool = False
     ended: bool = False  # By itself, before the block did.
     peak_bytes: int = 0  # Not read under `run --auto`, since that resets the job's own figure.
     loader: TrainingLoader | None = None

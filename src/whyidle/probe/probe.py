@@ -3,11 +3,12 @@
 import atexit
 import importlib
 import os
+import threading
 from typing import Any, Dict, Optional
 
 from .adapters import ADAPTERS
 from .core import patches
-from .core.imports import after_import, forget_imports
+from .core.imports import ImportClock, after_import, forget_imports
 from .core.journal import Journal
 from .core.loop import Loop
 from .plan import Plan
@@ -24,9 +25,11 @@ class Probe:
         """Frameworks that train together ask for the same one."""
         if name not in self.loops:
             self.loops[name] = Loop(Journal(self._folder), self._plan, self._light)
+            self.loops[name].watch.import_ns = int(ImportClock.total_s * 1e9)
         return self.loops[name]
 
     def install(self) -> None:
+        ImportClock.total_s = 0
         for name in ADAPTERS:
             after_import(name, self.watch)
 
@@ -44,6 +47,9 @@ class Probe:
         try:
             adapter = importlib.import_module(".adapters." + ADAPTERS[module.__name__], __package__)
             adapter.install(module, self)
+            if threading.current_thread() is threading.main_thread():
+                for loop in self.loops.values():
+                    loop.watch.keep_sampling()
             open(os.path.join(self._folder, "framework-" + module.__name__), "a").close()
         except Exception as error:
             Journal(self._folder).note_failure(module.__name__, error)

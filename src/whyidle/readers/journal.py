@@ -19,6 +19,8 @@ T = TypeVar("T")
 Edit = Callable[[Iterable[bytes]], Iterable[bytes]]
 LONGEST_CODE = 200
 LASTING = {records.Process, records.Frame, records.Stack, records.TrainingCall, records.FixState}
+LASTING |= {records.Imported, records.Experience}
+OF_START_UP = {records.Sample, records.Note, records.Span} | LASTING - {records.TrainingCall}
 
 
 class Journal:
@@ -35,6 +37,9 @@ class Journal:
                 elif isinstance(record, records.NewDiagnosis):
                     self.since_ns = record.at_ns
                     for kind in self._records.keys() - LASTING:
+                        self._records[kind].clear()
+                elif isinstance(record, records.TrainingBegan):
+                    for kind in self._records.keys() - OF_START_UP:
                         self._records[kind].clear()
         self.notes = [each.text for each in self.all(records.Note)]
         self.role = None

@@ -85,7 +85,12 @@ _MARKER_NAMES = [
     (re.compile(r".*\(dynamo_timed\)$|entire_frame_compile"), HostKind.COMPILE),
     (re.compile("gloo:"), HostKind.COLLECTIVE),
 ]
-_COLLECTIVE_KERNEL = re.compile("[nr]ccl|mscclKernel", re.IGNORECASE)
+# NCCL and its kin; DeepEP; NVSHMEM; and the collectives of vLLM, TensorRT-LLM and torch itself.
+_COLLECTIVE_KERNEL = re.compile(
+    r"[nr]ccl|mscclKernel|dpsk::ep::|deep_ep::|(nv|roc)shmem|cross_device_reduce|userbuffers_"
+    r"|^[^<]{0,200}(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)",
+    re.IGNORECASE,
+)
 
 
 def device_kind(category: str, name: str) -> DeviceKind | None:

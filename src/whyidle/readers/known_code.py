@@ -23,6 +23,24 @@ _PURPOSES = [
     (Cause.GC, r"<built-in>:collect"),
 ]
 _PATTERNS = [(cause, re.compile(f"(^|/)({text})$")) for cause, text in _PURPOSES]
+_STARTUP_PARTS = [
+    (part, re.compile(text))
+    for part, text in (
+        ("imports", r"^<frozen importlib"),
+        (
+            "data",
+            r"/(utils/data|datasets|pandas|pyarrow|polars|PIL|h5py|python/data|data_adapters)/",
+        ),
+        ("data", r"/tokenization_\w+\.py|/numpy/lib/_?npyio|/(csv|tarfile|zipfile|gzip|glob)\.py"),
+        ("first step", r"torch/(nn/modules/module\.py:_call_impl|autograd/|_tensor\.py:backward)"),
+        ("first step", r"torch/optim/.*:(step|wrapper)$"),
+        (
+            "model",
+            r"torch/(nn/|optim/|serialization|cuda/__init__)|/modeling_\w+\.py|/safetensors/",
+        ),
+        ("model", r"/(timm|torchvision)/models/|/flax/|keras/(src/)?(layers|saving|initializers)/"),
+    )
+]
 _CALLS_BACK = re.compile(r"keras/.*callback\w*\.py:|/monitored_session\.py:(run|_call_hook\w+)$")
 _READS_RESULT = ("_value", "_numpy", "numpy", "block_until_ready", "__array__", "item")
 
@@ -30,6 +48,14 @@ _READS_RESULT = ("_value", "_numpy", "numpy", "block_until_ready", "__array__", 
 def known_purpose(frame: Frame) -> Cause | None:
     place = "" if frame.origin == "user" else f"{frame.file}:{frame.function}"
     return next((cause for cause, pattern in _PATTERNS if pattern.search(place)), None)
+
+
+def startup_part(frame: Frame) -> str | None:
+    if frame.origin == "user":
+        return None
+    place = f"{frame.file}:{frame.function}"
+    part = next((part for part, pattern in _STARTUP_PARTS if pattern.search(place)), None)
+    return "compile" if known_purpose(frame) == Cause.COMPILE else part
 
 
 def calls_back(frame: Frame) -> bool:
@@ -41,6 +67,21 @@ def calls_back(frame: Frame) -> bool:
 def reads_result(frame: Frame) -> bool:
     """In a graph runtime, whose profile shows no such wait."""
     return frame.origin == "framework" and frame.function in _READS_RESULT
+
+
+def waits_for_worker(frame: Frame) -> bool:
+    return frame.origin == "framework" and frame.function == "_try_get_data"
+
+
+def meets_ranks(frame: Frame) -> bool:
+    """A backward pass does too, where there are ranks."""
+    return bool(
+        re.search(r"/(torch/(distributed|nn/parallel)|horovod|deepspeed/comm)/", frame.file)
+    )
+
+
+def calls_module(frame: Frame) -> bool:
+    return frame.origin == "framework" and frame.function == "_call_impl"
 
 
 def fetches_batch(frame: Frame) -> bool:

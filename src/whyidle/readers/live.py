@@ -1,5 +1,6 @@
 """Joins the journals and the profiler windows of a watched job into a Recording."""
 
+import bisect
 import linecache
 import statistics
 from pathlib import Path
@@ -9,13 +10,16 @@ import numpy as np
 from whyidle.model.cause import Cause
 from whyidle.model.errors import InputError
 from whyidle.model.recording import (
+    Change,
     DeviceEnds,
     Job,
     Loader,
+    Memory,
     Phase,
     Process,
     Reading,
     Recording,
+    Rollouts,
     Run,
     Samples,
     Settings,
@@ -26,9 +30,11 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import HostKind, Lines, Timeline
 from whyidle.model.trial import FixState
 from whyidle.probe.core import records
+from whyidle.probe.core.watch import MODEL_CALL
 from whyidle.readers import kineto, source, tensorflow
 from whyidle.readers.feeding import feeding_stacks
 from whyidle.readers.journal import Edit, Journal
+from whyidle.readers.standstills import standstills_of
 
 
 def read(folder: Path, job: Job, edit: Edit = iter) -> Recording:
@@ -36,42 +42,73 @@ def read(folder: Path, job: Job, edit: Edit = iter) -> Recording:
     stacks = Stacks()
     journals = [Journal(path, stacks, edit) for path in sorted(folder.glob("*.jsonl"))]
     notes = list(dict.fromkeys(text for each in journals for text in each.notes))
-    trainers = _one_job([each for each in journals if each.role and each.steps], notes)
-    processes: list[Process] = []
-    for rank, trainer in trainers:
-        workers = [
-            each
-            for each in journals
-            if each.role == "worker"
-            and (each.who.parent_pid == trainer.who.pid or len(trainers) == 1)
-            and all(sample.at_ns > trainer.since_ns for sample in each.all(records.Sample)[-1:])
+    trainings = _trainings([each for each in journals if each.role and each.steps])
+    processes, *others = [
+        [
+            _process(rank, each, journals, len(trainers) == 1, stacks, notes)
+            for rank, each in trainers
         ]
-        run = _run(trainer, workers, stacks)
-        notes += [] if processes else _fix_notes(run.fixes)
-        group = trainer.who.world_size, trainer.who.job_key, trainer.who.python
-        processes.append(Process(rank, _window(trainer, stacks, notes), run, None, *group))
-    return Recording(stacks, processes, job, notes, None if processes else _why_no_steps(folder))
+        for trainers in trainings
+    ] or [[]]
+    notes += _fix_notes(processes[0].run.fixes) if processes and processes[0].run else []
+    obstacle = None if processes else _why_no_steps(folder)
+    standstills = [] if job.exit_code == 0 else standstills_of(journals)
+    return Recording(stacks, processes, job, notes, obstacle, None, standstills, others)
 
 
-def _one_job(trainers: list[Journal], notes: list[str]) -> list[tuple[int, Journal]]:
-    """The process that trained longest, and those that trained beside it, by rank."""
+def _process(
+    rank: int,
+    trainer: Journal,
+    journals: list[Journal],
+    is_alone: bool,
+    stacks: Stacks,
+    notes: list[str],
+) -> Process:
+    trainers = {each.who.pid for each in journals if each.role and each.steps}
+    workers = [
+        each
+        for each in journals
+        if each.role == "worker"
+        and (
+            each.who.parent_pid == trainer.who.pid
+            or (is_alone and each.who.parent_pid not in trainers)
+        )
+        and all(sample.at_ns > trainer.since_ns for sample in each.all(records.Sample)[-1:])
+    ]
+    windows, who = _last_of_each_phase(trainer), trainer.who
+    *earlier, latest = [_timeline(trainer, each, stacks, notes) for each in windows] or [None]
+    process = Process(rank, latest, _run(trainer, workers, windows, stacks), None, who.world_size)
+    process.job_key, process.python = who.job_key, who.python
+    process.earlier_timelines = [each for each in earlier if each]
+    return process
+
+
+def _last_of_each_phase(trainer: Journal) -> list[records.Window]:
+    changes_ns = [each.at_ns for each in trainer.all(records.Change)]
+    windows = trainer.all(records.Window)
+    return list({bisect.bisect(changes_ns, each.opened_ns): each for each in windows}.values())
+
+
+def _trainings(trainers: list[Journal]) -> list[list[tuple[int, Journal]]]:
+    """The processes that trained side by side, by rank. The longest training comes first."""
 
     def period(journal: Journal) -> range:
         return range(journal.steps[0].end_ns, journal.steps[-1].end_ns + 1)
 
-    longest = max(map(period, trainers), key=len, default=range(0))
-    together = [
-        each
-        for each in trainers
-        if period(each).start < longest.stop and longest.start < period(each).stop
-    ]
-    if len(together) < len(trainers):
-        notes.append(f"{len(trainers)} processes trained in turn. This is the longest training.")
-    together.sort(key=lambda each: each.who.pid)
-    ranks = [each.who.rank for each in together if each.who.rank is not None]
-    if len(set(ranks)) < len(together):
-        return list(enumerate(together))
-    return sorted(zip(ranks, together, strict=True), key=lambda pair: pair[0])
+    # A process that only calls a model, beside one that trains, serves that one.
+    left = [each for each in trainers if each.steps[-1].inferred != MODEL_CALL] or trainers
+    trainings = []
+    while left:
+        longest = max(map(period, left), key=len)
+        together = [
+            n for n in left if period(n).start < longest.stop and longest.start < period(n).stop
+        ]
+        left = [each for each in left if each not in together]
+        together.sort(key=lambda each: each.who.pid)
+        ranks = [each.who.rank for each in together if each.who.rank is not None]
+        ranks = ranks if len(set(ranks)) == len(together) else list(range(len(together)))
+        trainings.append(sorted(zip(ranks, together, strict=True), key=lambda pair: pair[0]))
+    return trainings
 
 
 def _fix_notes(fixes: list[FixState]) -> list[str]:
@@ -94,10 +131,12 @@ def _why_no_steps(folder: Path) -> str:
         return f"The job runs on Python {versions[0]}, and the probe needs 3.6 or later."
     if not any(folder.glob("framework-*")):
         return "No training step was seen: no process that loaded the probe imported a framework."
-    return "No training step was seen: the job ended before any update of the weights."
+    return "No training step was seen: the job neither updated any weights nor called a model."
 
 
-def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
+def _run(
+    trainer: Journal, workers: list[Journal], windows: list[records.Window], stacks: Stacks
+) -> Run:
     spans, calls = trainer.all(records.Span), trainer.all(records.TrainingCall)
     batches_ns = [batch.took_ns for each in workers for batch in each.all(records.WorkerBatch)]
     loaders = [trainer.convert(each.fields, Loader) for each in trainer.all(records.Loader)]
@@ -105,17 +144,25 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
     # Steps that were inferred before an optimizer showed itself were part of its first.
     announced = [each for each in trainer.steps if not each.inferred] or trainer.steps
     steps = Steps.from_rows([each[1:] for each in announced])
-    for window in trainer.all(records.Window)[-1:]:  # Only the last one is kept.
-        earlier = (steps.phase == Phase.PROFILED) & (steps.end_ns < window.opened_ns)
-        steps.phase[earlier] = Phase.RECOVERING
+    opened_ns = np.array([each.opened_ns for each in trainer.all(records.Window)], np.int64)
+    is_kept = np.append(np.isin(opened_ns, [each.opened_ns for each in windows]), True)
+    is_dropped = ~is_kept[np.searchsorted(opened_ns, steps.end_ns) - 1]
+    steps.phase[is_dropped & np.isin(steps.phase, (Phase.PROFILED, Phase.TRACED))] = (
+        Phase.RECOVERING
+    )
+    experience = {each.stack for each in trainer.all(records.Experience)}
+    spans = [s._replace(cause="rollout") if s.stack in experience else s for s in spans]
+    ends_ns = {each.end_ns for each in spans if each.cause == "rollout"}
+
+    def part_of_input(name: str) -> Spans:
+        return _spans(trainer, [s._replace(cause="input") for s in spans if s.cause == name])
+
     helpers = _samples(trainer, records.HelperSample)
     fixes = {each.name: each for each in trainer.all(records.FixState)}.values()
     return Run(
         steps=steps,
-        spans=_spans(trainer, [each for each in spans if each.cause != "restart"]),
-        restarts=_spans(
-            trainer, [s._replace(cause="input") for s in spans if s.cause == "restart"]
-        ),
+        spans=_spans(trainer, [each for each in spans if each.cause.upper() in Cause.__members__]),
+        restarts=part_of_input("restart"),
         samples=Samples.from_rows(_samples(trainer)),
         worker_samples=Samples.from_rows([row for w in workers for row in _samples(w)] + helpers),
         worker_batch_ns=int(statistics.median(batches_ns)) if batches_ns else None,
@@ -129,6 +176,17 @@ def _run(trainer: Journal, workers: list[Journal], stacks: Stacks) -> Run:
         epoch_starts_ns=[each.start_ns for each in trainer.all(records.Epoch)],
         device_ends=DeviceEnds.from_rows(trainer.all(records.DeviceEnd)),
         fixes=[FixState(*each._replace(stack=trainer.stack(each.stack))) for each in fixes],
+        evaluation_loaders=[
+            trainer.convert(each.fields, Loader) for each in trainer.all(records.EvaluationLoader)
+        ],
+        evaluation_input=part_of_input("evaluation input"),
+        worker_cores=[each.cores for worker in workers for each in worker.all(records.WorkerCores)],
+        rollouts=Rollouts.from_rows(
+            [n for n in trainer.all(records.Rollout) if n.end_ns in ends_ns]
+        ),
+        memory=Memory.from_rows(trainer.all(records.Memory)),
+        changes=[Change(*each) for each in trainer.all(records.Change)],
+        import_ns=None if trainer.since_ns else trainer.all(records.Imported)[0].took_ns,
     )
 
 
@@ -141,11 +199,10 @@ def _samples(journal: Journal, kind: type[records.Sample] = records.Sample) -> l
     return [each._replace(stack=journal.stack(each.stack)) for each in journal.all(kind)]
 
 
-def _window(trainer: Journal, stacks: Stacks, notes: list[str]) -> Timeline | None:
-    """The last of them, on the probe's clock."""
-    if not trainer.all(records.Window):
-        return None
-    window = trainer.all(records.Window)[-1]
+def _timeline(
+    trainer: Journal, window: records.Window, stacks: Stacks, notes: list[str]
+) -> Timeline | None:
+    """On the probe's clock."""
     folder = trainer.path.with_name(window.folder)
     try:
         if (trace := folder / "kineto.json").exists():

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from whyidle.model.recording import Attached
+from whyidle.model.columns import ABSENT
+from whyidle.model.recording import Attached, Samples, Standstill
 from whyidle.model.stacks import Frame, Origin, Stacks
 from whyidle.readers.journal import LONGEST_CODE
 from whyidle.readers.loops import batchable_loops
@@ -52,12 +53,12 @@ class _Thread:
 
 def read(
     content: bytes, folder: str, sampled_ns: tuple[int, int], stacks: Stacks
-) -> list[Attached]:
-    """One for each process that trains."""
+) -> tuple[list[Attached], list[Standstill]]:
+    """One for each process that trains; and every process's stacks, if none of them moves."""
     try:
         decoded = msgspec.json.decode(content, type=_File)
     except msgspec.DecodeError:
-        return []
+        return [], []
     frames = [_frame(each, folder) for each in decoded.shared.frames]
     threads = [_thread(each, frames, stacks) for each in decoded.profiles if each.samples]
     others = [each for each in threads if not each.is_worker]
@@ -73,10 +74,10 @@ def read(
         stack
         for thread in threads
         for stack in thread.stacks
-        if thread.is_worker and any(frame.function == "fetch" for frame in stacks.walk(stack))
+        if thread.is_worker and _is_building(stack, stacks)
     ]
     workers = len({each.pid for each in threads if each.is_worker})
-    return [
+    attached = [
         Attached(
             each.pid,
             *sampled_ns,
@@ -88,6 +89,43 @@ def read(
         )
         for each in trainers
     ]
+    return attached, _standstills(threads, sampled_ns, stacks)
+
+
+def _standstills(
+    threads: list[_Thread], sampled_ns: tuple[int, int], stacks: Stacks
+) -> list[Standstill]:
+    def depth(thread: _Thread) -> tuple[bool, bool, bool, int]:
+        frames = stacks.walk(thread.stacks[-1])
+        origins = [each.origin for each in frames]
+        return thread.is_worker, "user" in origins, "framework" in origins, len(frames)
+
+    by_process = {each.pid: each for each in sorted(threads, key=depth)}.values()
+    # Launchers and trackers run none of the job's own lines.
+    own = [each for each in by_process if depth(each)[1] and not each.is_worker]
+    own = [each for each in own if not any(map(_joins_ranks, stacks.walk(each.stacks[-1])))]
+    if not own or any(len(set(map(stacks.site, each.stacks))) > 1 for each in own):
+        return []
+    found = []
+    for each in sorted(own + [n for n in by_process if n.is_worker], key=lambda n: n.pid):
+        at_ns = np.linspace(*sampled_ns, len(each.stacks)).astype(int).tolist()
+        weight_ns = (sampled_ns[1] - sampled_ns[0]) // len(at_ns)
+        rows = [
+            (at, weight_ns, ABSENT, 0, stack, each.is_worker and _is_building(stack, stacks), 0)
+            for at, stack in zip(at_ns, each.stacks, strict=True)
+        ]
+        found.append(
+            Standstill(each.pid, Samples.from_rows(rows), None, 0 if each.is_worker else None)
+        )
+    return found
+
+
+def _joins_ranks(frame: Frame) -> bool:
+    return frame.file.endswith("multiprocessing/spawn.py") and frame.function == "join"
+
+
+def _is_building(stack: int, stacks: Stacks) -> bool:
+    return any(frame.function == "fetch" for frame in stacks.walk(stack))
 
 
 def _frame(frame: _Frame, folder: str) -> Frame | None:

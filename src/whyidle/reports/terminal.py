@@ -13,6 +13,7 @@ from whyidle.model.report import (
     Report,
     SensorReport,
 )
+from whyidle.reports.run_facts import counts_text, phase_lines, startup_lines
 from whyidle.reports.text import line, number, printable, short_path
 
 MOST_CAUSES = 4
@@ -22,6 +23,7 @@ MOST_OTHER_JOBS = 3
 NEARLY_FULL = 0.9
 SMALLEST_CAUSE = 0.03
 BAR_WIDTH = 30
+RATE_NAMES = ("environment step", "sequence")
 
 
 def report_parts(report: Report, bar: str) -> Iterator[Text]:
@@ -34,6 +36,10 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
     shown = shown_device(report)
     if facts := facts_of(report, shown):
         yield line(" · ".join(facts), "dim")
+    if report.verdict == "hang" and report.findings[0].where:
+        yield Text()
+        yield from _finding(1, report.findings[0], 1)
+        return
     if shown and shown.ledger and (not report.sampled or len(shown.ledger.causes_ms) > 1):
         yield Text()
         yield from _ledger(shown.ledger, report.throughput.step_ms, bar)
@@ -41,8 +47,8 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
         yield line(_other_devices(devices), "dim", 2)
     if split := [each.collectives for each in devices if each.collectives]:
         yield line(_collectives(split), "dim", 2)
-    if rows := sensor_lines(report):
-        yield Text()
+    for rows in (phase_lines(report), startup_lines(report), sensor_lines(report)):
+        yield from [Text()] * bool(rows)
         yield from (line(row, indent=2) for row in rows)
     for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
         yield Text()
@@ -147,7 +153,10 @@ def facts_of(report: Report, device: DeviceReport | None) -> list[str]:
         f"{number(value)} {unit}"
         for value, unit in (
             (rates.step_ms, "ms a step"),
-            (rates.samples_per_s, "samples/s"),
+            (
+                rates.samples_per_s,
+                f"{rates.sample}s/s" if rates.sample in RATE_NAMES else "samples/s",
+            ),
             (rates.tokens_per_s, "tokens/s"),
         )
         if value
@@ -161,7 +170,7 @@ def facts_of(report: Report, device: DeviceReport | None) -> list[str]:
             which.append(device.id)
         facts.append(", ".join(which))
     if rates.steps:
-        facts.append(f"{rates.steps:,} step{'s' * (rates.steps != 1)}")
+        facts.append(counts_text(report))
     if rates.startup_s:
         facts.append(f"{rates.startup_s + (rates.warmup_s or 0):.1f} s to start and warm up")
     return facts
@@ -222,7 +231,8 @@ def _finding(position: int, finding: Finding, ranks: int) -> Iterator[Text]:
     if 1 < ranks != len(finding.ranks) <= MOST_DEVICES:
         title += f" · rank {', '.join(map(str, finding.ranks))}"
     yield line(title, "bold")
-    timed = [place for place in finding.where if place.role == "time"][: 2 if position == 1 else 1]
+    most = MOST_DEVICES if "still_s" in finding.evidence else 2 if position == 1 else 1
+    timed = [place for place in finding.where if place.role == "time"][:most]
     others = [place for place in finding.where if place.role != "time"]
     for place in timed + others[: 1 if timed else 2]:
         yield place_line(place)

@@ -9,6 +9,7 @@ from whyidle.rules import (
     evaluation_stall,
     exposed_communication,
     forced_gc,
+    hang,
     host_sync,
     launch_bound,
     logging_stall,
@@ -21,9 +22,11 @@ from whyidle.rules import (
     python_overhead,
     recompilation,
     rnn_slow_path,
+    rollout_stall,
     shared_gpu,
     slow_input,
     slow_storage,
+    slowdown,
     straggler,
     throttled,
     unused_gpu,
@@ -32,8 +35,10 @@ from whyidle.rules import (
 
 # A rule sees only the time that those before it left, so the more specific ones come first.
 RULES = [
+    hang.RULE,
     not_on_gpu.RULE,
     unused_gpu.RULE,
+    slowdown.RULE,
     worker_restart.RULE,
     slow_storage.RULE,
     slow_input.RULE,
@@ -53,6 +58,7 @@ RULES = [
     logging_stall.RULE,
     checkpoint_stall.RULE,
     evaluation_stall.RULE,
+    rollout_stall.RULE,
     no_tensor_cores.RULE,
     straggler.RULE,
     exposed_communication.RULE,

@@ -6,6 +6,7 @@ from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 # A few more threads than cores is ordinary, and costs little.
 THREADS_PER_CORE = 2.5
+LEAST_BUSY = 0.8
 
 
 def check(context: DeviceContext) -> Claim | None:
@@ -16,14 +17,17 @@ def check(context: DeviceContext) -> Claim | None:
     ranks, workers = len(context.recording.processes), loader.workers if loader else 0
     threads = context.settings.threads or 1
     limit = THREADS_PER_CORE * max(load.usable_cores, 1)
-    asked = max(ranks * (threads + workers), load.active_threads)
+    # Beside other load, even a thread that hardly runs is seen to queue.
+    asked = max(ranks * (threads + workers), 0 if load.is_crowded_out else load.active_threads)
+    if load.busy_cores + load.others_cores < LEAST_BUSY * load.usable_cores:
+        return None  # Threads that mostly sleep queue only when they wake together.
     if asked <= limit or load.waiting_threads < 0.5 * load.usable_cores:
         return None
     if load.active_threads <= 2 * load.usable_cores:
         return None
     cap = max(math.floor(load.usable_cores / ranks), 1)
     advice, fixes, where = [], [], []
-    if threads > cap or workers <= cap:
+    if threads > cap:
         advice.append(f"Cap the threads: OMP_NUM_THREADS={cap}, or torch.set_num_threads({cap}).")
         fixes.append(f"threads={cap}")
         where += context.setting(context.settings.threads_at)
@@ -31,6 +35,10 @@ def check(context: DeviceContext) -> Claim | None:
         advice.append(f"Lower num_workers to {cap}.")
         fixes.append(f"workers={cap}")
         where += context.setting(loader.built_at)
+    if not advice:
+        advice.append(
+            "Cap the threads of the job's other pools, such as OpenCV's or a tokenizer's."
+        )
     queued = load.waiting_threads / (load.waiting_threads + load.busy_cores)
     # Threads that take turns still do useful work, so only part of the queueing is a loss.
     slowed = 1 - context.share(Cause.COMPUTE) if context.account.on_gpu else 1

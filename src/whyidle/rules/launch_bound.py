@@ -45,15 +45,18 @@ def check(context: DeviceContext) -> Claim | None:
     elif context.timeline and any(n in ("aten::lstm", "aten::gru") for n in context.timeline.names):
         claim.advice = ["Try a fused optimizer. torch.compile does not capture nn.LSTM or nn.GRU."]
         claim.fixes.remove("compile=true")
-    if context.is_eager and on_gpu:
+    is_inference = context.settings.inference
+    if context.is_eager and is_inference:
+        claim.advice, claim.fixes = [f"Try torch.compile{graphs}."], ["compile=true"]
+    elif context.is_eager and on_gpu:
         claim.advice.insert(0, "Replay the step as a CUDA graph, with whyidle.feed.GraphedStep.")
         claim.fixes.insert(0, "cuda_graph=true")
     # An earlier rule that took most of the dispatch found a cost per sample.
     if share - latency > ledger.share(Cause.DISPATCH) / 2:
         claim.advice.insert(
             0 if context.settings.compiles_step else 1,
-            "Try a larger batch, and compare samples or tokens per second. It changes learning, "
-            "so check the loss.",
+            "Try a larger batch, and compare samples or tokens per second."
+            + ("" if is_inference else " It changes learning, so check the loss."),
         )
     if context.run is None:
         context.notes.append("The profiler slows the host, so a trace overstates dispatch.")

@@ -5,11 +5,15 @@ from whyidle.rules.common.rule import Claim, MachineContext, Rule
 
 # An attached process that does next to nothing is not training anywhere.
 LEAST_BUSY_CORES = 0.3
+# CUDA's own context takes about this much on the oldest GPUs, and more on the others.
+LEAST_MODEL_MIB = 100
 
 
 def check(context: MachineContext) -> Claim | None:
     job, machine = context.recording.job, context.recording.sensors
-    if job is None or machine is None or not context.views or not context.accounts:
+    if job is None:
+        return _from_text(context)
+    if machine is None or not context.views or not context.accounts:
         return None
     if any(each.on_gpu and each.process.run for each in context.accounts):
         return None
@@ -56,7 +60,23 @@ def check(context: MachineContext) -> Claim | None:
 
 
 def _claim(context: MachineContext, message: str, advice: str, cause: str) -> Claim:
-    return Claim(message, [advice], [], {"cause": cause}, devices=[v.id for v in context.views])
+    devices, summary = [view.id for view in context.views], "The job is not using the GPU"
+    return Claim(message, [advice], [], {"cause": cause}, devices=devices, summary=summary)
+
+
+def _from_text(context: MachineContext) -> Claim | None:
+    held_mib = [each.memory_mib for view in context.views for each in view.computing]
+    is_idle = all(view.utilization == 0 for view in context.views if view.computing)
+    if not held_mib or None in held_mib or not is_idle:
+        return None
+    most_mib = max(filter(None, held_mib), default=0)
+    if not 0 < most_mib < LEAST_MODEL_MIB:
+        return None
+    message = f"The process holds {most_mib} MiB of the GPU, which is too little for a model."
+    advice = "Run whyidle check in the job's environment, to see whether it can use the GPU."
+    claim = _claim(context, message, advice, "unknown")
+    claim.summary = "The job is probably training on the CPU"
+    return claim
 
 
 RULE = Rule(
@@ -65,11 +85,11 @@ RULE = Rule(
     problem="The machine has a GPU, and the job trains on the CPU.",
     evidence="The driver lists a GPU, the job's weights are not on it, and none of the job's "
     "processes gives it work. Or a profile shows the GPU waiting a fifth of the time for "
-    "operations that a graph places on the CPU.",
+    "operations that a graph places on the CPU. In pasted text: an idle GPU whose process holds "
+    "under 100 MiB.",
     remedy="It depends on the cause: a CPU-only build, hidden devices, an old driver, a missing "
     "library, or a model that was never moved. `whyidle check` tells them apart.",
     check=cpu_operations.check,
     check_machine=check,
-    machine_headline="The job is not using the GPU",
     comes_first=True,
 )

@@ -3,6 +3,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from whyidle.account.places import at
 from whyidle.account.result import Operators
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT
@@ -17,6 +18,7 @@ MANY_REPEATS_IN_A_TRACE = 1000
 TINY_OPERATOR_NS = 200_000
 RECOVERABLE = 0.8
 LEAST_SAMPLED_SHARE = 0.2
+LEAST_SHARE_OF_CALLS = 0.15
 # These take the whole batch as their input in any loop, and so say nothing about it.
 _INDEXING = ("aten::select", "aten::slice", "aten::unbind", "aten::index", "aten::narrow")
 _ON_PARAMETERS = re.compile(r"\.step\(|clip_grad|zero_grad|\.grad\b|parameters\(\)")
@@ -26,6 +28,8 @@ _TAKES_WEIGHTS_FIRST = ("aten::embedding", "aten::t")
 def check(context: DeviceContext) -> Claim | None:
     if attached := context.account.process.attached:
         return _from_stacks(context, attached)
+    if context.settings.inference and context.account.throughput.batch_size == 1:
+        return _of_single_calls(context)
     operators, timeline = context.profile.operators, context.timeline
     if operators is None or timeline is None or not (len(operators.events) and len(timeline.lines)):
         return None
@@ -76,6 +80,31 @@ def check(context: DeviceContext) -> Claim | None:
         estimate=host_share + wasted if wasted > host_share / 2 else None,
         would_not_help=["a larger batch (the cost is per sample)"],
     )
+
+
+def _of_single_calls(context: DeviceContext) -> Claim | None:
+    run, stacks = context.run, context.recording.stacks
+    assert run is not None
+    takes = {each: context.share(each) for each in (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC)}
+    takes[Cause.QUEUED] = launch_latency_share(context)
+    if sum(takes.values()) < LEAST_SHARE_OF_CALLS:
+        return None
+    # The loop is the job's own, however deep in a library the model is called.
+    own = [n for n in stacks.nodes(run.training_stacks[-1]) if stacks.leaf(n).origin == "user"]
+    where = context.where(dict.fromkeys(own[:1] or run.training_stacks[-1:], 1))[:1]
+    verb = "Generate" if context.settings.generates else "Encode or predict"
+    claim = Claim(
+        "The model is called for one sample at a time, so each pays the fixed cost of a call.",
+        [f"{verb} in batches: pass a list of samples, such as 32, in one call."],
+        where,
+        {"samples": 1},
+        {cause: share for cause, share in takes.items() if share},
+    )
+    if run.loaders and run.loaders[0].batch_size == 1:
+        built = context.setting(run.loaders[0].built_at)[:1]
+        claim.where += built
+        claim.advice, claim.fixes = [f"Try batch_size=32{at(built)}."], ["batch_size=32"]
+    return claim
 
 
 def _from_stacks(context: DeviceContext, attached: Attached) -> Claim | None:
@@ -197,8 +226,8 @@ RULE = Rule(
     problem="One line issues operators or copies for each sample, token or label.",
     evidence="The line's operator count matches the samples or tokens, or is very large, and its "
     "inputs lack the batch dimension. A loop over time steps keeps that dimension, and is "
-    "`launch-bound`. Under `attach`: a fifth of the stacks lie in a loop over data whose "
-    "rounds do not depend on each other.",
+    "`launch-bound`. In inference: the model is called for one sample at a time. Under `attach`: "
+    "a fifth of the stacks lie in a loop over data whose rounds do not depend on each other.",
     remedy="Rewrite the line to work on the whole batch. A larger batch does not help.",
     check=check,
 )

@@ -20,6 +20,7 @@ MOST_QUEUEING = 0.25  # Of a worker's time.
 LEAST_CPU_HANDLING_SHARE = 0.3
 # Indexing and stacking alone cost up to this much a sample, whatever a few stack samples suggest.
 MOST_HANDLING_S = 20e-6
+LEAST_BULKY_BYTES, PASSING_BYTES_PER_S = 2**23, 1e9
 CHEAPER = "Make the work cheaper, or do it once before training and keep the result."
 
 
@@ -33,6 +34,8 @@ def check(context: DeviceContext) -> Claim | None:
         )
         return graph_input.advised(context, claim)
     loader = slowest_loader(context)
+    if loader and (pinned := _of_pinned_workers(context, loader, share)):
+        return pinned
     if loader and _is_only_handling(context, loader):
         return _handling_claim(context, loader, share)
     where = context.where(building_lines(context)) or context.where(context.lines(Cause.INPUT))
@@ -46,7 +49,49 @@ def check(context: DeviceContext) -> Claim | None:
     else:
         claim.message = "The training loop builds or awaits each batch itself, with no DataLoader."
         claim.advice.append("Or prepare the next batches in other processes while this one trains.")
+    if loader and _is_bulky(context, loader):
+        _advise_on_size(claim, loader)
     return claim
+
+
+def _of_pinned_workers(context: DeviceContext, loader: Loader, share: float) -> Claim | None:
+    run, job = context.run, context.recording.job
+    assert run is not None and job is not None
+    cores = len({core for each in run.worker_cores for core in each})
+    usable = job.usable_cores
+    if not 0 < cores < min(loader.workers, math.floor(usable / len(context.recording.processes))):
+        return None
+    return Claim(
+        f"The loader's {loader.workers} workers may run on only {cores} of the job's {usable:g} "
+        "cores: something has narrowed their CPU affinity.",
+        [
+            "Widen it again with a worker_init_fn that calls os.sched_setaffinity(0, cores)"
+            f"{at(context.setting(loader.built_at))}. KMP_AFFINITY and OMP_PROC_BIND can cause "
+            "this."
+        ],
+        context.where(building_lines(context))[:1] + context.setting(loader.built_at)[:1],
+        {"workers": loader.workers, "worker_cores": cores, "usable_cores": usable},
+        {Cause.INPUT: share},
+        would_not_help=["more loader workers (they would share those cores)"],
+    )
+
+
+def _is_bulky(context: DeviceContext, loader: Loader) -> bool:
+    """Whether merely writing and passing on so many bytes takes much of the wait."""
+    waited_s = context.share(Cause.INPUT) * (context.account.throughput.step_ms or 0) / 1e3
+    size = loader.batch_bytes or 0
+    return size >= LEAST_BULKY_BYTES and size / PASSING_BYTES_PER_S > waited_s / 3
+
+
+def _advise_on_size(claim: Claim, loader: Loader) -> None:
+    passing = " and to pass from a worker" if loader.workers else ""
+    claim.message += (
+        f" A batch is {(loader.batch_bytes or 0) / 1e6:,.0f} MB, which is slow to write{passing}."
+    )
+    claim.evidence["batch_bytes"] = loader.batch_bytes
+    claim.advice.insert(
+        0, "Load it in a smaller form, such as uint8 or sparse, and expand it on the device."
+    )
 
 
 def _is_only_handling(context: DeviceContext, loader: Loader) -> bool:
@@ -84,7 +129,11 @@ def _handling_claim(context: DeviceContext, loader: Loader, share: float) -> Cla
     where = context.where(context.lines(Cause.INPUT))[:1]
     named = {each.line for each in where}
     where += [each for each in context.setting(loader.built_at)[:1] if each.line not in named]
-    return Claim(message, [advice], where, {"workers": loader.workers}, {Cause.INPUT: share})
+    claim = Claim(message, [advice], where, {"workers": loader.workers}, {Cause.INPUT: share})
+    if (loader.batch_bytes or 0) >= LEAST_BULKY_BYTES:
+        claim.advice.clear()
+        _advise_on_size(claim, loader)
+    return claim
 
 
 def _advise_from_stacks(context: DeviceContext, claim: Claim, attached: Attached) -> None:

@@ -81,7 +81,7 @@ class Rhythm:
 def steady_step_s(run: Run) -> float | None:
     """Without evaluation and saves."""
     times = step_times(run)
-    paused_ns = times.hooked_ns[Cause.EVALUATION] + times.hooked_ns[Cause.CHECKPOINT]
+    paused_ns = times.paused_ns
     return (
         float((times.total_ns - paused_ns)[times.steady].mean()) / 1e9
         if times.steady.any()
@@ -91,7 +91,7 @@ def steady_step_s(run: Run) -> float | None:
 
 def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
     times = step_times(run)
-    paused_ns = times.hooked_ns[Cause.EVALUATION] + times.hooked_ns[Cause.CHECKPOINT]
+    paused_ns = times.paused_ns
     lengths_ns = times.total_ns - paused_ns - times.hooked_ns[Cause.INPUT]
     if (step_s := steady_step_s(run)) is None:
         return Rhythm(diagnosis.step_s, 1, False)

@@ -8,7 +8,7 @@ import math
 from whyidle.fixes import FIXES
 from whyidle.model.plan import Block, Setup
 from whyidle.model.tuning import Risk, riskiest, within
-from whyidle.tune import data_checks, learning
+from whyidle.tune import data_checks, learning, outputs
 from whyidle.tune.blocks import LEARNING_S
 from whyidle.tune.examination import Entry, Examination
 from whyidle.tune.failure import JobError
@@ -54,6 +54,10 @@ class Checks:
         entry.same_batches = data_checks.same_batch_size(plain, own)
         if not within(trial.risk, self._allowed):
             return f"its class proved to be {trial.risk}, which --allow rules out"
+        if self._examined.diagnosis.result.inference:
+            fault = outputs.difference(*runs)
+            trial.learns_as_well = None if risk != "optimisation" else fault is None
+            return fault
         is_aligned = own.facts.rewound or not own.result.number
         if fault := learning.stops_learning(
             plain, twin, own, is_aligned and risk != "optimisation"
@@ -76,7 +80,10 @@ class Checks:
             runs := self._replays(entry.setup, [[block], [block]], [block])
         ):
             plain, twin, own = (each[0] for each in runs)
-            if own.facts.rewound or (least != "optimisation" and plain.loader == own.loader):
+            if self._examined.diagnosis.result.inference:
+                if outputs.are_comparable(plain, own):
+                    return plain, twin, own
+            elif own.facts.rewound or (least != "optimisation" and plain.loader == own.loader):
                 return plain, twin, own
         return (*self.plain_starts(), self.start(entry.setup))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from whyidle.model.trial import BatchRead
 from whyidle.model.tuning import Risk
+from whyidle.tune import outputs
 from whyidle.tune.measurement import Measurement
 
 MOST_WRONG_SHARE = 0.02
@@ -71,6 +72,8 @@ def measured_risk(plain: Measurement, twin: Measurement, trial: Measurement, fla
         return "numerics"
     if not same_data and same_batches(plain, twin):
         return "numerics"
+    if outputs.are_comparable(plain, trial) and outputs.are_identical(plain, twin):
+        return "exact" if outputs.are_identical(plain, trial) else "numerics"
     repeatable = len(plain.losses) > 0 and _agree(list(plain.losses), list(twin.losses))
     if repeatable:
         return "exact" if _agree(list(plain.losses), list(trial.losses)) else "numerics"

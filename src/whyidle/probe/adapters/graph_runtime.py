@@ -4,6 +4,7 @@ What a compiled function did while it was traced tells which of its calls are st
 """
 
 import functools
+import sys
 from _thread import get_ident
 from collections.abc import Mapping
 from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
@@ -68,6 +69,7 @@ class Function:
         self.name = name
         self.compiled = compiled  # A weak reference to the framework's object.
         self.marks = 0
+        self.size: Optional[int] = None  # The elements that it takes and gives.
         self.last_call = -2  # The training call after which it last ran.
         self.repeats: Optional[Repeats] = None
         self.notes: Any = None  # The runtime's own.
@@ -94,6 +96,7 @@ class Calls:
         self._fast: Optional[Function] = None  # Each call of it is one step, and nothing else.
 
     def announce(self, by_trainer: bool) -> None:
+        self._loop.inference.end()
         self.announced, self._fast = [] if by_trainer else None, None
 
     def mark(self, marks: int) -> None:
@@ -179,7 +182,12 @@ class Calls:
         loop = self._loop
         if self.traced:
             self.claim_compile(runtime, token[3], token[4])
-        if not function.marks:
+        if function.marks:
+            loop.inference.end()
+        elif loop.inference.is_possible and self.announced is None:
+            self._infer(runtime, function, token[2], result)
+            return
+        else:
             if self._watch.steps and self.announced is None:
                 self._beside_training(runtime, function, token, result)
             return
@@ -207,6 +215,26 @@ class Calls:
             self.announced.append(function)
             self._fast = None if loop.in_detail else function
 
+    def _infer(self, runtime: GraphRuntime, function: Function, args: Args, result: Any) -> None:
+        """The function with the most to work on is taken to be the model."""
+        loop = self._loop
+        if function.size is None or self.traced:
+            arrays = [*runtime.leaves(args), *runtime.leaves(result)]
+            function.size = _elements(arrays)
+        if function.size < 2 or not loop.inference.leads(id(function), function.size):
+            return
+        runtime.note_result(result)
+        if loop.in_detail:
+            outputs = [each for each in runtime.leaves(result) if len(getattr(each, "shape", ()))]
+            self._watch.forwarded = Counts(int(outputs[0].shape[0]) if outputs else 0)
+            if self._watch.steps < WARM_UP_STEPS:
+                self._watch.note_training_call(takes_batch=True)
+            if loop.trial is not None and loop.trial.log.is_kept:
+                array = sys.modules["numpy"].array
+                loop.trial.log.keep_outputs([], list(map(array, outputs[:2])), array)
+        loop.runtime = runtime
+        loop.inference.end_call()
+
     def after_tracing(self, token: Any, _result: Any) -> None:
         """For a function that was traced ahead of its first call."""
         self.after(token, RAISED)
@@ -226,6 +254,7 @@ class Calls:
         self, runtime: GraphRuntime, name: str, marks: int, steps: int = 1, began_ns: int = 0
     ) -> None:
         """Gradients stand for steps only in a job where no optimizer is seen."""
+        self._loop.inference.end()
         updates = bool(marks & UPDATES)
         if updates and not self._saw_updates:
             self._saw_updates, self._lead = True, None
@@ -286,6 +315,13 @@ class Calls:
     def _end_evaluation(self, runtime: GraphRuntime) -> None:
         self._loop.evaluation.close(runtime.busy_until_ns)
         runtime.busy_until_ns = 0
+
+
+def _elements(arrays: List[Any]) -> int:
+    shapes = [getattr(each, "shape", ()) for each in arrays]
+    return sum(
+        functools.reduce(lambda total, n: total * (n or 1), each, 1) for each in shapes if each
+    )
 
 
 def loss_among(result: Any, depth: int = 0) -> Any:

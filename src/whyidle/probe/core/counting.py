@@ -1,5 +1,7 @@
 """Counts the samples and real tokens in a batch, in whichever library's arrays it comes."""
 
+import functools
+import operator
 from collections.abc import Mapping
 from typing import Any, Callable, List, Optional
 
@@ -48,6 +50,10 @@ class TokenCounter:
         self._real_tokens: Optional[RealTokens] = None
         self._leaf_count = self._batches = 0
 
+    @property
+    def has_found_padding(self) -> bool:
+        return self._real_tokens is not None
+
     def count(self, samples: int, readable: List[Leaf]) -> Counts:
         """`readable` holds the batch's arrays that can be read without waiting for a device."""
         if not readable:
@@ -78,13 +84,16 @@ def count_samples(batch: Any, shapes: List[Any], batch_size: Optional[int]) -> i
     if not shapes:
         return _count_objects(batch, batch_size)
     first = shapes[0]
-    if first[0] == batch_size:
-        return int(first[0])
+    if any(shape[0] == batch_size for shape in shapes):  # Boxes or nodes may come first.
+        return batch_size or 0
     if isinstance(batch, list) and (len(batch) == batch_size or len(batch) > MOST_COLUMNS):
         return len(batch)  # A list of examples that was never stacked.
+    largest = max(shapes, key=lambda shape: functools.reduce(operator.mul, shape))
+    if batch_size and len(largest) > 3 and largest[0] < batch_size:
+        return int(largest[0])  # An epoch's last pictures.
     # Labels and lengths have one entry a sample, whichever axis the sequences put first.
     for shape in shapes[1:]:
-        if len(shape) == 1 and shape[0] in first[:2]:
+        if len(shape) == 1 and shape[0] in first[:2] and shape[0] <= (batch_size or shape[0]):
             return int(shape[0])
     if batch_size and (first[0] > batch_size or batch_size in first[:2]):
         return batch_size

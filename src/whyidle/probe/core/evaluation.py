@@ -18,6 +18,7 @@ class Evaluation:
             self._stack = stack
 
     def extend(self, end_ns: int) -> None:
+        self._watch.activity += 1
         if end_ns > self._end[0]:
             self._end = (end_ns, self._watch.claimed_ns)
 

@@ -88,11 +88,15 @@ class Hooks:
         except AttributeError as error:
             self.fail(label, error)
 
-    def time(self, cause: str, owner: Any, name: str) -> None:
+    def time(
+        self, cause: str, owner: Any, name: str, applies: Callable[[], bool] = lambda: True
+    ) -> None:
         """Charge every call on the training thread to a cause."""
         watch = self._watch
 
         def before(_args: Args, _kwargs: Dict[str, Any]) -> Any:
+            if not applies():
+                return None
             if cause != "allocator":
                 watch.announce_pause()
             return watch.enter() if watch.is_training_thread() else None

@@ -1,10 +1,27 @@
 """Call back once a module has been imported."""
 
 import sys
+import time
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every Python in the job.
 if TYPE_CHECKING:
     from typing import Any, Callable
+
+
+# A longer wait between two searches for a module is taken to be other work.
+LONGEST_MODULE_S = 0.5
+
+
+class ImportClock:
+    """Time in imports, up to the end of the first one that is awaited."""
+
+    latest_s, total_s = time.monotonic(), 0.0
+
+    @classmethod
+    def tick(cls) -> None:
+        before_s, cls.latest_s = cls.latest_s, time.monotonic()
+        if cls.latest_s - before_s < LONGEST_MODULE_S:
+            cls.total_s += cls.latest_s - before_s
 
 
 def after_import(name: str, callback: "Callable[[Any], None]") -> None:
@@ -27,6 +44,7 @@ class _Finder:
         self.armed = True
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        ImportClock.tick()
         if name != self.name or not self.armed:
             return None
         import importlib.util
@@ -45,8 +63,10 @@ class _Finder:
         execute = loader.exec_module
 
         def exec_module(module: "Any") -> None:
+            began_s, before_s = time.monotonic(), ImportClock.total_s
             try:
                 execute(module)
+                ImportClock.total_s = before_s + time.monotonic() - began_s
             except BaseException as error:
                 from .transparent import hide_frames
 

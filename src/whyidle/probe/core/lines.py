@@ -2,8 +2,8 @@
 
 import os
 import sys
-from types import FrameType
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from types import CodeType, FrameType
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from .clock import now_ns
 from .stacks import NO_STACK, Stacks
@@ -18,6 +18,13 @@ STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 def is_standard(file: str) -> bool:
     return file.startswith(STANDARD_LIBRARY) and "-packages" not in file
+
+
+def with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner_code(constant)
 
 
 class LineTracer:

@@ -15,7 +15,9 @@ from . import patches, records
 from .clock import now_ns
 from .evaluation import Evaluation
 from .fix import FixSet
+from .heap import private_bytes
 from .hooks import Hooks
+from .inference import Inference
 from .journal import Journal
 from .online_trial import OnlineTrial
 from .runtime import Runtime
@@ -23,7 +25,7 @@ from .stop import stop_job
 from .thread_callback import AtThreadEnd
 from .transparent import hide_frames
 from .trial import Trial
-from .watch import PARTIAL, WARM_UP_STEPS, Counts, Watch
+from .watch import ANNOUNCED, INFERRED, PARTIAL, WARM_UP_STEPS, Counts, Watch
 from .window import Window
 
 DETAILED_FIRST_CALLS = 64
@@ -31,6 +33,8 @@ DETAIL_EVERY_NS = 500000000
 SETTINGS_READ_AT_CALLS = (1, 8)
 SETTINGS_INTERVAL_RANGE_NS = (50000000, 10000000000)
 STALL_MARGIN_NS = 5000000
+LEAST_MEMORY_INTERVAL_NS = 250000000
+STEPS_OF_NEW_SIZE = 4
 LONGEST_STALL_NS = 2000000000  # By then there are samples enough.
 
 
@@ -59,6 +63,7 @@ class Loop:
     def _reset(self) -> None:
         self.runtime = Runtime()
         self.evaluation = Evaluation(self.watch)
+        self.inference = Inference(self)
         self.in_detail = True
         self.training_calls = 0  # One may make several steps. Those on the fast path come later.
         self.compiled = False  # In the call in progress.
@@ -68,8 +73,11 @@ class Loop:
         self.fast_steps: List[Tuple[int, int, int]] = []
         self._pid = os.getpid()
         self._next_detail_ns = self._most_fast_steps = 0
+        self._detailed_until = DETAILED_FIRST_CALLS
         self._reading_interval_ns = SETTINGS_INTERVAL_RANGE_NS[0]
-        self._inferred = False
+        self._inferred = ANNOUNCED
+        self._born_ns = self._next_memory_ns = now_ns()
+        self._batch_sizes: List[float] = []  # The usual one, and then those of the latest steps.
         self.settings: Dict[str, Any] = {}
         self._facts_read: Dict[str, Any] = {}
 
@@ -111,8 +119,8 @@ class Loop:
 
         return fetch
 
-    def end_call(self, end_ns: int, inferred: bool, steps: int = 1, began_ns: int = 0) -> None:
-        """`inferred` says that no optimizer announced it. Several steps need `began_ns`."""
+    def end_call(self, end_ns: int, inferred: int, steps: int = 1, began_ns: int = 0) -> None:
+        """`inferred` says how it was told. Several steps need `began_ns`."""
         watch, hooks = self.watch, self.hooks
         self.leave_fast_path()
         if self._inferred and not inferred:
@@ -128,10 +136,14 @@ class Loop:
         if is_due or self.facts != self._facts_read:
             hooks.attempt("settings", self._read_settings)
         hooks.attempt("device clock", self.runtime.after_step, end_ns)
-        stopping = 0 < self.step_limit <= watch.steps
+        if end_ns >= self._next_memory_ns:
+            hooks.attempt("memory", self._read_memory)
+        self._follow_batch_size()
+        stopping = 0 < self.step_limit <= watch.steps and not self.inference.is_in_doubt
         if stopping or self.training_calls == WARM_UP_STEPS:
             self.separate_steps()
-        self.fixes.after_step()
+        if not self.inference.is_in_doubt:
+            self.fixes.after_step()
         if self.trial is not None:
             hooks.attempt("trial", self.trial.after_call, steps)
             stopping |= "trial" in hooks.failed
@@ -143,8 +155,7 @@ class Loop:
         if stopping:
             self.stop()
         hooks.attempt("window", self.window.advance)
-        if self.training_calls >= WARM_UP_STEPS:
-            watch.keep_sampling()
+        watch.keep_sampling()
         self.compiled = False
         if steps == 1:
             self._enter_fast_path()
@@ -181,6 +192,40 @@ class Loop:
             self.settings = settings
             self.watch.journal.write(records.Settings(now_ns(), settings))
 
+    def _read_memory(self) -> None:
+        at_ns = now_ns()
+        self._next_memory_ns = at_ns + max(LEAST_MEMORY_INTERVAL_NS, (at_ns - self._born_ns) // 200)
+        self.watch.journal.write(
+            records.Memory(at_ns, private_bytes(), self.runtime.device_bytes())
+        )
+
+    def _follow_batch_size(self) -> None:
+        step, sizes = self.watch.last_step, self._batch_sizes
+        if step.counted and step.samples > 0:
+            sizes.append(step.samples / max(step.backward_passes, 1))
+            del sizes[1:-STEPS_OF_NEW_SIZE]
+            if (
+                len(sizes) > STEPS_OF_NEW_SIZE
+                and sizes[0] not in sizes[1:]
+                and len(set(sizes)) == 2
+            ):
+                is_new = not 0.8 < sizes[-1] / sizes[0] < 1.25
+                del sizes[:-1]
+                if is_new:
+                    self.begin_phase("batch size")
+
+    def begin_phase(self, what: str) -> None:
+        """With the step in progress. A trial changes the job itself, and knows when."""
+        if self.trial is None and self.calls_so_far() > 2 * WARM_UP_STEPS:
+            self.leave_fast_path()
+            self.watch.journal.write(records.Change(self.watch.step_start_ns, what))
+            if self.window.was_opened:
+                self.window.abandon()
+            self.window.begin_anew()
+            self.runtime.describe_anew()
+            self.settings, self.next_reading_ns, self._batch_sizes = {}, 0, []
+            self._detailed_until = self.training_calls + DETAILED_FIRST_CALLS // 2
+
     def begin_diagnosis(self) -> None:
         """From here on the journal describes a job that fixes have changed."""
         self.watch.journal.write(records.NewDiagnosis(now_ns()))
@@ -193,7 +238,7 @@ class Loop:
         most = (self.step_limit or sys.maxsize) - watch.steps - 1
         most = self.trial.calls_to_leave_alone() if self.trial else most
         most = min(most, self.online_trial.calls_to_leave_alone()) if self.online_trial else most
-        if self.training_calls < DETAILED_FIRST_CALLS or most < 1 or self.window.is_open:
+        if self.training_calls < self._detailed_until or most < 1 or self.window.is_open:
             return
         if watch.last_step.counted:
             self._next_detail_ns = watch.step_start_ns + DETAIL_EVERY_NS
@@ -272,7 +317,7 @@ class Loop:
         if watch.active and self.runtime.has_unannounced_update():
             watch.introduce("trainer")
             watch.phase = PARTIAL
-            watch.end_step(now_ns(), inferred=True)
+            watch.end_step(now_ns(), INFERRED)
         watch.active = False
         if self.trial is not None:
             self.hooks.attempt("trial", self.trial.end)

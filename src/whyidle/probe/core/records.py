@@ -7,7 +7,7 @@ from typing import Any, Dict, List, NamedTuple, Optional
 
 
 class Process(NamedTuple):
-    role: str  # "trainer" or "worker".
+    role: str  # "trainer", "worker", or "starting" until its first step.
     pid: int
     parent_pid: int
     rank: Optional[int]
@@ -56,7 +56,7 @@ class DeviceEnd(NamedTuple):
 
 
 class Span(NamedTuple):
-    cause: str  # Or "restart", for the part of the input that goes on starting workers.
+    cause: str  # Or "restart" or "evaluation input", for a part of another cause.
     start_ns: int
     end_ns: int
     own_ns: int
@@ -79,6 +79,46 @@ class HelperSample(Sample):
 
 class WorkerBatch(NamedTuple):
     took_ns: int
+
+
+class WorkerCores(NamedTuple):
+    cores: List[int]  # That it may run on.
+
+
+class Imported(NamedTuple):
+    took_ns: int  # In imports, until a framework's had ended.
+
+
+class Memory(NamedTuple):
+    at_ns: int
+    host_bytes: int
+    device_bytes: int
+
+
+class Active(NamedTuple):
+    at_ns: int  # A hook has run lately, although no step has ended.
+
+
+class Change(NamedTuple):
+    at_ns: int
+    what: str  # "model", "trained weights" or "batch size".
+
+
+class Rollout(NamedTuple):
+    """Small calls without gradients, which a Span with the same end has timed as evaluation."""
+
+    end_ns: int
+    calls: int
+    frames: int  # The rows that the policy was given.
+    policy_ns: int
+
+
+class Experience(NamedTuple):
+    stack: int  # What the model is given there was later trained on.
+
+
+class TrainingBegan(NamedTuple):
+    at_ns: int  # The calls that were counted as steps until here were part of the start-up.
 
 
 class Epoch(NamedTuple):
@@ -112,6 +152,10 @@ class Settings(NamedTuple):
 
 class Loader(NamedTuple):
     fields: Dict[str, Any]
+
+
+class EvaluationLoader(Loader):
+    pass
 
 
 class BatchRead(Loader):

@@ -20,6 +20,8 @@ DEVICE_AT_WORK = 2  # Beside 1, for a thread that a hook is timing.
 CLOSE_SAMPLES = 300
 SPARSE_INTERVAL_S = 0.1
 STALL_INTERVAL_S = 0.02
+START_UP_INTERVAL_S = 0.03
+QUIET_INTERVAL_S = 2.0
 # At the default of 5 ms the sampler only gets the GIL when an operator lets go of it, and so
 # never sees a short stretch of pure Python.
 CLOSE_SWITCH_INTERVAL_S = 0.00005
@@ -30,6 +32,10 @@ class Sampler:
 
     `status` gives 1 if a hook is timing the thread now, and the total time in collections.
     """
+
+    is_starting = True
+    is_quiet = False  # It then records only a stack that has not moved, for a hang to show.
+    skips_untimed = False
 
     def __init__(
         self,
@@ -43,6 +49,7 @@ class Sampler:
         self.running = False
         # Given the framework's folders, other threads are sampled whenever this one is held up.
         self.helper_folders: Callable[[], Tuple[str, ...]] = lambda: ()
+        self.before_record: Callable[[], None] = lambda: None
         self._journal = journal
         self._stacks = stacks
         self._status = status
@@ -57,7 +64,7 @@ class Sampler:
         self._halt, self._alive = _thread.allocate_lock(), _thread.allocate_lock()
         self._halt.acquire()
         self._alive.acquire()
-        if self.close_left > 0:
+        if self.close_left > 0 and not self.is_quiet:
             self._usual_switch_s = sys.getswitchinterval()
             sys.setswitchinterval(CLOSE_SWITCH_INTERVAL_S)
         arguments = (_thread.get_ident(), own_cpu_clock(), self._alive)
@@ -87,6 +94,10 @@ class Sampler:
             sys.setswitchinterval(usual)
 
     def _interval_s(self) -> float:
+        if self.is_quiet:
+            return QUIET_INTERVAL_S
+        if self.is_starting:
+            return min(max(START_UP_INTERVAL_S, (now_ns() - self._born_ns) / 3e11), 1.0)
         if self.close_left > 0:
             return self.close_interval_s
         self._restore_switching()
@@ -111,7 +122,7 @@ class Sampler:
         def cpu_ns() -> int:
             return 0 if cpu_clock is None else time.clock_gettime_ns(cpu_clock)
 
-        before = (now_ns(), cpu_ns(), self._status()[1])
+        before, latest_place = (now_ns(), cpu_ns(), self._status()[1]), None
         while True:
             # Random waits cannot fall into step with the job.
             wait_s = self._interval_s() * self._random.uniform(0.5, 1.5)
@@ -123,14 +134,24 @@ class Sampler:
                 return
             timed, gc_ns = self._status()
             after = (now_ns(), cpu_ns(), gc_ns)
+            if self.is_quiet:
+                earlier, latest_place = (
+                    latest_place,
+                    (frames[target].f_code, frames[target].f_lasti),
+                )
+                if earlier != latest_place or (self.skips_untimed and not timed):
+                    frames.clear()
+                    before = after
+                    continue
+            self.before_record()
             stack = self._stacks.capture_other(frames[target])
             weight_ns = max(after[0] - before[0] - (after[2] - before[2]), 0)
             ran_ns = -1 if cpu_clock is None else after[1] - before[1]
-            close = self.close_left > 0
+            close = self.close_left > 0 and not self.is_quiet
             fields = (after[0], weight_ns, ran_ns, after[0] - due_ns, stack, timed, close)
             self._journal.write_numbers(records.Sample, [fields])
             folders = self.helper_folders()
-            if _is_waiting(frames[target]) or (timed and folders):
+            if not self.is_starting and (_is_waiting(frames[target]) or (timed and folders)):
                 self._sample_helpers(frames, target, weight_ns, folders)
             # A frame that is held keeps its tensors alive.
             frames.clear()

@@ -9,6 +9,7 @@ from .digest import digest
 
 MOST_BATCHES = 5000
 MOST_LOSSES = 200000
+MOST_OUTPUTS, OUTPUT_ROWS, OUTPUT_VALUES, KEY_TOKENS, KEY_VALUES = 400, 64, 8, 8, 16
 
 
 class TrainingLog:
@@ -20,6 +21,7 @@ class TrainingLog:
 
     def clear(self) -> None:
         self._batches: List[int] = []
+        self._outputs: List[Tuple[Any, Any]] = []
         # For each call: its steps, the losses that add up, and how many steps they are the mean of.
         self._losses: List[Tuple[int, List[Any], int]] = []
         self._sizes: List[Tuple[int, int, int]] = []
@@ -35,6 +37,32 @@ class TrainingLog:
             self._parts = [*self._parts, loss] if running_mean_of is None else [loss]
             self._mean_of = running_mean_of or 0
 
+    def keep_outputs(self, inputs: List[Any], outputs: List[Any], copy: Any) -> None:
+        """A few values of each row, with a few of the input that it was made from."""
+        made = next(
+            (each for each in outputs if "float" in str(each.dtype) and all(each.shape)), None
+        )
+        if not self.is_kept or made is None or len(self._outputs) >= MOST_OUTPUTS:
+            return
+        given = next((each for each in inputs if len(each) == len(made)), None)
+        if given is not None:
+            given = given[:OUTPUT_ROWS].reshape(min(len(made), OUTPUT_ROWS), -1)
+            # Only the first tokens are the same however a batch is padded.
+            is_text = "int" in str(given.dtype) and "uint" not in str(given.dtype)
+            given = (
+                given[:, :KEY_TOKENS] if is_text else given[:, :: given.shape[1] // KEY_VALUES | 1]
+            )
+        rows = made[:OUTPUT_ROWS].reshape(min(len(made), OUTPUT_ROWS), -1)[:, :OUTPUT_VALUES]
+        self._outputs.append((None if given is None else copy(given), copy(rows)))
+
+    def _outputs_by_input(self) -> List[Tuple[int, List[str]]]:
+        found: List[Tuple[int, List[str]]] = []
+        for given, rows in self._outputs:
+            keys = range(len(found), len(found) + len(rows))
+            keys = keys if given is None else [hash(tuple(each)) for each in given.tolist()]  # type: ignore[assignment]
+            found += [(key, list(map(repr, row))) for key, row in zip(keys, rows.tolist())]
+        return found
+
     def end_call(self, steps: int, step: records.Step, is_first: bool) -> None:
         if is_first:  # What was inferred before an optimizer showed itself was part of this call.
             self._generators, self._losses, self._sizes = _state_of_generators(), [], []
@@ -47,6 +75,7 @@ class TrainingLog:
         return {
             "batches": self._batches,
             "losses": self._losses_by_step(),
+            "outputs": self._outputs_by_input(),
             "sizes": self._sizes,
             "draws": _state_of_generators() != self._generators,
         }

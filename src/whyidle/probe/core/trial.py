@@ -135,6 +135,7 @@ class Trial:
             "number": self.number,
             "world_size": place_in_job()[1] or 1,
             "ended": ended,
+            "inference": loop.inference.is_on,
             "calls_so_far": loop.training_calls,
             "took_ns": took_ns,
             "timed": {name: total - before.get(name, 0) for name, total in totals.items()},

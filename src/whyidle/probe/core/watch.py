@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import Counter, deque
-from typing import Any, Callable, Deque, List, Tuple
+from typing import Any, Callable, Deque, List, Optional, Tuple
 
 from . import records
 from .clock import now_ns
@@ -19,6 +19,11 @@ from .stacks import Stacks
 PLAIN, TRACED, PROFILED, RECOVERING, PARTIAL = range(5)
 ABSENT = -1
 WARM_UP_STEPS = 3
+# How a step was told: by an optimizer, by changed weights, or as a call of an untrained model.
+ANNOUNCED, INFERRED, MODEL_CALL = range(3)
+# Stacks are sampled closely again whenever the pace has changed this much.
+NEW_PACE, LATER_CLOSE_SAMPLES, MOST_LOOKS = 1.3, 120, 24
+LEAST_SILENCE_NS = 2000000000
 
 Entered = Tuple[int, int]
 
@@ -48,7 +53,8 @@ class Watch:
         self.samples_stacks = True
         self.announces_pauses = False
         self.samples_helpers = False  # Whether other threads may build batches unannounced.
-        self._introduced: bool = False
+        self.import_ns = 0
+        self._role: Optional[str] = None
         self.collections = CollectionTimer(self._note_collection)
         self.restart(journal)
 
@@ -57,9 +63,9 @@ class Watch:
         folders = (folder, os.path.join(os.path.dirname(folder), "numpy"))
         self.framework_folders += tuple(os.path.join(each, "") for each in folders)
         self.tracer.skip(self.framework_folders)
-        if self._introduced:
-            self._introduced = False
-            self.introduce("trainer")
+        role, self._role = self._role, None
+        if role:
+            self.introduce(role)
 
     def restart(self, journal: Journal) -> None:
         """Begin afresh, as a forked child must."""
@@ -68,7 +74,10 @@ class Watch:
         self.stacks = Stacks(journal)
         self.sampler = Sampler(journal, self.stacks, self._status, self._is_stalled)
         self.sampler.helper_folders = lambda: self.framework_folders if self.samples_helpers else ()
-        self.sampler.close_left = CLOSE_SAMPLES
+        self.sampler.before_record = self._before_sample
+        self.activity = self._activity_seen = self._active_ns = 0  # It counts hooks that have run.
+        self._looks = self._looked_at_pace_ns = 0
+        self.is_worker = False
         self.tracer = LineTracer(self.stacks, self.framework_folders)
         self.thread = threading.get_ident()
         self.phase = PLAIN
@@ -80,7 +89,12 @@ class Watch:
         self.depth = 0
         self.in_spans_ns = 0
         self.step_start_ns = now_ns()
-        self._introduced = False
+        self._role = None
+        self._clear_step()
+
+    def forget_steps(self) -> None:
+        self.steps = self.all_input_ns = self._looks = 0
+        self.recent_step_ns.clear()
         self._clear_step()
 
     def _clear_step(self) -> None:
@@ -113,9 +127,9 @@ class Watch:
         return self.stacks.capture(sys._getframe(1))
 
     def introduce(self, role: str) -> None:
-        if self._introduced:
+        if self._role == role:
             return
-        self._introduced = True
+        self._role = role
         main = sys.modules.get("__main__")
         script = None if getattr(main, "__spec__", None) else getattr(main, "__file__", None)
         process = records.Process(
@@ -130,6 +144,17 @@ class Watch:
             list(self.framework_folders),
         )
         self.journal.write(process)
+        self.journal.write(records.Imported(self.import_ns))
+
+    def _before_sample(self) -> None:
+        """On the sampler's thread."""
+        if self._role is None:
+            self.introduce("worker" if self.is_worker else "starting")
+        if self.activity != self._activity_seen:
+            self._activity_seen, at_ns = self.activity, now_ns()
+            if at_ns > max(self.step_start_ns, self._active_ns) + LEAST_SILENCE_NS:
+                self._active_ns = at_ns
+                self.journal.write(records.Active(at_ns))
 
     def note_training_call(self, takes_batch: bool) -> None:
         self.journal.write(records.TrainingCall(self.here(), takes_batch))
@@ -140,6 +165,7 @@ class Watch:
 
     def enter(self) -> Entered:
         self.depth += 1
+        self.activity += 1
         self.tracer.paused = True
         return now_ns(), self.claimed_ns
 
@@ -172,8 +198,7 @@ class Watch:
         recent = sorted(self.recent_step_ns)
         return recent[(len(recent) - 1) // 2] if recent else 0
 
-    def end_step(self, end_ns: int, inferred: bool) -> None:
-        """Journal a step. `inferred` says that no optimizer announced it."""
+    def end_step(self, end_ns: int, inferred: int) -> None:
         self.steps += 1
         self.all_input_ns += self.input_ns
         samples = self.fetched.samples or self.forwarded.samples
@@ -197,7 +222,7 @@ class Watch:
         self.step_start_ns = end_ns
         self._clear_step()
 
-    def end_uncounted_steps(self, steps: List[Tuple[int, int, int]], inferred: bool) -> None:
+    def end_uncounted_steps(self, steps: List[Tuple[int, int, int]], inferred: int) -> None:
         """Each has its end, and the running totals of input and collection time."""
         rows, input_before_ns, uncounted = [], 0, (PLAIN, False, *[ABSENT] * 4)
         for end_ns, input_ns, gc_ns in steps:
@@ -211,10 +236,29 @@ class Watch:
         self._counted = False  # The step in progress began unobserved.
 
     def keep_sampling(self) -> None:
-        if self.sampler.running or self.steps < WARM_UP_STEPS or self.phase in (TRACED, PROFILED):
+        sampler, is_starting = self.sampler, self.steps < WARM_UP_STEPS
+        if not (self.samples_stacks and self.active and self.is_training_thread()):
             return
-        if not self.samples_stacks:
+        is_quiet = self.phase in (TRACED, PROFILED)
+        if sampler.close_left > 0 and self._looks == 1:  # The first steps' pace does not last.
+            self._looked_at_pace_ns = self.typical_step_ns()
+        elif not (is_starting or is_quiet or sampler.close_left > 0) and self._has_new_pace():
+            self.sample_closely()
+        if sampler.running and is_quiet == sampler.is_quiet:
             return
+        sampler.stop()
+        sampler.is_starting, sampler.is_quiet = is_starting and sampler.close_left <= 0, is_quiet
         # Spread the close samples over several steps, however long those are.
-        self.sampler.close_interval_s = max(0.001, min(self.recent_step_ns, default=0) / 50e9)
-        self.sampler.start()
+        sampler.close_interval_s = max(0.001, min(self.recent_step_ns, default=0) / 50e9)
+        sampler.start()
+
+    def _has_new_pace(self) -> bool:
+        before_ns, pace_ns = self._looked_at_pace_ns, self.typical_step_ns()
+        return not (self._looks and before_ns / NEW_PACE <= pace_ns <= before_ns * NEW_PACE)
+
+    def sample_closely(self) -> None:
+        """Only close samples see short stretches of Python. `keep_sampling` then starts them."""
+        if self._looks < MOST_LOOKS:
+            self.sampler.stop()
+            self.sampler.close_left = LATER_CLOSE_SAMPLES if self._looks else CLOSE_SAMPLES
+            self._looks, self._looked_at_pace_ns = self._looks + 1, self.typical_step_ns()

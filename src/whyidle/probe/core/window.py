@@ -51,8 +51,14 @@ class Window:
         self._windows_left = MOST_WINDOWS if is_allowed and not self._job_profiles else 0
 
     def begin_anew(self) -> None:
+        """What follows is unlike what came before, and gets a window of its own."""
         self.was_opened, self._first_step = False, self._watch.steps
         self._set_mark()
+
+    def abandon(self) -> None:
+        self.close()
+        if not self._profiling:
+            self.is_open, self._watch.phase = False, PLAIN
 
     def yield_to_job(self, *_call: Any) -> None:
         """Call this before the job starts a profiler. Two at once fail, or crash the process."""
@@ -110,6 +116,8 @@ class Window:
 
     def _is_due(self) -> bool:
         loop, watch = self._loop, self._watch
+        if loop.inference.awaits_training:
+            return False
         if loop.compiled or loop.training_calls <= WARM_UP_STEPS:
             # One that compiles at every step gets its window all the same.
             return bool(loop.training_calls > 2 * EARLIEST_STEP)

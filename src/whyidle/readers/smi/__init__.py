@@ -12,13 +12,13 @@ from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.sensors import Machine
 from whyidle.model.stacks import Stacks
-from whyidle.readers.smi import dmon, host_tools, query, table, xml
+from whyidle.readers.smi import dmon, host_tools, query, summaries, table, xml
 from whyidle.readers.smi.readings import Readings
 from whyidle.readers.source import Source
 
 LARGEST_BYTES = 64 * 2**20
 # The fullest first. Only one is read, since two forms may number the GPUs differently.
-FORMS = (xml.read, table.read, dmon.read)
+FORMS = (xml.read, table.read, dmon.read, summaries.read_gpustat, summaries.read_rocm_smi)
 
 ONE_FORM = "Of several forms of nvidia-smi's output, only the one with most readings was read."
 
@@ -47,7 +47,8 @@ _OTHER_FORMS = [
 ]
 UNKNOWN_KIND = (
     "is not a PyTorch profiler trace (.json or .json.gz), a run saved with --save, or the output "
-    "of nvidia-smi (its table, -q -x, --query-gpu as CSV with a header, or dmon)."
+    "of nvidia-smi (its table, -q -x, --query-gpu as CSV with a header, or dmon), gpustat or "
+    "rocm-smi."
 )
 
 

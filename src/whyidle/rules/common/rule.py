@@ -33,6 +33,9 @@ class Claim:
     fixes: list[str] = field(default_factory=list)
     would_not_help: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)  # For a claim about the machine.
+    ranks: list[int] = field(default_factory=list)  # Likewise.
+    summary: str | None = None  # In place of the rule's headline.
+    later_share: float | None = None  # Of a loss that grows: what it has come to.
     gain: tuple[float, float] | None = None  # With part of it gone, and with all.
 
 
@@ -161,7 +164,6 @@ class Rule:
     check_machine: Callable[[MachineContext], Claim | None] | None = None
     check_ranks: Callable[[Group], list[tuple[Peer, Claim]]] | None = None
     needs_replay: bool = False  # Whether it stands only if a replay without it is faster.
-    machine_headline: str | None = None  # Stands alone, for what `check_machine` finds.
     comes_first: bool = False  # Whatever the other findings lose.
     # Rules whose findings are symptoms of this one, and so rank below it.
     outranks: tuple[str, ...] = ()

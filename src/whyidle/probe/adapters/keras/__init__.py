@@ -37,9 +37,11 @@ def watch(package: str, loop: Any, on_torch: bool = False) -> None:
     changes = Changes(loop, package)
     fitting = Fitting(loop, part("backend").backend(), layers, changes, on_torch)
     hooks.attempt("Keras", fitting.install, model, part("callbacks").CallbackList)
+    # In a job that trains nothing, each batch of these is a step.
+    is_pause = {"checkpoint": lambda: True, "evaluation": lambda: not loop.inference.is_possible}
     for cause, methods in (("checkpoint", "save save_weights"), ("evaluation", "evaluate predict")):
         for method in methods.split():
-            hooks.time(cause, defining_class(model, method), method)
+            hooks.time(cause, defining_class(model, method), method, is_pause[cause])
     if not on_torch:
         hooks.attempt("optimizer", _watch_optimizers, package, loop)
 

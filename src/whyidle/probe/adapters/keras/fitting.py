@@ -30,6 +30,7 @@ class Fitting:
         self._on_torch = on_torch  # Where the probe for PyTorch finds the steps itself.
         self._compiled_at: Any = weakref.WeakKeyDictionary()
         self._model: Any = None
+        self._latest_model: Any = lambda: None
         self._feeding: Optional[Feeding] = None
         self._per_call = self._per_update = 1
         self._epoch_batches = self._unapplied = self._iterations = 0
@@ -145,7 +146,9 @@ class Fitting:
                 "examples": feeding.examples,
                 "fixed_epoch_batches": arguments.get("steps_per_epoch"),
             }
-        self._model = model
+        if self._latest_model() is not model:
+            loop.begin_phase("model")
+        self._model, self._latest_model = model, weakref.ref(model)
         loop.calls.announce(True)
         return arguments
 

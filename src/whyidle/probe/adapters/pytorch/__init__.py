@@ -40,10 +40,11 @@ def install(torch: Any, probe: Any) -> None:
         return (group.get_rank(), group.get_world_size()) if is_ready else None
 
     def watch_compiler(_module: Any) -> None:
-        hooks.attempt("compile", compiler.install, watch, hooks, runtime.forwards)
+        hooks.attempt("compile", compiler.install, watch, hooks, runtime)
 
     patches.append(ranks.process_groups, process_group)
     after_import("torch._dynamo", watch_compiler)
     # A child that inherits the running profiler aborts as it exits.
     patches.on_fork(loop.window.close, lambda: None)
     patches.on_undo(runtime.forwards.disarm)
+    patches.on_undo(runtime.rollouts.remove_hook)

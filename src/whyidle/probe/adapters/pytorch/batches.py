@@ -12,19 +12,47 @@ from ...core.watch import Counts
 class BatchCounter:
     def __init__(self) -> None:
         self.saw_tensors = False
+        self.is_certain = True  # Whether its tensors agree on the number of samples.
         self._tokens = TokenCounter()
+
+    def count_call(self, args: Tuple[Any, ...]) -> Counts:
+        """Of a model's arguments."""
+        if is_single_sample(args) and args[0].dim() == 1 and args[0].is_floating_point():
+            return Counts(1)
+        return self.count(args, None) if leaves_of(args) else Counts()
 
     def count(self, batch: Any, batch_size: Optional[int]) -> Counts:
         leaves = leaves_of(batch)
         self.saw_tensors = bool(leaves)
-        samples = count_samples(batch, [tensor.shape for _, tensor in leaves], batch_size)
+        shapes = [tensor.shape for _, tensor in leaves]
+        samples = count_samples(batch, shapes, batch_size)
         is_readable = all(_is_readable(tensor) for _, tensor in leaves)
-        return self._tokens.count(samples, leaves if is_readable else [])
+        counts = self._tokens.count(samples, leaves if is_readable else [])
+        agree = all(each[0] == samples for each in shapes[:2])
+        self.is_certain = bool(batch_size or agree or self._tokens.has_found_padding)
+        return counts
 
 
 def leaves_of(batch: Any) -> List[Leaf]:
     tensors = named_leaves(batch, lambda value: isinstance(value, torch.Tensor))
     return [leaf for leaf in tensors if leaf[1].dim() and not getattr(leaf[1], "is_nested", False)]
+
+
+def rows_of(args: Tuple[Any, ...]) -> int:
+    first = args[0] if args and type(args[0]) is torch.Tensor else None
+    first = next((each for _, each in leaves_of(args)), None) if first is None else first
+    return (
+        0
+        if first is None
+        else 1
+        if first.dim() < 2 and first.is_floating_point()
+        else (*first.shape, 1)[0]
+    )
+
+
+def bytes_of(batch: Any) -> int:
+    dense = [each for _, each in leaves_of(batch) if each.layout is torch.strided]
+    return sum(each.numel() * each.element_size() for each in dense)
 
 
 def _is_readable(tensor: Any) -> bool:

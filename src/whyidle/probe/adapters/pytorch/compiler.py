@@ -5,26 +5,30 @@ from types import CodeType, FunctionType
 from typing import Any, Dict, Iterator
 
 from ...core.hooks import Args, Hooks
+from ...core.lines import with_inner_code
 from ...core.transparent import PROBE_FOLDER
 from ...core.watch import Watch
-from .forwards import Forwards
 
 
-def install(watch: Watch, hooks: Hooks, forwards: Forwards) -> None:
+def install(watch: Watch, hooks: Hooks, runtime: Any) -> None:
     from torch._dynamo import convert_frame, eval_frame
 
+    forwards, top_level = runtime.forwards, runtime.top_level
+
     def before_compile(_args: Args, _kwargs: Dict[str, Any]) -> Any:
-        forwards.compiled = True
-        forwards.remove_hooks()
+        runtime.before_compile()
+        top_level.before_compile()
         return watch.enter() if watch.is_training_thread() else None
 
     def before_model(args: Args, kwargs: Dict[str, Any]) -> Any:
-        forwards.compiled = True
+        runtime.before_compile()
+        given = (*args[1:], kwargs) if kwargs else args[1:]
+        if top_level.around_compiled(args[0], given):
+            return top_level.end
         if not forwards.looking:
             return None
-        forwards.remove_hooks()
-        forwards.before_call(args[0], (*args[1:], kwargs) if kwargs else args[1:])
-        return True
+        forwards.before_call(args[0], given)
+        return forwards.after_call
 
     hooks.patch(
         "compile",
@@ -34,7 +38,11 @@ def install(watch: Watch, hooks: Hooks, forwards: Forwards) -> None:
         lambda entered, result: watch.leave("compile", entered),
     )
     hooks.patch(
-        "forward", eval_frame.OptimizedModule, "__call__", before_model, forwards.after_call
+        "forward",
+        eval_frame.OptimizedModule,
+        "__call__",
+        before_model,
+        lambda end, result: end(result),
     )
     # Dynamo meets every frame that starts under a compiled function, callbacks included.
     for code in _probe_code():
@@ -48,12 +56,10 @@ def _probe_code() -> Iterator[CodeType]:
             for value in vars(module).values():
                 for member in vars(value).values() if isinstance(value, type) else (value,):
                     if isinstance(member, FunctionType):
-                        yield from _with_inner_code(member.__code__)
+                        yield from (
+                            each for each in with_inner_code(member.__code__) if _is_ours(each)
+                        )
 
 
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
-    if code.co_filename.startswith(PROBE_FOLDER):
-        yield code
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from _with_inner_code(constant)
+def _is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(PROBE_FOLDER)

@@ -11,8 +11,9 @@ import torch
 from ...core.clock import now_ns
 from ...core.hooks import Args
 from ...core.watch import WARM_UP_STEPS, Counts
-from .batches import BatchCounter, is_single_sample
+from .batches import BatchCounter, is_single_sample, leaves_of
 from .loaders import Loaders
+from .top_level import POST_HOOKS, PRE_HOOKS
 
 HOOK_ID = -1  # torch numbers its own handles from zero.
 MOST_MODULES = 256
@@ -21,15 +22,13 @@ MOST_CALLS_WITHOUT_TENSORS = 8
 
 
 class Forwards:
-    def __init__(self, loop: Any, loaders: Loaders) -> None:
+    def __init__(self, loop: Any, loaders: Loaders, rollouts: Any) -> None:
         self._loop = loop
         self._watch = loop.watch
         self._hooks = loop.hooks
         self._follows_modes = False
         self._loaders = loaders
-        registry = torch.nn.modules.module
-        self._pre_hooks: Dict[int, Any] = getattr(registry, "_global_forward_pre_hooks", {})
-        self._post_hooks: Dict[int, Any] = getattr(registry, "_global_forward_hooks", {})
+        self._rollouts = rollouts
         self.compiled = False
         self.reset()
 
@@ -45,7 +44,9 @@ class Forwards:
         self.disarm()
         self._announced_at = -1
         self.skip_next_batch = False
-        self._calls = 0
+        self._calls = self._calls_counted = 0
+        self._awaited: Any = None  # The shape of the model's input, until its batch axis is known.
+        self._batch_axis: Optional[int] = None
         self._counter = BatchCounter()
         self._training_flags: Dict[int, bool] = {}
         # Teachers, targets and frozen parts run without gradients on every step.
@@ -58,21 +59,23 @@ class Forwards:
         self._loop_calls = 0
 
     def arm(self) -> None:
+        if self._loop.inference.is_possible or self._rollouts.site is not None:
+            return
         self.looking = True
         self._resumed = False
-        self._looped = None
-        self._calls = 0
+        self._looped = self._awaited = None
+        self._calls = self._calls_counted = 0
         # torch.compile would trace a global hook, and guard on its presence.
         if not self.compiled and "forward" not in self._hooks.failed:
-            self._pre_hooks[HOOK_ID] = self.before_call
+            PRE_HOOKS[HOOK_ID] = self.before_call
 
     def disarm(self) -> None:
         self.looking = False
         self.remove_hooks()
 
     def remove_hooks(self) -> None:
-        self._pre_hooks.pop(HOOK_ID, None)
-        self._post_hooks.pop(HOOK_ID, None)
+        PRE_HOOKS.pop(HOOK_ID, None)
+        POST_HOOKS.pop(HOOK_ID, None)
 
     def before_call(self, module: Any, args: Args) -> None:
         watch = self._watch
@@ -85,14 +88,26 @@ class Forwards:
             self._calls += 1
             if self._calls > MOST_CALLS_WATCHED:
                 self.disarm()
+            elif self._awaited is not None:
+                self._find_batch_axis(module, args)
             elif self._looped is not None:
                 self._loop_calls += id(module) == self._looped
+            elif self._begins_rollout(module, args):
+                self.disarm()
             elif self._resumed or self._is_training(module):
-                self._count_batch(module, args)
+                if self._calls == 0 and watch.steps <= WARM_UP_STEPS:
+                    watch.note_training_call(takes_batch=True)
+                if torch.is_grad_enabled():  # A teacher or a policy may get another batch.
+                    self._count_batch(module, args)
         except Exception as error:
             self.disarm()
             self._hooks.fail("forward", error)
         return None
+
+    def _begins_rollout(self, module: Any, args: Args) -> bool:
+        if torch.is_grad_enabled() or self._resumed or self._loop.evaluation.open:
+            return False
+        return not self.compiled and bool(self._rollouts.begin(module, args))
 
     def after_call(self, *_call: Any) -> None:
         if self._loop.evaluation.open and not self._maybe_training_ns:
@@ -136,14 +151,14 @@ class Forwards:
         if not self._loop.evaluation.open:
             announced = self._announced_at == self._watch.steps or self._loaders.pending
             if not announced and self._watch.steps > WARM_UP_STEPS:
-                self._follow_modes()
+                self.follow_modes()
             self._loaders.begin_evaluation()
             if not self.compiled:
-                self._post_hooks[HOOK_ID] = self.after_call
+                POST_HOOKS[HOOK_ID] = self.after_call
         if self._loaders.pending:
             self._loaders.give_to_evaluation()
 
-    def _follow_modes(self) -> None:
+    def follow_modes(self) -> None:
         """For a job that evaluates without eval(), which the fast path would not notice."""
         if not self._follows_modes and not self.compiled:
             self._follows_modes = True
@@ -156,27 +171,28 @@ class Forwards:
                 self._hooks.patch("forward", owner, name, self._before_mode)
 
     def _before_mode(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
-        if not self._loop.in_detail:
+        if not (self._loop.in_detail or self._rollouts.are_in_every_step):
             self.arm()
 
     def _end_evaluation(self) -> None:
         if self._loop.evaluation.open:
             self._loaders.give_to_evaluation(ending=True)
             self._loop.evaluation.close()
-            self._post_hooks.pop(HOOK_ID, None)
+            POST_HOOKS.pop(HOOK_ID, None)
         self._evaluated = None
         self._maybe_training_ns = 0
 
     def _count_batch(self, module: Any, args: Args) -> None:
         watch = self._watch
-        if self._calls == 0 and watch.steps <= WARM_UP_STEPS:
+        self._calls_counted += 1
+        if self._calls_counted == 1 and self._calls and watch.steps <= WARM_UP_STEPS:
             watch.note_training_call(takes_batch=True)
         if self.skip_next_batch or self._loaders.gave_tensors or torch._C._get_tracing_state():
             self.skip_next_batch = False
             self.disarm()
             return
         counts = self._counter.count(args, None)
-        if not counts.samples and self._calls < MOST_CALLS_WITHOUT_TENSORS:
+        if not counts.samples and self._calls_counted < MOST_CALLS_WITHOUT_TENSORS:
             return  # Called with keywords, which a global hook does not get. Try a submodule.
         if is_single_sample(args):
             if watch.steps < WARM_UP_STEPS:
@@ -185,11 +201,27 @@ class Forwards:
                 return
             if self._loop_calls > 1:
                 counts = Counts(self._loop_calls if args[0].dim() else 0)
+        shape: Any = next((each.shape for _, each in leaves_of(args)), ())
+        if len(shape) > 1 and counts.samples == shape[0]:
+            counts.samples = shape[self._batch_axis or 0]
+            if self._batch_axis is None and watch.steps < WARM_UP_STEPS:
+                self._awaited = shape
         watch.forwarded.add(counts)
+        self.disarm() if self._awaited is None else self._find_batch_axis(module, args)
+
+    def _find_batch_axis(self, module: Any, args: Args) -> None:
+        """Recurrent and attention layers say which axis of their input runs over the samples."""
+        is_first = getattr(module, "batch_first", None)
+        if is_first is None or not (args and torch.is_tensor(args[0]) and args[0].dim() == 3):
+            return
+        samples, (rows, columns) = args[0].shape[0 if is_first else 1], self._awaited[:2]
+        self._batch_axis = int(samples == columns != rows)
+        self._watch.forwarded.samples += (columns - rows) * self._batch_axis
         self.disarm()
 
     def settle(self) -> None:
         """A backward pass has begun, so whatever came just before it was training."""
+        self._rollouts.end()
         if self._loop.evaluation.open:
             if self._maybe_training_ns and self._evaluated:
                 self._training_flags[self._evaluated] = False

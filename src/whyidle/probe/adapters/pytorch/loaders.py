@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from collections import deque
+from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 
 import torch
 from torch.utils.data import dataloader
@@ -13,7 +14,7 @@ from ...core.hooks import RAISED, Args
 from ...core.stacks import NO_STACK
 from ...core.watch import PROFILED, TRACED, Counts, Entered
 from ...core.weak import WeakMap
-from .batches import BatchCounter
+from .batches import BatchCounter, bytes_of
 from .updates import is_dynamo_compiling
 from .workers import watch_workers
 
@@ -36,6 +37,7 @@ class _Loader:
         self.position = 0
         self.iterator = NOBODY  # Its id, once the training thread has had a batch from it.
         self.used_at = NO_STACK
+        self.batch_bytes = 0
 
     def read(self, loader: Any, options: Any) -> None:
         """Of the loader itself, or of one that stands in for it."""
@@ -54,6 +56,7 @@ class _Loader:
             "workers_settable": any(
                 each.name == "num_workers" or each.kind == each.VAR_KEYWORD for each in parameters
             ),
+            "batch_size": self.batch_size,
             "built_at": self.built_at,
             "used_at": self.used_at,
         }
@@ -90,6 +93,9 @@ class Loaders:
         self._built_at: Dict[int, int] = {}
         self._known = WeakMap()  # Loaders and their iterators.
         self._described: List[Dict[str, Any]] = []
+        self._described_loaders: Deque[_Loader] = deque(maxlen=MOST_REMEMBERED)
+        self._evaluated: Optional[_Loader] = None
+        self._evaluation_input_ns = 0
 
     def install(self) -> None:
         patch, loader = self._hooks.patch, dataloader.DataLoader
@@ -154,6 +160,7 @@ class Loaders:
             known.epoch_batches = known.position
         else:
             counts = self._hooks.attempt("batch", known.counter.count, batch, known.batch_size)
+            known.batch_bytes = known.batch_bytes or self._hooks.attempt("batch", bytes_of, batch)
         fetches = self._add(known, entered, batch is RAISED or not known.position)
         self.on_batch(batch)
         known.position += 1
@@ -212,20 +219,39 @@ class Loaders:
         """When evaluation is `ending`, a new loader's batch is the next training batch."""
         for key in self._for_evaluation():
             if not (ending and key[1] and not key[0].epoch_batches):
-                self._loop.evaluation.extend(self.pending.pop(key).end_ns)
+                fetches = self.pending.pop(key)
+                self._loop.evaluation.extend(fetches.end_ns)
+                self._evaluation_input_ns += fetches.own_ns
+                self._evaluated = key[0]
+        if ending and self._evaluated is not None:
+            self._describe(self._evaluated, records.EvaluationLoader)
+            at_ns, took_ns = now_ns(), self._evaluation_input_ns
+            span = records.Span("evaluation input", at_ns, at_ns, took_ns, self._evaluated.built_at)
+            self._watch.journal.write(span)
+            self._evaluated, self._evaluation_input_ns = None, 0
 
-    def settle(self) -> None:
+    def forget_inference(self) -> None:
+        """The loaders that fed the model before training began were an evaluation's."""
+        self.describe_anew()
+        self.training, self.gave_tensors = None, False
+        for known in self._described_loaders:
+            known.trains = False
+
+    def settle(self, is_inference: bool = False) -> None:
         """A backward pass has begun, so what is still pending was fetched for training."""
         watch = self._watch
         for (known, with_gradients), fetches in self.pending.items():
-            if not with_gradients and not known.trains and fetches.batches > 1 and watch.steps:
+            is_trained_on = with_gradients or known.trains or is_inference
+            if not is_trained_on and fetches.batches > 1 and watch.steps:
                 # The model's calls were hidden, in compiled code perhaps, but this is evaluation.
                 self._loop.evaluation.begin(*fetches.entered, known.used_at)
                 self._loop.evaluation.extend(fetches.end_ns)
                 self._loop.evaluation.close()
                 continue
             watch.input_ns += fetches.own_ns
-            watch.fetched.add(fetches.counts)
+            # Without a batch size, the model's own arguments are the better witness.
+            if known.counter.is_certain:
+                watch.fetched.add(fetches.counts)
             if fetches.restart_ns:
                 span = (fetches.entered[0], fetches.end_ns, fetches.restart_ns, known.used_at)
                 watch.journal.write(records.Span("restart", *span))
@@ -234,15 +260,18 @@ class Loaders:
             # Before the first step, loaders also serve to build vocabularies and the like.
             if watch.steps and not known.trains:
                 known.trains = True
-                self._describe(known)
+                self._described_loaders.append(known)
+                self._describe(known, records.Loader)
             if self.training not in (None, known) and watch.steps:
                 self.replaced_training_loader |= self.training.built_at == known.built_at
             self.training = known
-            self.gave_tensors = known.counter.saw_tensors
+            self.gave_tensors = known.counter.saw_tensors and known.counter.is_certain
         self.pending.clear()
 
-    def _describe(self, known: _Loader) -> None:
+    def _describe(self, known: _Loader, kind: Any) -> None:
         facts = known.describe()
         if facts not in self._described and len(self._described) < MOST_REMEMBERED:
             self._described.append(facts)
-            self._watch.journal.write(records.Loader(facts))
+            self._watch.journal.write(
+                kind(dict(facts, at_ns=now_ns(), batch_bytes=known.batch_bytes))
+            )

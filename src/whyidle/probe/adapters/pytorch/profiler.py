@@ -13,6 +13,14 @@ import torch
 SAFE_TEARDOWN_CUDA = (12, 6)
 
 
+def config_for_all_threads() -> Any:
+    """A pool's thread may never run again, and any thread can stop a profiler of them all."""
+    with contextlib.suppress(AttributeError, TypeError):
+        config: Any = torch._C._profiler._ExperimentalConfig
+        return config(profile_all_threads=True)
+    return None
+
+
 class Profiler:
     def __init__(self, loop: Any) -> None:
         self._loop = loop
@@ -45,11 +53,8 @@ class Profiler:
         if gpu is not None:
             modern = torch.__version__ >= (2, 4)  # type: ignore[operator]
             options.update({"use_device": "cuda"} if modern else {"use_cuda": True})
-        if not on_main_thread:
-            # A pool's thread may never run again, and any thread can stop a profiler of them all.
-            with contextlib.suppress(AttributeError, TypeError):
-                config: Any = torch._C._profiler._ExperimentalConfig
-                options["experimental_config"] = config(profile_all_threads=True)
+        if not on_main_thread and config_for_all_threads():
+            options["experimental_config"] = config_for_all_threads()
         self._of_all_threads = "experimental_config" in options
         self._session = torch.autograd.profiler.profile(**options)
         # Kineto reports an error, wrongly, when its first use is on another thread.

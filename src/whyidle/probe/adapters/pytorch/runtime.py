@@ -12,9 +12,12 @@ from ...core.watch import WARM_UP_STEPS
 from .device_clock import DeviceClock, record_event
 from .forwards import Forwards
 from .graph_steps import GraphSteps
+from .inference import ModelCalls
 from .loaders import Loaders
-from .profiler import Profiler
+from .profiler import Profiler, config_for_all_threads
+from .rollouts import Rollouts
 from .settings import Settings
+from .top_level import TopLevelCalls
 from .updates import Updates
 
 
@@ -26,10 +29,14 @@ class PyTorch(Runtime):
         self.settings = Settings(loop)
         self.profiler = Profiler(loop)
         self.loaders = Loaders(loop)
-        self.forwards = Forwards(loop, self.loaders)
+        self.top_level = TopLevelCalls(loop)
+        self.model_calls = ModelCalls(loop, self)
+        self.rollouts = Rollouts(loop, self)
+        self.forwards = Forwards(loop, self.loaders, self.rollouts)
         self.updates = Updates(loop, self)
         self.graph_steps = GraphSteps(loop, self.after_replay)
         self.parts: Any = (self.updates, self.loaders, self.forwards, self.profiler, self.settings)
+        self.parts += (self.model_calls, self.rollouts)
         self.device_clock = DeviceClock(loop.watch)
         self.roots: Any = None  # For the fixes that change how the model is called.
         self.stand_in: Any = None  # And for those that change the loader.
@@ -41,9 +48,26 @@ class PyTorch(Runtime):
         self.updates.leave_fast_path()
         for part in (*self.parts, self.device_clock):
             part.reset()
+        self.top_level.listen(self.model_calls)
+
+    def begin_training(self) -> None:
+        if self._loop.inference.is_possible:
+            self.top_level.stop()
+            if self._loop.inference.end():
+                self.loaders.forget_inference()
+                self.rollouts.check_next_batches()
+
+    def is_stepping(self) -> bool:
+        """Whether a batch or a call of the model now is a step's, and not an evaluation's."""
+        return torch.is_grad_enabled() or self._loop.inference.is_possible
+
+    def weight(self) -> Any:
+        weight = self.model_calls.weight() if self._loop.inference.is_on else self.updates.weight()
+        return weight if torch.is_tensor(weight) else None
 
     def before_backward(self) -> None:
         watch = self._loop.watch
+        self.begin_training()
         self.forwards.settle()
         self.loaders.settle()
         self.settings.check_backward()
@@ -58,6 +82,7 @@ class PyTorch(Runtime):
             self.forwards.arm()
 
     def after_replay(self) -> None:
+        self.begin_training()
         self._loop.leave_fast_path()
         self.updates.is_regular = False  # The fast path would not see the replays.
         self._loop.watch.backward_passes += 1
@@ -72,19 +97,25 @@ class PyTorch(Runtime):
         self.forwards.skip_next_batch = end_ns is None and self._loop.watch.backward_passes > 0
         if end_ns is None:
             return None
+        self._loop.hooks.attempt("rollouts", self.rollouts.after_update)
         if not self._loop.watch.backward_passes:
             self.forwards.settle()
             self.loaders.settle()
             self.forwards.arm()
         return self._loop.end_call(end_ns, inferred)
 
+    def before_compile(self) -> None:
+        self.forwards.compiled = True
+        self.forwards.remove_hooks()
+        self.rollouts.remove_hook()
+
     def read_settings(self) -> Dict[str, Any]:
-        return self.settings.read(self.updates.weight())
+        return self.settings.read(self.weight())
 
     def after_step(self, end_ns: int) -> None:
         if self.settings.gpu is not None:
             self.device_clock.mark(end_ns, self.settings.gpu)
-        if self.roots is not None and self._loop.watch.steps == 1:
+        if self.roots is not None and not self._loop.inference.is_in_doubt:
             self.roots.end_search()
 
     def drain(self) -> None:
@@ -98,7 +129,8 @@ class PyTorch(Runtime):
         return self.updates.has_uncounted_update()
 
     def enter_fast_path(self) -> bool:
-        if not self.updates.enter_fast_path():
+        inference = self._loop.inference
+        if inference.generates if inference.is_on else not self.updates.enter_fast_path():
             return False
         self._loop.fast_iterator = self.loaders.training.iterator if self.loaders.training else 0
         self.forwards.disarm()
@@ -115,7 +147,7 @@ class PyTorch(Runtime):
     def profiler_obstacle(self) -> Optional[str]:
         if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
             return "another profiler was running"
-        if threading.current_thread().daemon:
+        if threading.current_thread().daemon and not config_for_all_threads():
             return "training runs on a daemon thread, which may end without warning"
         return None
 

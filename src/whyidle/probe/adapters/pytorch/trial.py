@@ -57,7 +57,7 @@ class TrialHooks(Trainer):
                 self._trial.log.keep_loss(local(loss).clone())
 
     def _keep_batch(self, batch: Any) -> None:
-        if batch is not RAISED and torch.is_grad_enabled():
+        if batch is not RAISED and self._runtime.is_stepping():
             self._trial.log.keep_batch(batch)
 
     def _note_dataset(self, dataset: Any, collate: Any) -> None:

@@ -12,6 +12,7 @@ from ...core import patches
 from ...core.clock import now_ns
 from ...core.hooks import RAISED, Args
 from ...core.transparent import PicklesAsOriginal, hide_frames
+from ...core.weak import WeakMap
 
 MOST_OPTIMIZERS = 4096
 MOST_GRAPH_NODES = 2000
@@ -51,6 +52,7 @@ class Updates:
         self._view: Tuple[Any, Any, Any] = (bool, None, None)  # Of the weight's memory.
         self._changes_are_visible = False
         self._weights_passed_over = 0
+        self._have_led = WeakMap()  # By a first weight: how many of that optimizer's were trained.
 
     def install(self) -> None:
         # The engine's entry serves backward() and grad() alike, and TorchScript, which knows
@@ -80,6 +82,7 @@ class Updates:
     def _watch_step(self, kind: Any) -> None:
         """Goes around the range that torch puts on a class when it is first built."""
         bare: Any = vars(kind).get("step")
+        self._loop.inference.has_optimizer |= hasattr(bare, "hooked")
         if not getattr(bare, "hooked", False) or bare in self._watched_steps:
             return
         self._optimizer_built = True
@@ -168,6 +171,7 @@ class Updates:
     def _before(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
         if self._in_optimizer:
             return None  # A wrapper's inner optimizer, or a call of super().step().
+        self._runtime.begin_training()
         self._loop.leave_fast_path()
         if self.in_backward:
             self.is_regular = False
@@ -194,12 +198,24 @@ class Updates:
                 if self._follows(key, end_ns):
                     self._runtime.after_update(None, False)
                     return
+                self._note_trained(weight, groups)
                 if self._others[key][1] is not None:  # Its first update was a step after all.
                     self._runtime.after_update(self._others[key][1], False)
-            self._lead, self._optimizer = key, weakref.ref(optimizer)
-            if weight is not None:
-                self._weight = weakref.ref(weight)
+            self._lead = key
+        self._optimizer = weakref.ref(optimizer)
+        if weight is not None:
+            self._note_trained(weight, groups)
+            self._weight = weakref.ref(weight)
         self._runtime.after_update(end_ns, False)
+
+    def _note_trained(self, weight: Any, groups: List[Any]) -> None:
+        if weight is None:
+            return
+        before = self._have_led.get(weight)
+        now = sum(each.requires_grad for group in groups for each in group["params"])
+        if before != now:
+            self._have_led[weight] = now
+            self._loop.begin_phase("model" if before is None else "trained weights")
 
     def _follows(self, key: int, end_ns: Optional[int]) -> bool:
         """An optimizer that runs twice while the leading one rests now marks the steps."""

@@ -21,13 +21,17 @@ WORKER_INTERVAL_S = 0.004
 def watch_workers(watch: Watch, hooks: Hooks) -> None:
     def begin(_args: Args, _kwargs: Dict[str, Any]) -> Optional[bool]:
         watch.active = False  # A worker never trains, whatever its dataset calls.
-        if not watch.samples_stacks or not _claim_a_place(watch.journal.folder):
+        if not watch.samples_stacks:
             return None
-        watch.introduce("worker")
-        _time_fetches(watch)
-        watch.sampler.close_left = CLOSE_SAMPLES
-        watch.sampler.close_interval_s = WORKER_INTERVAL_S
-        watch.sampler.start()
+        sampler, watch.is_worker = watch.sampler, True
+        sampler.stop()
+        sampler.is_starting, sampler.is_quiet = False, not _claim_a_place(watch.journal.folder)
+        sampler.skips_untimed = sampler.is_quiet
+        _time_fetches(watch, 0 if sampler.is_quiet else MOST_FETCHES_TIMED)
+        if not sampler.is_quiet:
+            watch.introduce("worker")
+            sampler.close_left, sampler.close_interval_s = CLOSE_SAMPLES, WORKER_INTERVAL_S
+        sampler.start()
         return True
 
     hooks.patch("worker", worker, "_worker_loop", begin, lambda *_: watch.sampler.stop())
@@ -44,8 +48,8 @@ def _claim_a_place(folder: str) -> bool:
     return False
 
 
-def _time_fetches(watch: Watch) -> None:
-    left = MOST_FETCHES_TIMED
+def _time_fetches(watch: Watch, most: int) -> None:
+    left = most
 
     def timed(original: Any) -> Any:
         @wraps(original)
@@ -57,6 +61,8 @@ def _time_fetches(watch: Watch) -> None:
                 return original(self, *args, **kwargs)
             finally:
                 watch.depth -= 1
+                if left == most > 0:  # By now the job's own initialisation has run.
+                    watch.journal.write(records.WorkerCores(sorted(os.sched_getaffinity(0))))
                 if left:
                     left -= 1
                     watch.journal.write(records.WorkerBatch(now_ns() - start_ns))

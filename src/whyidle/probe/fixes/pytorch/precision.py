@@ -44,7 +44,7 @@ class Autocast(ModelFix):
         if self.loop.runtime.roots.under_autocast:
             self._state = ALREADY
             return call
-        if self.value == "fp16":
+        if self.value == "fp16" and not self.loop.inference.is_possible:
             self._scale_losses(module)
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -58,22 +58,29 @@ class Autocast(ModelFix):
         return run
 
     def _reading_back(self) -> Any:
-        """What the model keeps for its backward pass shows the type that it computed in."""
+        """What the model keeps for its backward pass, or its layers give, shows its type."""
         self._state = self._state and "no operator ran in " + self.value
 
         def pack(tensor: Any) -> Any:
-            if tensor.dtype == self._type:
+            if getattr(tensor, "dtype", None) == self._type:
                 self._state = None
             return tensor.detach()
 
-        return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+        if torch.is_grad_enabled():
+            return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+
+        def after_layer(_layer: Any, _args: Any, result: Any) -> None:
+            if torch.is_tensor(result):
+                pack(result)
+
+        return torch.nn.modules.module.register_module_forward_hook(after_layer)
 
     def _widen(self, value: Any) -> Any:
         is_narrow = isinstance(value, torch.Tensor) and value.dtype == self._type
         return value.float() if is_narrow else value
 
     def obstacle(self) -> Optional[str]:
-        weight = self.loop.runtime.updates.weight()
+        weight = self.loop.runtime.weight()
         if weight is not None and weight.dtype != torch.float32:
             return "the weights are not float32"
         return self._state

@@ -108,7 +108,7 @@ class ReadAhead(Fix):
 
     def _training_iterator(self) -> Any:
         watch, loaders = self.loop.watch, self.loop.runtime.loaders
-        if not (watch.active and watch.is_training_thread() and torch.is_grad_enabled()):
+        if not (watch.active and watch.is_training_thread() and self.loop.runtime.is_stepping()):
             return None
         self.stack = loaders.training.built_at if loaders.training else self.stack
         return loaders.training_iterator()

@@ -32,6 +32,7 @@ class Roots:
         self._most_weights = 0
         self._depth = 0
         self._plain_call: Any = None
+        self._has_searched = False
 
     def search(self) -> None:
         if self._plain_call is None:
@@ -43,8 +44,10 @@ class Roots:
         if watch.depth or not watch.is_training_thread():
             return None
         is_new = id(module) not in self._found and len(self._found) < MOST_ROOTS
-        if not self._depth and is_new and torch.is_grad_enabled():
-            weights = sum(each.numel() for each in module.parameters() if each.requires_grad)
+        if not self._depth and is_new and (torch.is_grad_enabled() or self._infers()):
+            with_gradients = torch.is_grad_enabled()
+            trained = (n for n in module.parameters() if n.requires_grad or not with_gradients)
+            weights = sum(each.numel() for each in trained)
             if weights:
                 self._found[id(module)] = weakref.ref(module)
             if weights > self._most_weights:
@@ -53,11 +56,16 @@ class Roots:
         self._depth += 1
         return True
 
+    def _infers(self) -> bool:
+        inference = self._loop.inference
+        return bool(inference.is_possible and inference.is_settled)
+
     def _leave(self, _token: Any, _result: Any) -> None:
         self._depth -= 1
 
     def end_search(self) -> None:
-        if self._plain_call is not None:
+        if self._plain_call is not None and not self._has_searched:
+            self._has_searched = True
             torch.nn.Module.__call__ = self._plain_call  # type: ignore[method-assign]
 
     def modules(self) -> List[Any]:
@@ -92,8 +100,8 @@ class Roots:
     def _observed(self, module: Any, call: Call) -> Call:
         """In place of the probe's global hook, which the compiler would trace."""
         forwards = self._loop.runtime.forwards
-        forwards.compiled = True
-        forwards.remove_hooks()
+        self._loop.runtime.before_compile()
+        self._loop.runtime.top_level.before_compile(module)
 
         @wraps(call, self._loop.hooks.is_compiling)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -139,7 +147,7 @@ class ModelFix(Fix):
 
         @wraps(call, self.loop.hooks.is_compiling)
         def run(*args: Any, **kwargs: Any) -> Any:
-            if not (self.is_on and torch.is_grad_enabled()):
+            if not (self.is_on and self.loop.runtime.is_stepping()):
                 return call(*args, **kwargs)
             try:
                 return changed(*args, **kwargs)

@@ -11,7 +11,6 @@ import itertools
 import weakref
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
 
 from ...adapters.pytorch.identity import length_of, options_of
@@ -191,7 +190,7 @@ class StandIn:
     def _is_training(self, loader: Any) -> bool:
         """The job may build its loader, and even its dataset, anew for each epoch."""
         assert self._source is not None
-        if self.owns(loader) or not torch.is_grad_enabled():
+        if self.owns(loader) or not self._loop.runtime.is_stepping():
             return False
         if self._loaders.read_options(loader).identity != self._identity:
             return False

@@ -1,0 +1,95 @@
+"""Finds the lines whose cost grows as a run goes on."""
+
+from collections import Counter
+
+import numpy as np
+
+from whyidle.account.classify_stacks import classify_stacks
+from whyidle.account.result import Drift
+from whyidle.account.sampled import FEWEST_CLOSE_SAMPLES
+from whyidle.account.steps import StepTimes, filled_in, in_steps
+from whyidle.account.track import sum_by
+from whyidle.model.cause import Cause
+from whyidle.model.columns import ABSENT, Floats, Ints
+from whyidle.model.recording import Run
+from whyidle.model.stacks import Stacks
+
+PARTS, FEWEST_STEPS_IN_PART = 8, 5
+LEAST_RISE = 1.3
+LEAST_RISING_PARTS = 4
+# One jump is a new phase, or another speed of the machine.
+LARGEST_JUMP = 0.7
+SAME_WORK = 1.15
+FEWEST_SAMPLES = 12
+
+
+def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
+    numbers = np.flatnonzero(times.steady)
+    if len(numbers) < PARTS * FEWEST_STEPS_IN_PART:
+        return None
+    parts, steps = np.array_split(numbers, PARTS), run.steps
+    pace_ns = _by_part(times.total_ns - times.paused_ns, parts)
+    for counts in (steps.samples, steps.positions, steps.backward_passes):
+        work = _by_part(filled_in(counts, steps.counted == 1), parts)
+        if work[-2:].mean() > SAME_WORK * work[:2].mean():
+            return None
+    if not rises(pace_ns) or pace_ns[-2:].min() < LEAST_RISE * pace_ns[0]:
+        return None
+    last_ns = float(np.median(times.total_ns[parts[-1][len(parts[-1]) // 2 :]]))
+    drift = Drift(float(pace_ns[0]), max(last_ns, float(pace_ns[-1])), len(numbers), {})
+    early, late = (_shares(run, np.concatenate(each), stacks) for each in (parts[:2], parts[-3:]))
+    if early is None or late is None:
+        return drift
+    early_ns, late_ns = float(pace_ns[:2].mean()), float(pace_ns[-3:].mean())
+    # Beyond what a slower machine would add to each line.
+    grown = {site: share for site, share in late.items() if share > 1.3 * early.get(site, 0) + 0.05}
+    rest = 1 - sum(grown.values())
+    grown_ns = (1 - rest) * late_ns - sum(early.get(site, 0) for site in grown) * early_ns
+    if grown_ns >= (late_ns - early_ns) / 2:
+        # The other lines cost what they did, unless the samples show them to cost more.
+        rest_ns = max(
+            rest * late_ns,
+            min((1 - sum(early.get(n, 0) for n in grown)) * early_ns, drift.first_ns),
+        )
+        drift.lines, drift.last_share = grown, 1 - rest_ns / drift.last_ns
+        steady_ns = times.total_ns[times.steady].mean()
+        drift.share = max(float(pace_ns.mean() - rest_ns) / steady_ns, 0)
+        drift.cause = _cause(run, times, max(grown, key=grown.__getitem__), stacks)
+    return drift
+
+
+def _cause(run: Run, times: StepTimes, site: int, stacks: Stacks) -> Cause | None:
+    on_the_line = np.array([stacks.site(each) == site for each in run.samples.stack.tolist()])
+    if (run.samples.timed[on_the_line] == 1).mean() > 0.5:  # A hook has timed it.
+        return max(times.hooked_ns, key=lambda each: times.hooked_ns[each][times.steady].sum())
+    if site in stacks.all_nodes(run.training_stacks):
+        return None
+    purpose = classify_stacks(stacks, run.training_stacks, run.feeding_stacks)[site]
+    return Cause.PYTHON if purpose == ABSENT else Cause(purpose)
+
+
+def rises(values: Floats) -> bool:
+    jumps, rise = np.diff(values), values[-1] - values.min()
+    if rise <= 0 or values[-2:].max() < 0.9 * values.max():
+        return False
+    is_spread = np.count_nonzero(jumps > rise / 30) >= LEAST_RISING_PARTS
+    return bool(is_spread and jumps.max() <= LARGEST_JUMP * rise)
+
+
+def _by_part(values: Floats | Ints, parts: list[Ints]) -> Floats:
+    """Means, since the cost may come only every few steps, but without the rarest stalls."""
+    return np.array([np.minimum(values[n], np.quantile(values[n], 0.98)).mean() for n in parts])
+
+
+def _shares(run: Run, numbers: Ints, stacks: Stacks) -> dict[int, float] | None:
+    """By line."""
+    chosen = np.isin(np.arange(len(run.steps)), numbers)
+    samples = run.samples.take(in_steps(run.steps, chosen, run.samples.at_ns))
+    if (samples.close == 1).sum() >= FEWEST_CLOSE_SAMPLES:
+        samples = samples.take(samples.close == 1)
+    if len(samples) < FEWEST_SAMPLES or not samples.weight_ns.sum():
+        return None
+    totals: Counter[int] = Counter()
+    for stack, ns in sum_by(samples.stack, samples.weight_ns).items():
+        totals[stacks.site(stack)] += int(ns)
+    return {site: ns / int(samples.weight_ns.sum()) for site, ns in totals.items()}

@@ -1,0 +1,87 @@
+"""Tells the core of the calls of a model that nothing trains."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from ...core.hooks import Args
+from ...core.watch import WARM_UP_STEPS, Counts
+from ...core.weak import WeakMap
+from .batches import BatchCounter, leaves_of
+from .top_level import Listener
+
+# Padded batches may grow by one position by chance.
+FEWEST_CONTINUATIONS = 3
+
+
+class ModelCalls(Listener):
+    def __init__(self, loop: Any, runtime: Any) -> None:
+        self._loop, self._watch, self._runtime = loop, loop.watch, runtime
+        self.reset()
+
+    def install(self) -> None:
+        self._runtime.top_level.listen(self)
+
+    def reset(self) -> None:
+        self.weight: Any = lambda: None
+        self._sizes, self._counter = WeakMap(), BatchCounter()
+        self._shape: Any = (0, 0)  # Of the latest token ids.
+        self._continuations = 0
+        self._is_step = False
+        self._inputs: Any = None
+
+    def _size(self, module: Any) -> int:
+        """Its weights. A frozen TorchScript model has none to show."""
+        size = self._sizes.get(module)
+        if size is None:
+            size = sum(each.numel() for each in module.parameters())
+            size = self._sizes[module] = size or isinstance(module, torch.jit.ScriptModule)
+        return int(size)
+
+    def wants(self, module: Any) -> bool:
+        if self._loop.inference.has_optimizer and torch.is_grad_enabled():
+            return False
+        return not self._runtime.graph_steps.capturing and bool(self._size(module))
+
+    def before(self, module: Any, args: Args) -> None:
+        loop, watch = self._loop, self._watch
+        watch.adopt_thread()
+        if loop.inference.has_optimizer:
+            self._runtime.rollouts.before_training(module, args)
+        self._is_step = loop.inference.leads(id(module), self._size(module))
+        if self._is_step and loop.in_detail:
+            if watch.steps <= WARM_UP_STEPS:
+                self.weight = weakref.ref(next(module.parameters(), module))
+                watch.note_training_call(takes_batch=True)
+            self._runtime.loaders.settle(is_inference=True)
+            self._count(args)
+            self._inputs = args if loop.trial is not None and loop.trial.log.is_kept else None
+
+    def _count(self, args: Args) -> None:
+        watch, inference = self._watch, self._loop.inference
+        ids = [
+            n for _, n in leaves_of(args) if n.dim() == 2 and n.dtype in (torch.int64, torch.int32)
+        ]
+        (rows_before, before), self._shape = self._shape, tuple(ids[0].shape) if ids else (0, 0)
+        rows, length = self._shape
+        # A next token comes alone beside a cache, or with all before it, or with as many as fit.
+        grows = length == before + 1 or length == 1 < before
+        continues = rows == rows_before > 0 and (
+            grows or (inference.generates and length == before)
+        )
+        self._continuations = self._continuations + 1 if continues else 0
+        if continues and (length == 1 or self._continuations >= FEWEST_CONTINUATIONS):
+            inference.generates = True
+        if inference.generates and rows:
+            watch.fetched, watch.forwarded = Counts(), Counts(0 if continues else rows, rows, rows)
+        elif not self._runtime.loaders.gave_tensors or not watch.fetched.samples:
+            watch.fetched, watch.forwarded = Counts(), self._counter.count_call(args)
+
+    def after(self, module: Any, result: Any) -> None:
+        inputs, self._inputs = self._inputs, None
+        if inputs is not None and not (self._loop.inference.generates and self._continuations):
+            given, made = ([each.detach() for _, each in leaves_of(n)] for n in (inputs, result))
+            self._loop.trial.log.keep_outputs(given, made, torch.Tensor.clone)
+        if self._is_step:
+            self._loop.inference.end_call()

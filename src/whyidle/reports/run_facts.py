@@ -1,0 +1,57 @@
+"""What a step is, a run's phases and its start-up, in words."""
+
+from whyidle.model.report import Report
+from whyidle.reports.text import number, short_path
+
+MOST_PHASES = 6
+LEAST_STARTUP_SHARE, LEAST_STARTUP_S, LEAST_PART_S = 0.25, 2.0, 0.05
+CHANGES = {
+    "model": "a new model",
+    "process": "a new process",
+    "trained weights": "other weights are trained",
+    "batch size": "a new batch size",
+    "pace": "a new pace",
+}
+
+
+def counts_text(report: Report) -> str:
+    """Such as '120 updates of 4 batches of 8'."""
+    rates = report.throughput
+    nouns = {"update": "update", "call": "model call", "token": "decoding step", None: "step"}
+    text = f"{rates.steps:,} {nouns[rates.step]}{'s' * (rates.steps != 1)}"
+    if len(report.phases) > 1:
+        return f"{text} in {len(report.phases)} phases"
+    if not rates.batch_size:
+        return text
+    batches = rates.batches_per_step or 1
+    text += f" of {batches:g} batches" * (batches != 1) + f" of {rates.batch_size:,g}"
+    text += " samples" * (batches == 1) if rates.batch_size != 1 else " sample"
+    return text + " a rank" * (len({each.rank for each in report.devices if each.ledger}) > 1)
+
+
+def phase_lines(report: Report) -> list[str]:
+    rows = []
+    for place, phase in enumerate(report.phases if len(report.phases) > 1 else (), 1):
+        facts = [
+            f"{phase.steps:,} steps" + (f" of {phase.batch_size:g}" if phase.batch_size else "")
+        ]
+        facts += [f"{number(phase.step_ms)} ms a step"] if phase.step_ms else []
+        facts += [f"{number(phase.samples_per_s)} samples/s"] if phase.samples_per_s else []
+        facts.append(phase.verdict + " (reported here)" * phase.is_reported)
+        began = f", {CHANGES.get(phase.change, phase.change)}" if phase.change else ""
+        if place <= MOST_PHASES or phase.is_reported:
+            rows.append(f"Phase {place}{began}: {' · '.join(facts)}")
+    if more := len(report.phases) - len(rows) if rows else 0:
+        rows.append(f"And {more} more (see -o report.json).")
+    return rows
+
+
+def startup_lines(report: Report) -> list[str]:
+    """Only where it is much of the job."""
+    startup, whole_s = report.startup, report.throughput.startup_s or 0
+    steps_s = sum((each.steps or 0) * (each.step_ms or 0) for each in report.phases) / 1e3
+    if not startup or whole_s < max(LEAST_STARTUP_S, LEAST_STARTUP_SHARE * (whole_s + steps_s)):
+        return []
+    parts = [f"{part} {s:.1f}" for part, s in startup.parts_s.items() if s >= LEAST_PART_S]
+    lines = [f"; slowest line {short_path(n.file)}:{n.line}" for n in startup.where[-1:]]
+    return [f"Start-up, {whole_s:.1f} s: {', '.join(parts)}{''.join(lines)}"]

@@ -1,0 +1,77 @@
+from whyidle.account.sampled import fairest
+from whyidle.account.steps import in_steps
+from whyidle.account.track import Track, sum_by
+from whyidle.model.cause import Cause
+from whyidle.readers.known_code import calls_module
+from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+
+VECTORISE = "Run several environments at once, so that each call of the policy acts in all of them"
+IN_PARALLEL = "Step the environments in parallel processes, or make this line cheaper"
+LIBRARY_WAYS = {
+    "stable_baselines3": (
+        "make_vec_env(env_id, n_envs=8), with an eighth of n_steps",
+        "make_vec_env(env_id, n_envs=8, vec_env_cls=SubprocVecEnv), with an eighth of n_steps",
+    ),
+    "gymnasium": ("gymnasium.make_vec(env_id, 8)", 'gymnasium.make_vec(env_id, 8, "async")'),
+}
+LARGEST_SMALL_BATCH = 64
+
+
+def check(context: DeviceContext) -> Claim | None:
+    share, run, steady = context.share(Cause.ROLLOUT), context.run, context.account.steady
+    if run is None or steady is None or not run.rollouts or not context.loses_real_time(share):
+        return None
+    stacks = context.recording.stacks
+    turns = run.rollouts.take(in_steps(run.steps, steady, run.rollouts.end_ns))
+    spans = run.spans.take(
+        (run.spans.cause == Cause.ROLLOUT) & in_steps(run.steps, steady, run.spans.end_ns)
+    )
+    calls, whole_ns = int(turns.calls.sum()), int(spans.own_ns.sum())
+    policy = min(int(turns.policy_ns.sum()) / whole_ns, 1)
+    inside = Track.covering(spans.start_ns, spans.end_ns).at(run.samples.at_ns) == 1
+    samples = run.samples.take(fairest(run.samples, inside))
+    sampled = sum_by(samples.stack, samples.weight_ns)
+    between = {
+        n: float(ns) for n, ns in sampled.items() if not any(map(calls_module, stacks.walk(n)))
+    }
+    in_policy = context.where(context.lines(Cause.ROLLOUT))
+    is_policy = policy > 0.5 or not between
+    where = in_policy[:1] + context.where(between)[:1] if is_policy else context.where(between)
+    where += [n for n in in_policy if n.role == "caller" and n not in where]
+
+    files = {frame.file for stack in sampled for frame in stacks.walk(stack)}
+    ways = (way for name, way in LIBRARY_WAYS.items() if any(f"/{name}/" in n for n in files))
+    # Starting processes pays only where a step of the environment is slow.
+    is_slow = not is_policy and (1 - policy) * whole_ns / int(turns.frames.sum()) > 500_000
+    way = next(ways, ("", ""))[is_slow]
+    advice = [(IN_PARALLEL if is_slow else VECTORISE) + (f": {way}." if way else ".")]
+    environments = round(int(turns.frames.sum()) / calls)
+    if context.account.on_gpu and policy > 0.3 and environments <= LARGEST_SMALL_BATCH:
+        advice.append("If the policy is small, let it act on the CPU: each call waits for the GPU.")
+    return Claim(
+        f"Updates wait while experience is collected: {calls / len(turns):,.0f} calls of the "
+        f"policy a turn, for {environments} environment{'s' * (environments != 1)}. The policy "
+        f"takes {policy:.0%} of that time, and the environment and its bookkeeping "
+        f"{1 - policy:.0%}.",
+        advice,
+        where,
+        {
+            "environments": environments,
+            "calls_per_turn": round(calls / len(turns), 1),
+            "policy_share": round(policy, 3),
+            "environment_share": round(1 - policy, 3),
+        },
+        {Cause.ROLLOUT: share},
+    )
+
+
+RULE = Rule(
+    "rollout-stall",
+    "collecting experience",
+    problem="In reinforcement learning, updates wait while the policy acts in its environment.",
+    evidence="Three or more small calls of the model without gradients between two updates, whose "
+    "inputs are new each time and are then trained on. It needs a live PyTorch job.",
+    remedy="Several environments at once, in parallel if they are slow; a cheaper simulator; or "
+    "acting on the CPU, if the policy is small.",
+    check=check,
+)
