@@ -233,3 +233,55 @@ def test_a_log_that_was_split_is_read_whole(tmp_path):
     second.write_text("0, 0 %\n" * 30)
     (device,) = whyidle.explain(first, second).devices
     assert (device.utilization, device.sensors.readings) == (0.25, 40)
+
+
+def pasted(tmp_path, text):
+    (tmp_path / "paste.txt").write_text(text)
+    return api.explain([tmp_path / "paste.txt"])
+
+
+@pytest.mark.parametrize(
+    ("text", "readings"),
+    [
+        ("[0] Tesla T4 | 41°C,  12 % |  900 / 15360 MB | me(880M)", [(0.12, 900, None)]),
+        (
+            "> \x1b[36m[1]\x1b(B\x1b[m GeForce RTX 3090 | 60'C,  35 %,  80 %,  210 / 350 W | 9 / "
+            "99 MB |",
+            [(0.8, 9, 210)],
+        ),
+        (
+            "GPU  Temp  AvgPwr  SCLK  MCLK  Fan  Perf  PwrCap  VRAM%  GPU%\n"
+            "0  30.0c  35.0W  800Mhz  1600Mhz  0%  auto  300.0W  40%  7%",
+            [(0.07, None, 35)],
+        ),
+        (
+            "Device  Node  IDs  Temp  Power  Partitions  SCLK  MCLK  Fan  Perf  PwrCap  VRAM%  "
+            "GPU%\n        (DID, GUID)  (Junction)  (Socket)  (Mem, Compute, ID)\n0  2  0x74a1, "
+            "28851  41.0°C  140.0W  NPS1, SPX, 0  132Mhz  900Mhz  0%  auto  750.0W  0%  9%",
+            [(0.09, None, 140)],
+        ),
+    ],
+)
+def test_gpustat_and_rocm_smi(tmp_path, text, readings):
+    devices = pasted(tmp_path, text).devices
+    assert [
+        (n.utilization, n.sensors.memory_used_mib, n.sensors.power_w) for n in devices
+    ] == readings
+
+
+@pytest.mark.parametrize(
+    ("power_w", "percent", "held_mib", "verdict"),
+    [
+        (60, 100, 9000, "hang"),
+        (250, 100, 9000, "unknown"),
+        (60, 0, 40, "not-on-gpu"),
+        (60, 0, 900, "unknown"),
+    ],
+)
+def test_idle_power_and_too_little_memory(tmp_path, power_w, percent, held_mib, verdict):
+    text = f"""
+        |   0  NVIDIA A100  On  | 00000000:11:00.0 Off |   0 |
+        | N/A   45C    P0    {power_w}W / 300W |  {held_mib}MiB / 16130MiB |  {percent}%  Default |
+        |    0      4242      C   python3      {held_mib}MiB |
+    """
+    assert pasted(tmp_path, text).verdict == verdict

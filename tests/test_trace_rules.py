@@ -133,3 +133,15 @@ def test_launches_that_come_only_just_in_time_are_launch_bound():
     report = Trace().steps(step).report()
     assert shares(report)["queued"] > 0.5 and rules(report) == ["launch-bound"]
     assert report.findings[0].at_most > 1.5
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("void dpsk::ep::internode::dispatch<false, 2>(int4*)", "communication"),
+        ("void vllm::cross_device_reduce_1stage<half, 2>(int)", "communication"),
+        ("void at::native::reduce_kernel<512, AllReduceLike>(int)", "compute"),
+    ],
+)
+def test_communication_kernels_that_are_not_nccls(name, cause):
+    assert shares(Trace().steps(lambda t: t.launch(1000, name)).report())[cause] > 0.9

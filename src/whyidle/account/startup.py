@@ -33,7 +33,8 @@ def startup_of(run: Run, stacks: Stacks, launched_ns: int) -> Startup | None:
     for stack, ns in sum_by(samples.stack, samples.weight_ns).items():
         part = _part(stacks.nodes(stack)[::-1], stacks, on_the_way)
         parts_ns[part] += int(ns)
-        if part not in ("imports", "first step"):
+        is_own = any(each.origin == "user" for each in stacks.walk(stack))
+        if is_own and part not in ("imports", "first step"):
             lines[stack] = float(ns)
     whole_ns = end_ns - launched_ns
     parts_ns["other"] += max(whole_ns - parts_ns.total(), 0)

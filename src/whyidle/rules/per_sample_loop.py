@@ -18,7 +18,8 @@ MANY_REPEATS_IN_A_TRACE = 1000
 TINY_OPERATOR_NS = 200_000
 RECOVERABLE = 0.8
 LEAST_SAMPLED_SHARE = 0.2
-LEAST_SHARE_OF_CALLS = 0.15
+LEAST_SHARE_OF_CALLS = 0.08
+SHARED_COMPUTING = 0.25
 # These take the whole batch as their input in any loop, and so say nothing about it.
 _INDEXING = ("aten::select", "aten::slice", "aten::unbind", "aten::index", "aten::narrow")
 _ON_PARAMETERS = re.compile(r"\.step\(|clip_grad|zero_grad|\.grad\b|parameters\(\)")
@@ -87,8 +88,11 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
     assert run is not None
     takes = {each: context.share(each) for each in (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC)}
     takes[Cause.QUEUED] = launch_latency_share(context)
-    if sum(takes.values()) < LEAST_SHARE_OF_CALLS:
+    fixed = sum(takes.values()) + (0 if run.loaders else context.share(Cause.INPUT))
+    if fixed < LEAST_SHARE_OF_CALLS:
         return None
+    # A CPU reads all the weights for each sample, which the ledger counts as computing.
+    wasted = 0 if context.account.on_gpu else SHARED_COMPUTING * context.share(Cause.COMPUTE)
     # The loop is the job's own, however deep in a library the model is called.
     own = [n for n in stacks.nodes(run.training_stacks[-1]) if stacks.leaf(n).origin == "user"]
     where = context.where(dict.fromkeys(own[:1] or run.training_stacks[-1:], 1))[:1]
@@ -99,6 +103,7 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
         where,
         {"samples": 1},
         {cause: share for cause, share in takes.items() if share},
+        estimate=sum(takes.values()) + wasted if wasted > fixed / 2 else None,
     )
     if run.loaders and run.loaders[0].batch_size == 1:
         built = context.setting(run.loaders[0].built_at)[:1]

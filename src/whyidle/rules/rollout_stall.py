@@ -36,7 +36,7 @@ def check(context: DeviceContext) -> Claim | None:
     }
     in_policy = context.where(context.lines(Cause.ROLLOUT))
     is_policy = policy > 0.5 or not between
-    where = in_policy[:1] + context.where(between)[:1] if is_policy else context.where(between)
+    where = in_policy[:1] if is_policy else context.where(between)
     where += [n for n in in_policy if n.role == "caller" and n not in where]
 
     files = {frame.file for stack in sampled for frame in stacks.walk(stack)}

@@ -89,8 +89,8 @@ def count_samples(batch: Any, shapes: List[Any], batch_size: Optional[int]) -> i
     if isinstance(batch, list) and (len(batch) == batch_size or len(batch) > MOST_COLUMNS):
         return len(batch)  # A list of examples that was never stacked.
     largest = max(shapes, key=lambda shape: functools.reduce(operator.mul, shape))
-    if batch_size and len(largest) > 3 and largest[0] < batch_size:
-        return int(largest[0])  # An epoch's last pictures.
+    if len(largest) == 4 and len(first) < 3 and largest[0] <= (batch_size or largest[0]):
+        return int(largest[0])  # Pictures, after their boxes.
     # Labels and lengths have one entry a sample, whichever axis the sequences put first.
     for shape in shapes[1:]:
         if len(shape) == 1 and shape[0] in first[:2] and shape[0] <= (batch_size or shape[0]):

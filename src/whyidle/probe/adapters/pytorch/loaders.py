@@ -100,7 +100,9 @@ class Loaders:
     def install(self) -> None:
         patch, loader = self._hooks.patch, dataloader.DataLoader
         patch("loader", loader, "__init__", self._before_init)
-        patch("loader", loader, "__iter__", self._before_iter, self._after_iter)
+        # A subclass may make its iterator without the first of these.
+        for name in ("__iter__", "_get_iterator")[: 1 + hasattr(loader, "_get_iterator")]:
+            patch("loader", loader, name, self._before_iter, self._after_iter)
         fast = functools.partial(self._loop.around_fetch, is_compiling=is_dynamo_compiling)
         iterator = dataloader._BaseDataLoaderIter
         patch("loader", iterator, "__next__", self._before_next, self._after_next, fast)
