@@ -9,8 +9,8 @@ export WHYIDLE_WORKLOADS ?= $(wildcard ../shared/workloads)
 
 .PHONY: demo test test-slow test-installs test-stacks lint gpu-check gpu-sim bench docs
 
-demo: $(READY)
-	$(BIN)/whyidle demo
+demo: $(VENV)/.demo
+	$(BIN)/whyidle demo --tune
 
 test: $(READY)
 	$(BIN)/python -m compileall -q src
@@ -61,4 +61,9 @@ docs: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@
+
+$(VENV)/.demo: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e '.[demo]' 'torch==2.13.0'
 	touch $@

@@ -41,7 +41,7 @@ def test_a_job_with_a_size_limit_cannot_spoil_the_installed_probe(shell, install
 
 def test_a_size_limit_on_whyidle_itself_spoils_nothing(shell, installed):
     shell.execute("sh", "-c", 'ulimit -f 8; exec "$@"', "sh", *WHYIDLE, "run", "--", "true")
-    assert "probe never loaded" in shell.run("true").report["summary"]
+    assert "hooks never loaded" in shell.run("true").report["summary"]
 
 
 def test_a_full_disk(shell):

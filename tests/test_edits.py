@@ -1,3 +1,6 @@
+import subprocess
+from types import SimpleNamespace
+
 import pytest
 
 from whyidle.fixes.edits import edits_for
@@ -5,6 +8,7 @@ from whyidle.model.plan import Setup
 from whyidle.model.recording import Settings
 from whyidle.model.report import Place
 
+NO_CONTROLS = SimpleNamespace(settings=Settings(), controls={})
 CASES = [
     ("é = DataLoader(données)", {"workers": "4"}, 1, "é = DataLoader(données, num_workers=4)"),
     (
@@ -45,7 +49,7 @@ def test_the_call_is_rewritten_only_where_that_is_sure(tmp_path, source, fixes, 
     file = tmp_path / "train.py"
     file.write_text(source + "\n", encoding="utf-8")
     places = {name: [Place(str(file), 1, source, "main", "setting")] for name in fixes}
-    (edit,) = edits_for(Setup(fixes), [], places, Settings())
+    (edit,), _ = edits_for(Setup(fixes), [], places, NO_CONTROLS, "")
     assert (edit.file, edit.line, edit.after) == (str(file), line, after)
     compile(source.replace(edit.before, after or edit.before), "train.py", "exec")
 
@@ -55,6 +59,37 @@ def test_a_librarys_line_is_not_offered_for_editing():
         Place("/env/site-packages/lib/trainer.py", 9, "DataLoader(data)", "fit", "setting"),
         Place("train.py", 3, "trainer.fit()", "main", "caller"),
     ]
-    (edit,) = edits_for(Setup({"workers": "4"}), [], {"workers": places}, Settings())
+    (edit,), _ = edits_for(Setup({"workers": "4"}), [], {"workers": places}, NO_CONTROLS, "")
     assert (edit.file, edit.line, edit.after) == ("train.py", 3, None)
     assert "lib/trainer.py:9" in edit.advice
+
+
+SCRIPT = (
+    "import gc\nimport torch\n\nloader = DataLoader(data)\nfor _ in loader:\n    gc.collect()\n"
+)
+PATCHED = SCRIPT.replace("(data)", "(data, num_workers=4)").replace("gc.collect()", "pass")
+PATCHED = PATCHED.replace("torch\n", "torch\ntorch.set_num_threads(2)\n")
+SAVED = {
+    "plain": str,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "BOM": lambda text: "\ufeff" + text,
+    "no last newline": str.rstrip,
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", ["train.py", "my code/é.py"])
+def test_git_applies_the_patch(tmp_path, monkeypatch, saved, name):
+    monkeypatch.chdir(tmp_path)
+    file = tmp_path / name
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(SAVED[saved](SCRIPT).encode())
+    places = {
+        fix: [Place(str(file), n, "", "", "setting")] for fix, n in (("workers", 4), ("gc", 6))
+    }
+    setup = Setup({"workers": "4", "gc": "rare", "threads": "2", "bucket": "true"})
+    edits, patch = edits_for(setup, [], places, NO_CONTROLS, str(file))
+    subprocess.run(["git", "apply"], input=patch.encode(), check=True)
+    assert file.read_bytes() == SAVED[saved](PATCHED).encode()
+    assert [each.fixes for each in edits if not each.in_patch] == [["bucket=true"]]
+    assert patch.startswith("# Not in this patch")

@@ -1,15 +1,21 @@
 """The HTML and Markdown reports. The first are opened in a real browser."""
 
 import json
+import re
 import shutil
 import sys
+import zlib
 from html.parser import HTMLParser
 
+import msgspec
 import pytest
 from markdown_it import MarkdownIt
-from planted import RECORDINGS
+from planted import BY_HAND, RECORDINGS
 from playwright.sync_api import sync_playwright
-from traces import Trace
+from traces import Trace, explained
+
+from whyidle.model.tuning import Trial, Tuning
+from whyidle.reports import html
 
 HOSTILE = (
     "</script><img src=x onerror=alert(1)> ```[a](http://x.test) **b** [red]c[/] \x1b[2J {{7*7}}"
@@ -48,9 +54,13 @@ def visit(browser, shell):
     assert trouble == []
 
 
-def shown_us(page):
+def shown_range(page):
     page.evaluate("new Promise(requestAnimationFrame)")
-    start, end = map(float, page.get_attribute("#timeline", "data-range").split())
+    return [float(each) for each in page.get_attribute("#timeline", "data-range").split()]
+
+
+def shown_us(page):
+    start, end = shown_range(page)
     return end - start
 
 
@@ -66,6 +76,8 @@ def longest_gap(page):
     assert shown_us(page) == pytest.approx(whole_us / 2, rel=0.05)
     page.press("#timeline", "+")
     assert shown_us(page) == pytest.approx(whole_us / 4, rel=0.05)
+    page.press("#timeline", "0")
+    shown_us(page)
     page.press("#timeline", "n")
     text = page.inner_text("#chosen")
     page.set_viewport_size({"width": 360, "height": 700})
@@ -114,7 +126,7 @@ def test_a_tuning(shell, visit):
     outcome = shell.whyidle("tune", *flags, "--", sys.executable, job, "{batch}")
     assert outcome.code == 0, outcome.stderr
     page = visit()
-    assert "batch=4" in page.inner_text(".trial")
+    assert "batch=4" in page.locator(".trial").nth(1).inner_text()
     assert [page.locator(f"{chart} canvas").count() for chart in ("#curve", "#losses")] == [1, 1]
     assert "time.sleep" in longest_gap(page)
     assert "batch=4" in (shell.folder / "report.md").read_text()
@@ -180,3 +192,182 @@ def test_markdown_tells_nothing_of_who_ran_it(shell):
         and "slow-input: share" in markdown
     )
     assert not [word for word in ("quimby", "hunter", "hf_", str(shell.folder)) if word in markdown]
+
+
+def page_of(shell, visit, *paths):
+    outcome = shell.whyidle("explain", *paths, "-o", "report.html", "-o", "report.json")
+    assert outcome.code == 0, outcome.stderr
+    return visit(), outcome
+
+
+def point_at(page, us, lane):
+    page.locator("#timeline").scroll_into_view_if_needed()
+    box, (start, end) = page.locator("#timeline .u-over").bounding_box(), shown_range(page)
+    page.mouse.move(
+        box["x"] + box["width"] * (us - start) / (end - start), box["y"] + 46 * lane + 20
+    )
+    return page.inner_text("#chosen")
+
+
+def late_rank(shell):
+    for rank, python_us in enumerate((1000, 1000, 5000)):
+        trace = Trace(rank=rank)
+        trace.steps(lambda t, us=python_us: (t.python(us), t.launch(2000, f"of {us}"), t.sync()))
+        (shell.folder / f"rank{rank}.json").write_bytes(trace.json())
+    return sorted(shell.folder.glob("rank*.json"))
+
+
+def test_headline_bars_and_timeline_are_of_one_rank(shell, visit, corpus):
+    page, outcome = page_of(shell, visit, corpus / "kineto/dlrm_v100_8ranks")
+    device = outcome.report["devices"][outcome.report["shown_device"]]
+    rank, ledger = device["rank"], device["ledger"]
+    assert f"Rank {rank}" in page.inner_text("h1") and f"Rank {rank}" in page.inner_text("#caption")
+    assert page.input_value("#device").startswith(f"rank {rank},")
+    expected_ms = ledger["causes_ms"]["compute"] / ledger["steps"]
+    for text in (page.inner_text("#ledger"), outcome.stdout.partition("a step\n")[2]):
+        shown_ms = re.search(r"compute.*?([\d.]+) ms", text, re.S)[1]
+        assert float(shown_ms) == pytest.approx(expected_ms, rel=0.01)
+
+
+def test_ranks_are_on_one_scale_and_each_has_a_timeline(shell, visit):
+    page, _ = page_of(shell, visit, *late_rank(shell))
+    widths = [each.bounding_box()["width"] for each in page.locator("#ranks .bar").all()]
+    assert min(widths) / max(widths) == pytest.approx(3 / 7, abs=0.06)
+    for rank, kernel in ((0, "of 1000"), (2, "of 5000")):
+        page.select_option("#device", f"rank {rank}, cuda:0")
+        assert kernel in point_at(page, 1000, lane=1)
+        assert page.locator("#timeline canvas").count() == 1
+
+
+def test_the_keyboard_alone_reaches_a_step_and_its_gap(shell, visit):
+    page, _ = page_of(shell, visit, RECORDINGS / "slow_input.whyidle")
+    while page.evaluate("document.activeElement.id") != "timeline":
+        page.keyboard.press("Tab")
+
+    def after(keys):
+        for key in keys:
+            page.keyboard.press(key)
+            shown_us(page)
+        return page.inner_text("#chosen")
+
+    longest = after("n")
+    assert after("n") != longest and after("0n") == longest
+    first = int(re.match(r"Step (\d+):", after("]"))[1])
+    for step in (first + 1, first + 2):
+        assert after("]").startswith(f"Step {step}:")
+        assert re.match(rf"Step {step} · CPU: input", after("n"))
+
+
+def test_the_host_lane_names_the_operator_at_that_time(shell, visit):
+    def step(trace):
+        trace.launch(500)
+        for name in ("aten::first", "aten::second", "aten::third"):
+            trace.host(name, 1000)
+
+    (shell.folder / "trace.json").write_bytes(Trace().steps(step, 4).json())
+    page, _ = page_of(shell, visit, "trace.json")
+    seen = [re.search(r"aten::\w+", point_at(page, us, lane=0))[0] for us in (600, 1500, 2400)]
+    assert seen == ["aten::first", "aten::second", "aten::third"]
+
+
+def test_a_stall_tells_its_cause_and_its_length(shell, visit):
+    source = """
+        import gc, time
+        gc.callbacks.append(lambda phase, _: phase == "start" and is_forced and time.sleep(0.03))
+        is_forced = False
+        for number in range(640):
+            step()
+            is_forced = number % 8 == 7
+            is_forced and gc.collect(0)
+            is_forced = False
+        """
+    shell.script(BY_HAND, source, flags=["-o", "report.html"])
+    page = visit()
+    stalls = page.evaluate("data.detail.stalls")
+    collections = [each for each in stalls if each["cause"] == "gc"]
+    assert len(collections) > 60 and "so they are not here" in page.inner_text("body")
+    chart, longest = page.locator("#run .uplot").first, max(collections, key=lambda n: n["ms"])
+    x, y = chart.evaluate("(root, place) => root.dotOf(place)", stalls.index(longest))
+    chart.locator(".u-over").hover(position={"x": x, "y": max(y, 1)})
+    step, ms = re.match(
+        r"Step (\d+), .* took ([\d.]+) ms.* mostly gc", page.inner_text("#stall")
+    ).groups()
+    assert (int(step) - 1) % 8 == 0 and float(ms) == pytest.approx(longest["ms"], rel=0.01)
+
+
+def test_a_tuning_opens_with_the_baseline_and_the_best_allowed(shell, visit):
+    plain = explained(RECORDINGS / "slow_input.whyidle")
+    trials = [
+        Trial(fixes=[fix], risk=risk, outcome="faster", speedup=speedup, learns_as_well=learns)
+        for fix, risk, speedup, learns in (
+            ("batch_size=512", "optimisation", 9.0, False),
+            ("workers=2", "exact", 1.5, None),
+            ("workers=4", "exact", 3.0, None),
+        )
+    ]
+    rest = {"best_by_risk": {}, "batch_curve": None, "edits": [], "rewrites": [], "protection": ""}
+    rest |= {"unit": "samples", "elapsed_s": 1, "trials": trials, "best": trials[2]}
+    tuning = Tuning(**msgspec.structs.asdict(plain), **rest)
+    (shell.folder / "report.html").write_bytes(html.render(tuning, lambda: None))
+    baseline, best, _, last = visit().locator(".trial").all_inner_texts()
+    assert baseline.startswith("Baseline") and best.startswith("Best workers=4")
+    assert "exact: the same batches" in best
+    assert last.startswith("batch_size=512") and "not recommended" in last
+
+
+def test_each_of_several_jobs_names_its_file(shell, visit):
+    names = ["slow_input.whyidle", "forced_gc.whyidle", "padding.whyidle"]
+    for name in names:
+        shutil.copy(RECORDINGS / name, shell.folder)
+    page, _ = page_of(shell, visit, ".")
+    shown = page.locator("header .file, #jobs .file").all_inner_texts()
+    assert sorted(shown) == sorted(names)
+
+
+def test_the_timeline_pans_by_touch(shell, visit):
+    page, _ = page_of(shell, visit, RECORDINGS / "slow_input.whyidle")
+    page.press("#timeline", "+")
+    (start, end), box = shown_range(page), page.locator("#timeline .u-over").bounding_box()
+    session = page.context.new_cdp_session(page)
+    session.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    for kind, share in (("Start", 0.7), *(("Move", n) for n in (0.6, 0.5, 0.4)), ("End", None)):
+        points = [{"x": box["x"] + share * box["width"], "y": box["y"] + 20}] if share else []
+        session.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+        shown_us(page)
+    moved = [each + 0.3 * (end - start) for each in (start, end)]
+    assert shown_range(page) == pytest.approx(moved, rel=0.03)
+
+
+def test_the_bars_print(shell, visit):
+    page, _ = page_of(shell, visit, RECORDINGS / "slow_input.whyidle")
+    colour = page.eval_on_selector("#ledger .input", "bar => getComputedStyle(bar).backgroundColor")
+    page.evaluate(
+        "document.querySelectorAll('section:not(:has(#ledger))').forEach(n => n.remove())"
+    )
+    streams = re.findall(rb"FlateDecode.*?stream\n(.*?)\nendstream", page.pdf(), re.S)
+    drawing = b"".join(map(zlib.decompress, streams))
+    fills = re.findall(rb"([\d.]+) ([\d.]+) ([\d.]+) rg", drawing)
+    wanted = [int(each) for each in re.findall(r"\d+", colour)]
+    assert wanted in [[round(255 * float(each)) for each in fill] for fill in fills]
+
+
+def test_our_terms_are_explained_beside_them(shell, visit):
+    trace = Trace().steps(
+        lambda t: [(t.launch(20, dispatch=60, latency=60), t.sync()) for _ in range(9)]
+    )
+    (shell.folder / "trace.json").write_bytes(trace.json())
+    page, _ = page_of(shell, visit, "trace.json")
+    assert re.search(r"queued\s+a kernel launched", page.inner_text("#ledger"))
+    assert "dispatch: the CPU launching operators" in page.inner_text("#key")
+
+
+def test_the_chart_of_gpu_readings(shell, visit):
+    page, _ = page_of(shell, visit, RECORDINGS.with_name("fixtures") / "simulated_gpu.whyidle")
+    readings = page.evaluate("data.detail.gpu_percent.values")
+    chart = page.locator("#run .uplot", has_text="GPU busy")
+    chart.locator(".u-over").hover(
+        position={"x": chart.locator(".u-over").bounding_box()["width"] - 30, "y": 20}
+    )
+    page.evaluate("new Promise(requestAnimationFrame)")
+    shown = float(chart.locator(".u-value").last.inner_text())
+    assert 0 < shown < 100 and min(abs(shown - each) for each in readings) < 0.5

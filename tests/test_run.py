@@ -131,7 +131,7 @@ def test_streams_arguments_and_other_sitecustomize_are_left_alone(shell):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["-I", "-c", "pass"], "probe never loaded"),
+        (["-I", "-c", "pass"], "hooks never loaded"),
         (["-c", "pass"], "imported a framework"),
         (["-c", "import torch"], "neither updated any weights"),
     ],

@@ -161,7 +161,7 @@ def test_a_failure_that_the_protection_causes_is_not_blamed_on_the_job(
     [
         ([], "Give the command"),
         (["--", "no-such-program"], "Cannot run 'no-such-program'"),
-        (["--", "true"], "probe never loaded"),
+        (["--", "true"], "hooks never loaded"),
         (["--budget", "soon", "--", "true"], "'soon'"),
         (["--budget", "1s", "--", "sleep", "30"], "--budget"),
         (["--vary", "b=1,2", "--", "true"], "{b}"),

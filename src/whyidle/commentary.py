@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from whyidle.account.hangs import LEAST_STILL_S
 from whyidle.collect.progress import Progress
@@ -52,8 +52,9 @@ class Commentary:
             if self._owes_verdict and is_due and progress.active_s > self._looked_s:
                 self._owes_verdict = False
                 report = diagnose(live.read(self._folder, job_so_far()))
-                self._say("the verdict so far; the job goes on")
-                self._show(report)
+                self._say(
+                    f"the verdict so far is {report.verdict}. {report.summary}{_gist(report)}"
+                )
         except Exception as error:  # Whatever is wrong with us, the job must go on.
             self._say(f"no verdict while the job runs: {error!r}")
         self._looked_s = progress.active_s
@@ -94,3 +95,11 @@ class Commentary:
             self._hangs = True
             self._say("the job seems to hang; whyidle leaves it running")
             self._show(report)
+
+
+def _gist(report: Report) -> str:
+    first = report.findings[:1]
+    lines = [
+        f" The line is {PurePath(n.file).name}:{n.line}." for each in first for n in each.where[:1]
+    ]
+    return "".join(lines + [f" {text}" for each in first for text in each.advice[:1]])

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from whyidle import readers
-from whyidle.diagnose.detail import detail_of
+from whyidle.diagnose.detail import devices_to_draw, joined, of_device
 from whyidle.diagnose.examine import Examined, examine
 from whyidle.diagnose.verdict import conclude
 from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.report import Report
+from whyidle.readers import archives
 from whyidle.readers.smi import Text
 
 QUIET_S = 2.0
@@ -37,6 +38,7 @@ class File:
     traits: frozenset[int]  # Checksums of its operators' names.
     time_ns: int
     recording: Recording | None  # Let go of, where there are many files.
+    unpacked: archives.Unpacked | None = None  # Keeps it on the disk, if it came in an archive.
 
     @property
     def ranks(self) -> set[int]:
@@ -53,23 +55,25 @@ def explain_in_detail(
     jobs = read_jobs(paths, say)
     report, *others = reports = [conclude([file.examined for file in job]) for job in jobs]
     for job, each in zip(jobs, reports, strict=True) if others else ():
-        each.files = [str(file.path) for file in job]
+        each.files = [archives.as_given(str(file.path)) for file in job]
     report.other_jobs = others
 
     def get_detail() -> Detail | None:
-        blamed = set(report.findings[0].ranks if report.findings else ())
-        chosen = min(jobs[0], key=lambda file: not file.ranks & blamed)
-        file = chosen if chosen.recording else _read(chosen.path)
-        if not isinstance(file, File) or file.recording is None:
-            return None
-        return detail_of(file.recording, file.examined, report)
+        details = []
+        for device in devices_to_draw(report):
+            chosen = next(file for file in jobs[0] if device.rank in file.ranks)
+            file = chosen if chosen.recording else _read(chosen.path)
+            if isinstance(file, File) and file.recording is not None:
+                details.append(of_device(file.recording, file.examined, device, report))
+        return joined(details)
 
     return report, get_detail
 
 
 def read_jobs(paths: Sequence[Path], say: Say) -> list[list[File]]:
     """The job with the most files first; of saved runs, the newest."""
-    files = readers.files_in(paths)
+    unpacked = archives.Unpacked()
+    files = readers.with_archives_unpacked(readers.files_in(paths), unpacked)
     outcomes = (
         [_read(files[0], _Progress(files, say).of_bytes)]
         if len(files) == 1
@@ -93,6 +97,8 @@ def read_jobs(paths: Sequence[Path], say: Say) -> list[list[File]]:
             raise InputError(
                 f"{path} is nvidia-smi's text, and cannot be joined to a trace. Give it alone."
             )
+    for each in read:
+        each.unpacked = unpacked
     jobs = _sorted_into_jobs(read)
     notes = [f"Left out: {error}" for error in errors[:MOST_ERRORS_NOTED]]
     if len(errors) > MOST_ERRORS_NOTED:

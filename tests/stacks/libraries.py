@@ -13,9 +13,10 @@ def as_printed(output):
 
 
 def of_flair(output):
-    rates = re.findall(r"iter (\d+)/\d+ .* samples/sec: ([\d.]+)", output)
-    later = [float(rate) for step, rate in rates if int(step) > 20]
-    return int(rates[-1][0]), "samples_per_s", statistics.harmonic_mean(later)
+    """Its own samples/sec is a mean since the epoch began."""
+    lines = re.findall(r"iter (\d+)/\d+ .* time \(sec\): ([\d.]+)", output)
+    (first, first_s), *_, (last, last_s) = [(int(n), float(s)) for n, s in lines if int(n) >= 20]
+    return last, "step_ms", 1000 * (last_s - first_s) / (last - first)
 
 
 def of_opennmt(output):

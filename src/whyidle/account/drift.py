@@ -52,7 +52,7 @@ def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
             min((1 - sum(early.get(n, 0) for n in grown)) * early_ns, drift.first_ns),
         )
         drift.lines, drift.last_share = grown, 1 - rest_ns / drift.last_ns
-        steady_ns = times.total_ns[times.steady].mean()
+        steady_ns = float(times.total_ns[times.steady].mean())
         drift.share = max(float(pace_ns.mean() - rest_ns) / steady_ns, 0)
         drift.cause = _cause(run, times, max(grown, key=grown.__getitem__), stacks)
     return drift

@@ -23,7 +23,7 @@ TOO_FEW_STEPS = (
     "Too few steps to judge: {}, of which the first ones are warm-up. Let the job run for 30."
 )
 NO_GPU_WORK = (
-    "The window recorded no work on {}. Another profiler may hold CUPTI, it may be missing from "
+    "The profiler recorded no work on {}. Another profiler may hold CUPTI, it may be missing from "
     "the library path, or the driver may refuse profiling."
 )
 TOTALS = (
@@ -76,7 +76,7 @@ def _judged(account: Account, run: Run, times: StepTimes, stacks: Stacks) -> Acc
 def _window(account: Account, run: Run, times: StepTimes) -> tuple[Window | None, list[str]]:
     timeline, device = account.process.timeline, account.device
     if not device.startswith(("cpu", "cuda:")):
-        return None, [f"Only the host was timed: {device} cannot be profiled."]
+        return None, [f"Only the CPU was timed: {device} cannot be profiled."]
     if timeline is None:
         return None, []
     if account.on_gpu and int(device.partition(":")[2]) not in timeline.device.device:

@@ -47,6 +47,12 @@ def setting(stacks: Stacks, stack: int) -> list[Place]:
     return result + [_place(frame, "caller") for frame in own[:1] if frames[0].origin != "user"]
 
 
+def script_of(stacks: Stacks, training: list[int]) -> str:
+    """The outermost of the user's files on the way to training, or nothing."""
+    own = [each.file for stack in training for each in stacks.walk(stack) if each.origin == "user"]
+    return own[-1] if own else ""
+
+
 def at(places: list[Place]) -> str:
     """Such as ' at train.py:58', for use in a sentence."""
     return f" at {PurePath(places[0].file).name}:{places[0].line}" if places else ""

@@ -84,7 +84,7 @@ class Profile:
     activity_ns: int | None = None
     activity_span_ns: int | None = None
     judged_ns: tuple[int, int] = (0, 0)
-    steps: int = 0  # Of a live run's window.
+    steps: int = 0  # In the time that is judged.
     operators: Operators | None = None
     rank_steps: dict[int, RankStep] = field(default_factory=dict)  # By the step's number.
 

@@ -184,7 +184,7 @@ def window_notes(steps: Steps, times: StepTimes, on_gpu: bool) -> Iterator[str]:
         is_level = np.median(after[-FEWEST_CLEAN_STEPS:]) < 1.1 * at_once
         if slowdown > 0.1 and is_level and np.quantile(after, 0.05) > before.max():
             yield (
-                f"Steps stayed {slowdown:.0%} slower after the profiler window than before it. "
+                f"Steps stayed {slowdown:.0%} slower after profiling than before it. "
                 "--light times the job without one."
             )
     disturbed = np.isin(steps.phase, (Phase.TRACED, Phase.PROFILED, Phase.RECOVERING))
@@ -192,6 +192,6 @@ def window_notes(steps: Steps, times: StepTimes, on_gpu: bool) -> Iterator[str]:
     delay_s = float((times.own_ns[disturbed] - times.own_ns[times.steady].mean()).sum()) / 1e9
     if delay_s >= NOTICEABLE_DELAY_S:
         yield (
-            f"The profiler window delayed the job by {delay_s:.1f} s, which its own log will show. "
+            f"Profiling delayed the job by {delay_s:.1f} s, which its own log will show. "
             "These figures leave that out."
         )

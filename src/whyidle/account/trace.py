@@ -151,6 +151,7 @@ def _judged(account: Account, timeline: Timeline, known: Track, marks_ns: Ints) 
         judged_ns=(from_ns, to_ns),
         operators=operators_in(timeline, from_ns, to_ns, steps),
         rank_steps=by_number,
+        steps=steps or 0,
     )
     has_ledger = obstacle in (None, TOO_LITTLE)
     return replace(

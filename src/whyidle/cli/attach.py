@@ -24,7 +24,7 @@ def attach(
     ] = None,
     outputs: output.Outputs = None,
 ) -> None:
-    """Diagnose a job that is running already, without restarting or pausing it."""
+    """Diagnose a running job, without restarting or pausing it."""
     require_linux("attach")
     from rich.console import Console
     from rich.live import Live

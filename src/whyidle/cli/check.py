@@ -12,7 +12,7 @@ def check(
     ] = None,
     outputs: output.Outputs = None,
 ) -> None:
-    """Say whether PyTorch, TensorFlow and JAX can compute on the GPU, and if not, why."""
+    """Say whether PyTorch, TensorFlow and JAX can use the GPU."""
     from whyidle import api
 
     output.check_outputs(outputs or [])

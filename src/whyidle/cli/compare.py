@@ -17,7 +17,7 @@ def compare(
     ] = None,
     outputs: output.Outputs = None,
 ) -> None:
-    """Compare the throughput of two saved runs or traces, and show which causes moved."""
+    """Compare the speed of two saved runs or traces, cause by cause."""
     from whyidle import api, readers
 
     limit = None if fail_slower is None else _share(fail_slower)

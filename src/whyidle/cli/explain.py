@@ -12,7 +12,7 @@ def explain(
     ],
     outputs: output.Outputs = None,
 ) -> None:
-    """Diagnose a saved run, a profiler's trace, a folder of ranks, or what nvidia-smi printed."""
+    """Diagnose a saved run, a profiler trace or nvidia-smi's output."""
     from whyidle import jobs, readers
 
     output.check_outputs(outputs or [], readers.files_in(paths))

@@ -11,7 +11,7 @@ def rules(
     name: Annotated[str | None, typer.Argument(help="One rule, such as slow-input.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="As the manual's page.")] = False,
 ) -> None:
-    """Explain the rules: what each finds, on what evidence, and its remedy."""
+    """Explain each finding, its evidence and its remedy."""
     from whyidle.rules import RULES
 
     chosen = sorted((rule for rule in RULES if name in (None, rule.name)), key=lambda r: r.name)

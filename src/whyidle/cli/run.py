@@ -24,7 +24,9 @@ def run(
         int | None,
         typer.Option(min=1, metavar="N", help="End the job after N steps, before it saves."),
     ] = None,
-    light: Annotated[bool, typer.Option("--light", help="Open no profiler window.")] = False,
+    light: Annotated[
+        bool, typer.Option("--light", help="Profile no steps: less overhead, and less detail.")
+    ] = False,
     apply: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Apply the fixes in this whyidle.toml.")
     ] = None,
@@ -33,14 +35,22 @@ def run(
     ] = False,
     allow: Annotated[
         Allow | None,
-        typer.Option(help="The riskiest class of fix for --auto.", show_default="exact"),
+        typer.Option(
+            help="What --auto may change. exact: nothing in the results. numerics: rounding and "
+            "random draws.",
+            show_default="exact",
+        ),
     ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the recording in this folder.")
     ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Save the profiled steps here, for Perfetto."),
+    ] = None,
     outputs: output.Outputs = None,
 ) -> None:
-    """Run a training command, unmodified, and say where its time goes."""
+    """Run your command, and say where its time goes."""
     if not command:
         raise InputError("Give the command to run, such as: whyidle run -- python train.py")
     if allow is Allow.optimisation:
@@ -49,6 +59,8 @@ def run(
         )
     if allow and not auto:
         raise InputError("--allow goes with --auto.")
+    if trace and light:
+        raise InputError("--light profiles no steps, so there would be no trace. Leave it out.")
     if auto and apply:
         raise InputError("--auto chooses its own fixes. Leave out --apply, or --auto.")
     from whyidle.fixes import setup as setups
@@ -58,7 +70,7 @@ def run(
         if not any(f"{{{name}}}" in argument for argument in command):
             output.say(f"{name}={value} is not applied: the command has no {{{name}}}")
     allowed = (allow or Allow.exact).value if auto else None
-    raise typer.Exit(watch(command, steps, light, save, outputs or [], True, setup, allowed))
+    raise typer.Exit(watch(command, steps, light, save, outputs or [], True, setup, allowed, trace))
 
 
 def watch(
@@ -70,6 +82,7 @@ def watch(
     on_stderr: bool,
     setup: "Setup | None" = None,
     auto: "Risk | None" = None,
+    trace: Path | None = None,
 ) -> int:
     """Run, report, and give the job's exit code, whatever goes wrong after it has ended."""
     require_linux("run")
@@ -79,7 +92,9 @@ def watch(
 
     if save is not None:
         output.prepare_folder(save)
-    output.check_outputs(outputs)
+    output.check_outputs(outputs, tunes=bool(auto))
+    if trace is not None:
+        output.check_writable(trace)
     online = saved = None
     if auto:
         from whyidle.tune.online.session import OnlineSession
@@ -93,6 +108,8 @@ def watch(
         )
         if save is not None:
             output.save_recording(recording, save)
+        if trace is not None:
+            output.save_trace(recording, trace)
         report, get_detail = api.diagnose_in_detail(recording)
         if online:
             report, kept = online.result(report)
@@ -101,6 +118,7 @@ def watch(
             if kept.fixes:
                 applied = ["whyidle", "run", "--apply", str(save), "--", *without_secrets(command)]
                 report.next = command_line(applied) if saved else None
+            output.tell_of_patch(report, outputs)
         with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.
             print(file=sys.stderr)
             if report.exit_code:

@@ -27,7 +27,13 @@ def tune(
         list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The job, as you run it.")
     ] = None,
     budget: Annotated[str, typer.Option(metavar="TIME", help="Such as 90s, 10m or 1h.")] = "10m",
-    allow: Annotated[Allow, typer.Option(help="The riskiest class of fix.")] = Allow.optimisation,
+    allow: Annotated[
+        Allow,
+        typer.Option(
+            help="What a fix may change. exact: nothing in the results. numerics: rounding and "
+            "random draws. optimisation: also the batches, and so learning."
+        ),
+    ] = Allow.optimisation,
     vary: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=A,B,C", help="Try each value for {NAME}; A is the baseline."),
@@ -48,7 +54,7 @@ def tune(
     ] = None,
     outputs: output.Outputs = None,
 ) -> None:
-    """Try the fixes on an unmodified command, and prove which ones make it faster."""
+    """Try fixes on your command, and prove which make it faster."""
     require_linux("tune")
     from whyidle.fixes import setup as setups
     from whyidle.model.secrets import command_line, without_secrets
@@ -64,7 +70,7 @@ def tune(
     if save is not None:
         output.prepare_folder(save)
     saved = SavedTuning(save)
-    output.check_outputs(outputs or [])
+    output.check_outputs(outputs or [], tunes=True)
 
     def keep(outcome: session.Outcome, trial: "Trial | None" = None) -> None:
         tuning, setup, get_detail = outcome
@@ -80,6 +86,7 @@ def tune(
             output.write_whole(file, setups.encode(setup))
         else:
             tuning.notes.append(f"{file} still holds the earlier tuning's result.")
+        output.tell_of_patch(tuning, outputs or [])
         output.write(tuning, [folder / REPORT_NAME, *(outputs or [])], get_detail)
 
     outcome = session.tune(
@@ -120,5 +127,5 @@ def _named(texts: list[str], allow: Allow) -> "list[Setup]":
     fixes = list(map(parse_fix, texts))
     for name, _ in fixes:
         if not within(FIXES[name].least_risk, allow.value):
-            raise InputError(f"{name} is of class {FIXES[name].least_risk}: raise --allow.")
+            raise InputError(f"{name} needs --allow {FIXES[name].least_risk}.")
     return [Setup({name: value}) for name, value in fixes]

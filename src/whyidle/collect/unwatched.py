@@ -45,7 +45,7 @@ def _reason(process: psutil.Process, folder: Path) -> str | None:
         )
     if not _PYTHON.fullmatch(Path(program).name) or _HELPERS.search(" ".join(arguments[:4])):
         return None
-    said = f"Python (process {process.pid}) runs without whyidle's probe"
+    said = f"Python (process {process.pid}) runs without whyidle's hooks"
     options = itertools.takewhile(lambda each: each.startswith("-"), arguments)
     if flag := next(filter(None, map(_ISOLATING.fullmatch, options)), None):
         return f"{said}, because of its option -{flag[1]}. Leave that out."

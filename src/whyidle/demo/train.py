@@ -44,15 +44,17 @@ class Trigrams(Dataset[Example]):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", action="store_true")
+    parser.add_argument("--epochs", type=int, default=3)
+    options = parser.parse_args()
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     data: Trigrams | list[Example] = Trigrams(make_texts(1280))
-    if parser.parse_args().cache:
+    if options.cache:
         data = [data[index] for index in range(len(data))]
     loader: DataLoader[Example] = DataLoader(data, batch_size=64, shuffle=True)  # type: ignore[arg-type]
     model = nn.Sequential(nn.Linear(BUCKETS, 1024), nn.ReLU(), nn.Linear(1024, LANGUAGES))
     optimizer = torch.optim.Adam(model.to(device).parameters(), lr=3e-4)
-    for epoch in range(1, 4):
+    for epoch in range(1, options.epochs + 1):
         for features, languages in loader:
             loss = nn.functional.cross_entropy(model(features.to(device)), languages.to(device))
             optimizer.zero_grad()

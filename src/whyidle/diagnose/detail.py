@@ -1,50 +1,62 @@
-"""Draws from one device's account what the HTML report shows over time."""
+"""Draws from a job's accounts what the HTML report shows over time."""
 
 import numpy as np
 
-from whyidle.account import places
-from whyidle.account.lines import line_track
+from whyidle.account.classify_stacks import classify_stacks
 from whyidle.account.machine import gpu_views
-from whyidle.account.result import Account
-from whyidle.account.steps import step_times
-from whyidle.account.track import Track
+from whyidle.account.steps import STALL_MARGIN_NS, step_at, step_times
+from whyidle.account.track import sum_by
+from whyidle.diagnose.device_timeline import timeline_of
 from whyidle.diagnose.examine import Examined
-from whyidle.model.cause import WORKING, Cause
+from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Floats, Ints
-from whyidle.model.detail import Detail, Lane, Series, Stall
+from whyidle.model.detail import Detail, Series, Stall
 from whyidle.model.recording import Phase, Recording, Run
-from whyidle.model.report import Place, Report
-from whyidle.model.timeline import HostKind
+from whyidle.model.report import DeviceReport, Report
+from whyidle.model.stacks import Stacks
 
 MOST_POINTS = 1200
-MOST_STALLS = 60
-MOST_PIECES = 30_000
-MOST_LABELS = 1500
-MOST_PLACES = 400
-LONGEST_LABEL = 140
+MOST_STALLS = 2000
+MOST_TIMELINES = 8
 
 
 def detail_of(recording: Recording, examined: Examined, report: Report) -> Detail | None:
-    """Of the device that the first finding blames, or else of the first."""
-    blamed = report.findings[0] if report.findings else None
-    peer = min(
-        examined.peers,
-        key=lambda p: (
-            not (
-                blamed
-                and p.account.process.rank in blamed.ranks
-                and p.account.device in blamed.devices
-            )
-        ),
-        default=None,
+    return joined(
+        [of_device(recording, examined, each, report) for each in devices_to_draw(report)]
     )
-    if peer is None:
+
+
+def devices_to_draw(report: Report) -> list[DeviceReport]:
+    """That of the summary first, and then those that a finding singles out."""
+    if report.shown_device is None:
+        return []
+    shown = report.devices[report.shown_device]
+    singled = {rank for each in report.findings if len(each.ranks) <= 2 for rank in each.ranks}
+    judged = [each for each in report.devices if each.ledger]
+    return sorted(judged, key=lambda n: (n is not shown, n.rank not in singled))[:MOST_TIMELINES]
+
+
+def joined(details: list[Detail | None]) -> Detail | None:
+    drawn = [each for each in details if each]
+    if not drawn:
         return None
-    account, job = peer.account, recording.job
-    several = len({each.rank for each in report.devices}) > 1
-    detail = Detail(f"rank {account.process.rank}, " * several + account.device)
+    drawn[0].timelines = [timeline for each in drawn for timeline in each.timelines]
+    return drawn[0]
+
+
+def of_device(
+    recording: Recording, examined: Examined, device: DeviceReport, report: Report
+) -> Detail | None:
+    peers = [
+        n
+        for n in examined.peers
+        if (n.account.process.rank, n.account.device) == (device.rank, device.id)
+    ]
+    if not peers:
+        return None
+    account, job, detail = peers[0].account, recording.job, Detail()
     if account.process.run is not None and job is not None:
-        _add_steps(detail, account.process.run, job.started_ns)
+        _add_steps(detail, account.process.run, job.started_ns, recording.stacks)
     elif account.steps_ns is not None and len(account.steps_ns) > 1:
         detail.step_ms = _series(np.cumsum(account.steps_ns), account.steps_ns / 1e6)
     if job is not None:
@@ -58,7 +70,11 @@ def detail_of(recording: Recording, examined: Examined, report: Report) -> Detai
                     read.at_ns - job.started_ns, read.utilization_percent.astype(float)
                 )
     if account.profile.track is not None and account.process.timeline is not None:
-        _add_lanes(detail, recording, account, peer.places)
+        name = f"rank {device.rank}, " * (len({n.rank for n in report.devices}) > 1) + device.id
+        count = len(devices_to_draw(report))
+        detail.timelines.append(
+            timeline_of(name, recording.stacks, account, peers[0].places, count)
+        )
     return detail
 
 
@@ -70,95 +86,23 @@ def _series(at_ns: Ints, values: Floats) -> Series | None:
     return Series((at_ns[firsts] / 1e9).round(4).tolist(), means.round(3).tolist())
 
 
-def _add_steps(detail: Detail, run: Run, started_ns: int) -> None:
+def _add_steps(detail: Detail, run: Run, started_ns: int, stacks: Stacks) -> None:
     times, steps = step_times(run), run.steps
-    shown = times.steady | (times.warm_up & (steps.phase == Phase.PLAIN))
+    shown = steps.phase == Phase.PLAIN
     shown[0] = False  # It holds the start-up.
     detail.step_ms = _series(steps.end_ns[shown] - started_ns, times.total_ns[shown] / 1e6)
     usual_ns = np.median(times.total_ns[times.steady])
-    slow = np.flatnonzero(times.steady & (times.total_ns > 2 * usual_ns + 2e6))
+    slow = np.flatnonzero(times.steady & (times.total_ns > 2 * usual_ns + STALL_MARGIN_NS))
+    purposes = classify_stacks(stacks, run.training_stacks, run.feeding_stacks)[run.samples.stack]
+    sampled_steps, detail.stall_count = step_at(steps, run.samples.at_ns), len(slow)
+    usual = {cause: np.median(each[times.steady]) for cause, each in times.hooked_ns.items()}
     for step in sorted(slow[np.argsort(-times.total_ns[slow])[:MOST_STALLS]].tolist()):
-        cause, ns = max(
-            ((c, each[step]) for c, each in times.hooked_ns.items()), key=lambda p: p[1]
-        )
-        label = cause.label if ns > (times.total_ns[step] - usual_ns) / 2 else "untimed work"
-        at_s = int(steps.end_ns[step] - started_ns) / 1e9
-        detail.stalls.append(
-            Stall(round(at_s, 4), round(int(times.total_ns[step]) / 1e6, 2), label)
-        )
-
-
-def _add_lanes(
-    detail: Detail, recording: Recording, account: Account, usual: dict[Cause, list[Place]]
-) -> None:
-    timeline, track = account.process.timeline, account.profile.track
-    assert timeline is not None and track is not None
-    from_ns, to_ns = account.profile.judged_ns
-    if account.process.run is not None and len(timeline.lines):
-        from_ns = min(from_ns, int(timeline.lines.start_ns[0]))  # The steps that have lines.
-    operators = timeline.host.take(timeline.host.kind == HostKind.OPERATOR)
-    work = timeline.device.take(
-        timeline.device.device == int(account.device.partition(":")[2] or 0)
-    )
-    running = Track.of(operators.start_ns, operators.name)
-    tracks = {"CPU": (track, running)}
-    if account.profile.host_track is not None:
-        tracks = {
-            "Host": (account.profile.host_track, running),
-            "GPU": (track, Track.of(work.start_ns, work.name)),
-        }
-    for each, _ in tracks.values():
-        ends_ns = each.pieces(from_ns, to_ns)[1]
-        if len(ends_ns) > MOST_PIECES:
-            to_ns, detail.is_cut = int(ends_ns[MOST_PIECES - 1]), True
-    # The window shows input that no hook timed as plain Python. Its lines come from the samples.
-    if not usual.get(Cause.PYTHON) and Cause.INPUT not in track.totals_ns(from_ns, to_ns):
-        usual = usual | {Cause.PYTHON: usual.get(Cause.INPUT, [])}
-    labels: dict[int, int] = {}
-    numbers: dict[tuple[int, int], int] = {}
-
-    def place(cause: int, stack: int) -> int:
-        # Of the loader's time, a rule knows the line better than the one that waited for it.
-        key = (
-            (cause, ABSENT)
-            if stack == ABSENT or (cause == Cause.INPUT and usual.get(Cause.INPUT))
-            else (ABSENT, stack)
-        )
-        if key not in numbers and len(numbers) < MOST_PLACES:
-            found = (
-                usual.get(Cause(cause), [])
-                if key[1] == ABSENT
-                else places.heaviest(recording.stacks, {stack: 1})
-            )
-            numbers[key] = len(detail.places) if found else ABSENT
-            detail.places += [found] * bool(found)
-        return numbers.get(key, ABSENT)
-
-    def label(cause: int, name: int) -> int:
-        if name == ABSENT or cause not in (*WORKING, Cause.DISPATCH):
-            return ABSENT
-        return (
-            labels.setdefault(name, len(labels))
-            if len(labels) < MOST_LABELS
-            else labels.get(name, ABSENT)
-        )
-
-    for name, (each, names) in tracks.items():
-        starts_ns, ends_ns, causes = each.pieces(from_ns, to_ns)
-        middles_ns = starts_ns + (ends_ns - starts_ns) // 2
-        on_gpu = np.isin(causes, WORKING) & (name == "GPU")
-        stacks = line_track(timeline).at(middles_ns).tolist()
-        named = np.where(on_gpu | (name != "GPU"), names.at(middles_ns), ABSENT).tolist()
-        detail.lanes.append(
-            Lane(
-                name,
-                ((np.append(starts_ns, to_ns) - from_ns) / 1e3).round(1).tolist(),
-                causes.tolist(),
-                list(map(label, causes.tolist(), named)),
-                [
-                    ABSENT if busy else place(c, s)
-                    for busy, c, s in zip(on_gpu.tolist(), causes.tolist(), stacks, strict=True)
-                ],
-            )
-        )
-    detail.labels = [timeline.names[name][:LONGEST_LABEL] for name in labels]
+        lost_ns, own = times.total_ns[step] - usual_ns, sampled_steps == step
+        causes_ns = sum_by(purposes[own], run.samples.weight_ns[own])
+        causes_ns |= {c: ns[step] - usual[c] for c, ns in times.hooked_ns.items() if ns[step]}
+        causes_ns[ABSENT] = lost_ns / 2
+        cause = max(causes_ns, key=causes_ns.__getitem__)
+        label = Cause(Cause.UNEXPLAINED if cause == ABSENT else cause).label
+        lengths_ms = (round(float(each) / 1e6, 2) for each in (times.total_ns[step], lost_ns))
+        at_s = round(int(steps.end_ns[step] - started_ns) / 1e9, 4)
+        detail.stalls.append(Stall(at_s, step + 1, next(lengths_ms), next(lengths_ms), label))

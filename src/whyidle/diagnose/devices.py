@@ -63,14 +63,15 @@ def _of_account(account: Account, view: GpuView | None) -> DeviceReport:
         utilization=_rounded(view.utilization, 4) if view else None,
         activity_ms=in_ms(account.profile.activity_ns),
         activity_span_ms=in_ms(account.profile.activity_span_ns),
-        ledger=_ledger(account.ledger) if account.ledger else None,
+        ledger=_ledger(account.ledger, account.profile.steps) if account.ledger else None,
         sensors=_sensors(view) if view else None,
     )
 
 
-def _ledger(ledger: Ledger) -> LedgerReport:
+def _ledger(ledger: Ledger, profiled_steps: int) -> LedgerReport:
     causes_ms = {cause.label: ns / 1e6 for cause, ns in sorted(ledger.causes_ns.items())}
-    return LedgerReport(ledger.span_ns / 1e6, causes_ms, ledger.per)
+    steps = 1 if ledger.per == "step" else profiled_steps or None
+    return LedgerReport(ledger.span_ns / 1e6, causes_ms, ledger.per, steps)
 
 
 def _sensors(view: GpuView) -> SensorReport:

@@ -9,6 +9,7 @@ from whyidle.account.phases import phases_of
 from whyidle.account.result import Account
 from whyidle.account.startup import startup_of
 from whyidle.diagnose import unjudged
+from whyidle.diagnose.computing import compute_of
 from whyidle.diagnose.devices import device_reports, environment, host_report
 from whyidle.diagnose.sensor_notes import sensor_notes
 from whyidle.model.cause import WORKING, Cause
@@ -163,4 +164,5 @@ def _peer(
         context.is_eager,
         context.settings.input_in_graph,
         accumulates,
+        compute_of(context),
     )

@@ -4,10 +4,10 @@ from whyidle.account.result import Account
 from whyidle.diagnose import ranks
 from whyidle.diagnose.examine import Examined, examine
 from whyidle.diagnose.findings import Found, find
+from whyidle.diagnose.next_step import next_step
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
 from whyidle.model.report import Ceiling, PhaseReport, Report
-from whyidle.model.secrets import command_line
 from whyidle.rules.common.rule import LEAST_SHARE, Peer
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
@@ -31,7 +31,7 @@ def conclude(parts: list[Examined]) -> Report:
     if judged:
         notes += ranks.notes_on(accounts)
         if any(each.on_gpu and not each.profiled for each in judged) and found:
-            notes.append("These are the host's times. The GPU may have worked through some of it.")
+            notes.append("These are the CPU's times. The GPU may have been working for some of it.")
     if found:
         verdict, summary = found[0].rule.name, _summary(found[0])
     elif first.unjudged:
@@ -44,6 +44,15 @@ def conclude(parts: list[Examined]) -> Report:
         verdict, summary = "unknown", next(filter(None, obstacles), "Nothing was recorded.")
     devices = [each for part in parts for each in part.devices]
     ranks.split_collectives(devices, group)
+    # The summary, the bars and the timeline are all of this one.
+    shown = min(
+        peers,
+        key=lambda each: (each.account is not (found and found[0].account), _working(each.account)),
+        default=None,
+    )
+    places = [(each.rank, each.id) for each in devices]
+    if shown and summary.startswith("The GPU ") and len({each.process.rank for each in judged}) > 1:
+        summary = f"Rank {shown.account.process.rank}'s {summary.removeprefix('The ')}"
     codes = [part.job.exit_code for part in parts if part.job]
     throughput = ranks.throughput(accounts, first.job is not None)
     phases = [_phase(change, each, first) for change, each in first.phases]
@@ -63,12 +72,16 @@ def conclude(parts: list[Examined]) -> Report:
         findings=[each.finding for each in found],
         would_not_help=_would_not_help(found) + _input_is_fine(peers),
         notes=ranks.distinct(notes, len({each.process.rank for each in accounts})),
-        next=_next(first, found, judged),
+        next=next_step(first, found, judged, verdict),
         exit_code=max(codes, key=bool, default=None),
         host=first.host,
         sampled=sampled,
         environment=first.environment,
         ceiling=None if verdict == "hang" else _ceiling(found, peers),
+        shown_device=places.index((shown.account.process.rank, shown.account.device))
+        if shown
+        else None,
+        compute=shown.compute if shown else None,
         phases=phases,
         startup=first.startup,
     )
@@ -84,6 +97,16 @@ def _phase(change: str | None, examined: Examined, reported: Examined) -> PhaseR
 
 
 def _ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
+    """Without all the findings, a job gains no less than without any one of them."""
+    ceiling = _measured_ceiling(found, peers)
+    most = max((each.finding.at_most or 0 for each in found), default=0)
+    if ceiling is None or most <= (ceiling.at_most or 0):
+        return ceiling
+    is_rounding = most <= (ceiling.at_most or 0) + 0.01
+    return Ceiling(most, ceiling.busy_then if is_rounding else None, ceiling.busy_at_most)
+
+
+def _measured_ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
     """A rank's own replay keeps its collectives as they were, so their loss comes on top."""
     own = [each.ceiling for each in peers if each.ceiling]
     if not own:
@@ -148,22 +171,23 @@ def _summary(first: Found) -> str:
     return f"{_state(account)}; {loses}."
 
 
-def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
-    def working(account: Account) -> float:
-        return account.ledger.share(*WORKING) if account.ledger else 0
+def _working(account: Account) -> float:
+    return account.share(*WORKING)
 
+
+def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
     judged = [each.account for each in peers]
-    worst = min(judged, key=working)
+    worst = min(judged, key=_working)
     assert worst.ledger is not None
     if not worst.profiled and any(each.input_in_graph for each in peers):
         return "unknown", (
             "No time is lost to saving, evaluation or logging. The input is inside the graph, so "
-            "judging it and the rest takes a profiler window: about 30 steps, and no --light."
+            "judging it and the rest takes the profiler: about 30 steps, and no --light."
         )
     if not worst.profiled:
         return "unknown", (
             "No time is lost to input, saving, evaluation or logging. Judging the rest takes a "
-            "profiler window, which needs about 30 steps and no --light."
+            "profile, which needs about 30 steps and no --light."
         )
     if worst.profile.doubts:
         return "unknown", "The trace does not show how idle the GPU really is. See the notes."
@@ -186,8 +210,8 @@ def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
             "unknown",
             f"The GPU spends {copying:.0%} of the time copying, with no computing beside it.",
         )
-    if working(worst) < LEAST_WORKING:
-        return "unknown", f"{_state(worst)}, and no one cause stands out. See the ledger."
+    if _working(worst) < LEAST_WORKING:
+        return "unknown", f"{_state(worst)}, and no one cause stands out."
     return "healthy", f"{_state(worst)}, and no fault was found."
 
 
@@ -215,19 +239,3 @@ def _input_is_fine(peers: list[Peer]) -> list[str]:
     if not shares or max(shares) >= LEAST_SHARE:
         return []
     return [f"faster input (steps wait for it {max(shares):.0%} of the time)"]
-
-
-def _next(first: Examined, found: list[Found], judged: list[Account]) -> str | None:
-    if first.is_text and not (found and found[0].rule.name == "not-on-gpu"):
-        return "whyidle attach PID for a running job, or whyidle run -- python train.py"
-    if found and found[0].rule.comes_first and not found[0].account:
-        return "whyidle check" if found[0].rule.name == "not-on-gpu" else None
-    if first.job and any(each.is_sampled for each in judged):
-        return f"whyidle run -- {command_line(first.job.command)}"
-    if first.job and first.job.command and any(each.finding.fixes for each in found):
-        return f"whyidle tune -- {command_line(first.job.command)}"
-    if found:
-        return f"whyidle rules {found[0].rule.name}"
-    if first.job and first.job.command and judged and not any(each.profiled for each in judged):
-        return f"whyidle run -- {command_line(first.job.command)}"
-    return None

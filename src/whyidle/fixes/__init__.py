@@ -28,6 +28,10 @@ def _torch(advice: str | dict[str, str]) -> dict[str, HandEdit]:
     return {"torch": HandEdit(advice)}
 
 
+def _before_training(statement: str) -> HandEdit:
+    return HandEdit(f"Put {statement} before training.", statement=statement)
+
+
 def _search_workers(job: Job, value: str, finding: Finding) -> Candidate:
     candidate = one_of("workers", value, doubles=finding.rule == "slow-input")
     needs_cores = candidate.doubles and not job.on_gpu and job.threads > 1
@@ -91,23 +95,24 @@ _PREFETCH = {
     "tensorflow": HandEdit("End this dataset with .prefetch({value})."),
 }
 _PIN = "Pass pin_memory=True, and non_blocking=True where a batch goes to the GPU."
-_DEBUG = _torch("Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING.") | dict.fromkeys(
-    ("keras", "tensorflow"), HandEdit("Take the forced eager mode out.")
-)
+_ANOMALY = "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING."
+_DEBUG = {
+    "torch": HandEdit(_ANOMALY, "set_detect_anomaly", "mode", 0, literal="False")
+} | dict.fromkeys(("keras", "tensorflow"), HandEdit("Take the forced eager mode out."))
 _GC = {
     "rare": "Take this collection out of the loop, or run it every few hundred steps.",
     "freeze": "Call gc.freeze() once the model and the data are loaded.",
 }
 _EMPTY_CACHE = "Take empty_cache() out of the loop, or run it every few hundred steps."
-_THREADS = HandEdit(
-    "Call torch.set_num_threads({value}) before training.", "set_num_threads", "", 0
+_THREADS = replace(
+    _before_training("torch.set_num_threads({value})"), callee="set_num_threads", position=0
 )
 _FUSED = (
     "Pass fused=True. Fused SGD is unsafe on a CPU's 16-bit weights, and with momentum beside a "
     "GradScaler or layers that are unfrozen later; and Lightning's mixed precision cannot clip a "
     "fused one."
 )
-_TF32 = 'Call torch.set_float32_matmul_precision("high") before training.'
+_TF32 = {"torch": _before_training('torch.set_float32_matmul_precision("high")')}
 _AUTOCAST = {
     "bf16": "Put this call under torch.autocast(device, torch.bfloat16).",
     "fp16": "Put this call under torch.autocast(device), and use a torch.amp.GradScaler.",
@@ -157,11 +162,17 @@ _ENTRIES = [
     Fix(
         "gc",
         "exact",
-        dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC)),
+        dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC, "collect", removes_call=True)),
         (*_GC,),
         online=("rare",),
     ),
-    Fix("empty_cache", "exact", _torch(_EMPTY_CACHE), ("rare",), online=True),
+    Fix(
+        "empty_cache",
+        "exact",
+        {"torch": HandEdit(_EMPTY_CACHE, "empty_cache", removes_call=True)},
+        ("rare",),
+        online=True,
+    ),
     Fix(
         "threads",
         "numerics",
@@ -184,11 +195,11 @@ _ENTRIES = [
         online=True,
         guess=lambda job: not job.settings.inference and one_of("fused_optimizer", "true"),
     ),
-    Fix("tf32", "numerics", _torch(_TF32), TRUE, online=True, reaches_evaluation=True),
+    Fix("tf32", "numerics", _TF32, TRUE, online=True, reaches_evaluation=True),
     Fix(
         "cudnn_benchmark",
         "numerics",
-        _torch("Set torch.backends.cudnn.benchmark = {value} before training."),
+        {"torch": _before_training("torch.backends.cudnn.benchmark = {value}")},
         ("true", "false"),
         reaches_evaluation=True,
         guess=lambda job: (

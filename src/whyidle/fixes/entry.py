@@ -64,6 +64,9 @@ class HandEdit:
     keyword: str = ""
     position: int | None = None
     clashes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By value: others to drop.
+    literal: str | None = None  # That argument, if it is not the fix's value.
+    removes_call: bool = False
+    statement: str = ""  # To put after the imports, where there is no such call.
 
 
 @dataclass(frozen=True)

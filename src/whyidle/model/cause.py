@@ -27,3 +27,22 @@ class Cause(IntEnum):
 
 
 WORKING = (Cause.COMPUTE, Cause.COPY, Cause.COMMUNICATION)
+
+MEANINGS = {
+    "compute": "the model's arithmetic",
+    "copy": "copying to or from the GPU",
+    "communication": "exchanging data with other ranks",
+    "input": "waiting for the next batch",
+    "sync": "idle after CPU–GPU synchronisation",
+    "allocator": "allocating or freeing GPU memory",
+    "dispatch": "the CPU launching operators",
+    "python": "Python code between operators",
+    "compile": "compiling",
+    "checkpoint": "saving checkpoints",
+    "evaluation": "evaluating the model",
+    "logging": "logging and progress bars",
+    "gc": "Python's garbage collector",
+    "queued": "a kernel launched, but not yet started",
+    "unexplained": "not seen by any measurement",
+    "rollout": "collecting experience",
+}

@@ -12,7 +12,9 @@ class Series(msgspec.Struct):
 
 class Stall(msgspec.Struct):
     at_s: float
-    ms: float
+    step: int
+    ms: float  # The whole step.
+    lost_ms: float  # Beyond a usual one.
     cause: str
 
 
@@ -22,17 +24,33 @@ class Lane(msgspec.Struct):
     name: str
     edges_us: list[float]  # One more than there are pieces.
     causes: list[int]
-    labels: list[int]  # Into Detail.labels, or -1.
-    places: list[int]  # Into Detail.places, or -1.
+    labels: list[int]  # Into DeviceTimeline.labels, or -1.
+    places: list[int]  # Into DeviceTimeline.places, or -1.
 
 
-class Detail(msgspec.Struct):
+class Operators(msgspec.Struct):
+    """The outermost ones of each thread, by their start."""
+
+    start_us: list[float]
+    end_us: list[float]
+    labels: list[int]
+
+
+class DeviceTimeline(msgspec.Struct):
     device: str
-    step_ms: Series | None = None
-    stalls: list[Stall] = []
-    gpu_percent: Series | None = None
-    busy_cores: Series | None = None
     lanes: list[Lane] = []
     labels: list[str] = []
     places: list[list[Place]] = []
+    operators: Operators | None = None
+    step_edges_us: list[float] = []
+    first_step: int = 1
     is_cut: bool = False  # Whether the lanes hold only the start of what was profiled.
+
+
+class Detail(msgspec.Struct):
+    step_ms: Series | None = None
+    stalls: list[Stall] = []  # The longest.
+    stall_count: int = 0
+    gpu_percent: Series | None = None
+    busy_cores: Series | None = None
+    timelines: list[DeviceTimeline] = []

@@ -14,6 +14,11 @@ def valid_unicode(text: str) -> str:
     return _UNDECODED_BYTE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
-def to_json(value: Any, enc_hook: Callable[[Any], Any] | None = None) -> bytes:
+def plain_number(number: Any) -> Any:
+    """NumPy's scalars pass for Python's everywhere but in an encoder."""
+    return number.item()
+
+
+def to_json(value: Any, enc_hook: Callable[[Any], Any] = plain_number) -> bytes:
     plain = msgspec.to_builtins(value, enc_hook=enc_hook, str_keys=True)
     return msgspec.json.encode(json.loads(valid_unicode(json.dumps(plain, ensure_ascii=False))))

@@ -5,6 +5,7 @@ from enum import IntEnum
 import msgspec
 
 from whyidle.model.columns import ABSENT, Ints, Table
+from whyidle.model.control import Control
 from whyidle.model.sensors import Machine
 from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import Timeline
@@ -85,6 +86,8 @@ class Loader(msgspec.Struct):
     batch_size: int | None = None
     batch_bytes: int | None = None  # Of its first batch.
     at_ns: int = 0  # When it was first seen.
+    pins: bool = False
+    stacks_samples: bool = True  # Or else its dataset gives whole batches.
 
 
 class SlowLayer(msgspec.Struct):
@@ -114,6 +117,8 @@ class Settings(msgspec.Struct):
     allocator_retries: int | None = None
     reserved_bytes: int | None = None
     memory_bytes: int | None = None
+    compiled: bool = False
+    fused_optimizer: bool = False
     inference: bool = False  # A step is then a call of the model.
     generates: bool = False  # And each gives a token for every sequence.
     # The rest is of graph runtimes, and of trainers that compile and fit a model.
@@ -196,6 +201,7 @@ class Run(msgspec.Struct):
     memory: Memory | None = None
     changes: list[Change] = []
     import_ns: int | None = None  # Before the first stack sample.
+    controls: dict[str, Control] = {}  # By a fix's name, or its name=value.
     judged: tuple[int, int] | None = None  # The steps of one phase. A stored run has none.
 
     @property

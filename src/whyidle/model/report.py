@@ -68,6 +68,7 @@ class LedgerReport(msgspec.Struct):
     span_ms: float
     causes_ms: dict[str, float]
     per: Literal["step", "trace"]
+    steps: int | None = None  # In the span, if they are known.
 
 
 class SensorReport(msgspec.Struct):
@@ -123,6 +124,25 @@ class DeviceReport(msgspec.Struct):
     collectives: Collectives | None = None
 
 
+class Share(msgspec.Struct):
+    name: str
+    ms: float
+    kind: str | None = None  # A module's class.
+
+
+class Compute(msgspec.Struct):
+    """Where a step's computing goes, largest first. A module's time is without its children's."""
+
+    modules: list[Share]
+    operators: list[Share]
+    passes_ms: dict[str, float] | None
+    peak_memory_bytes: int | None
+    memory_bytes: int | None  # All of the GPU's.
+    flops_per_s: float | None
+    peak_flops_per_s: float | None  # Dense, in 16 bits.
+    advice: list[str]
+
+
 class Report(msgspec.Struct, kw_only=True):
     schema: int = 1
     verdict: str
@@ -137,6 +157,8 @@ class Report(msgspec.Struct, kw_only=True):
     host: HostReport | None = None
     sampled: bool = False
     ceiling: Ceiling | None = None
+    shown_device: int | None = None  # The place in `devices` of the one that the summary is of.
+    compute: Compute | None = None
     phases: list[PhaseReport] = []
     startup: Startup | None = None
     environment: dict[str, str] = {}  # Versions and hardware, as far as they are known.

@@ -64,6 +64,13 @@ class Lines(Table):
     stack: Ints
 
 
+class Modules(msgspec.Struct):
+    names: list[str]
+    kinds: list[str]
+    start_ns: Ints
+    running: Ints  # From each time until the next: an index into `names`, or ABSENT.
+
+
 class Gpu(msgspec.Struct):
     index: int
     name: str | None = None
@@ -83,3 +90,5 @@ class Timeline(msgspec.Struct):
     # compute on the CPU: those have one more than the number of their CPU device.
     graph_runtime: bool = False
     slowest_stage: int | None = None  # Of tf.data: an index into Settings.input_stages_at.
+    modules: Modules | None = None
+    input_shapes: list[list[list[int]]] = []  # For each of `shapes`, those of its first inputs.

@@ -8,6 +8,11 @@ from whyidle.model.report import Finding, Report, Throughput
 
 Risk = Literal["exact", "numerics", "optimisation"]
 RISKS: tuple[Risk, ...] = ("exact", "numerics", "optimisation")
+RISK_MEANINGS = {
+    "exact": "the same batches and the same arithmetic",
+    "numerics": "may change rounding, random draws or order",
+    "optimisation": "other batches, so learning may differ",
+}
 Outcome = Literal["faster", "no-difference", "slower", "rejected", "failed"]
 Unit = Literal["tokens", "samples", "steps"]
 
@@ -71,6 +76,7 @@ class Edit(msgspec.Struct):
     line: int | None = None
     before: str | None = None
     after: str | None = None
+    in_patch: bool = False
 
 
 class Tuning(Report, kw_only=True):
@@ -90,6 +96,7 @@ class Tuning(Report, kw_only=True):
     untried: list[str] = msgspec.field(default_factory=list)  # For want of time.
     starts: int | None = None
     start_s: float | None = None  # Until the job's first step.
+    patch: str | None = None  # The edits, as a unified diff.
 
 
 class AutoRun(Tuning, kw_only=True):

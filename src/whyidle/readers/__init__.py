@@ -7,14 +7,25 @@ from pathlib import Path
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.stacks import Stacks
-from whyidle.readers import json_pieces, kineto, nsight, smi, source, storage, tensorflow
+from whyidle.readers import (
+    archives,
+    exported_trace,
+    json_pieces,
+    kineto,
+    nsight,
+    smi,
+    source,
+    storage,
+    tensorflow,
+)
 
-TRACE_PATTERNS = ("*.json", "*.json.gz", "*.sqlite")
+TRACE_PATTERNS = ("*.sqlite", *(f"*.json{each}" for each in ("", ".gz", ".xz", ".bz2", ".zst")))
 PROFILE_PATTERNS = ("*.xplane.pb", "plugins/profile/*/*.xplane.pb")
 
 # Whether a file's first bytes look like the format, and how to read it.
 READERS: list[tuple[Callable[[bytes], bool], Callable[[source.Source, Stacks], Recording]]] = [
     (lambda head: head.startswith(b"PK\x03"), lambda file, _: storage.load(file.whole())),
+    (exported_trace.looks_like, exported_trace.read),
     (nsight.looks_like, nsight.read),
     (tensorflow.looks_like, tensorflow.read),
     (json_pieces.looks_like, kineto.read),
@@ -46,6 +57,24 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(file for path in paths for file in _expand(path)))
 
 
+def with_archives_unpacked(files: Sequence[Path], unpacked: archives.Unpacked) -> list[Path]:
+    found = []
+    for file in files:
+        with _blaming(file):
+            inside = unpacked.files_of(file)
+            if inside == []:
+                raise InputError("is an archive with no file in it.")
+        found += [file] if inside is None else _wanted_among(inside)
+    return found
+
+
+def _wanted_among(files: list[Path]) -> list[Path]:
+    for patterns in ((f"*{storage.SUFFIX}",), PROFILE_PATTERNS[:1], TRACE_PATTERNS):
+        if wanted := [n for n in files if any(map(n.match, patterns)) and not _is_report(n)]:
+            return wanted
+    return files
+
+
 def _is_report(file: Path) -> bool:
     """An earlier `-o` may have written beside the traces."""
     with contextlib.suppress(OSError), file.open("rb") as stream:
@@ -71,5 +100,5 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        name = "The input" if str(path) == "-" else str(path)
+        name = "The input" if str(path) == "-" else archives.as_given(str(path))
         raise InputError(f"{name} {error}") from error

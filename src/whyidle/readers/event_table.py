@@ -68,6 +68,10 @@ class EventTable:
         self._names = [name for _, name in numbering.labels.keys]
         self._places = numbering.places.keys
         self._shapes, self._elements, self._has_shape = _shapes(numbering.dims.keys)
+        self._input_shapes = [
+            [list(map(int, each.split(b","))) for each in _SHAPE.findall(text[:400])[:3]]
+            for text in numbering.dims.keys
+        ]
         labels = [(category.lower(), name) for category, name in numbering.labels.keys]
         apart = any(category == "user_annotation" for category, _ in labels)
 
@@ -170,7 +174,9 @@ class EventTable:
             self._launches(hosts, devices),
         )
         lines = self._lines(hosts, main, stacks)
-        return Timeline(self._names, self._shapes, self._elements, host, device, lines, gpus)
+        timeline = Timeline(self._names, self._shapes, self._elements, host, device, lines, gpus)
+        timeline.input_shapes = self._input_shapes
+        return timeline
 
     def _device_numbers(self, devices: Ints) -> Ints:
         keys = self._rows.place[devices] * len(self._pids) + self._rows.thread[devices]

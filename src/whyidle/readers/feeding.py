@@ -28,17 +28,21 @@ def feeding_stacks(stacks: Stacks, model_calls: set[int], user_code_only: bool) 
     ]
 
 
+def parsed(file: str) -> ast.Module | None:
+    return parsed_text("".join(linecache.getlines(file)))
+
+
 @lru_cache(maxsize=64)
-def _parse(file: str) -> ast.Module | None:
+def parsed_text(source: str) -> ast.Module | None:
     try:
-        return ast.parse("".join(linecache.getlines(file)))
+        return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None  # The job's Python may be newer than ours.
 
 
 def feeding_lines(file: str, call_line: int) -> set[int]:
     """A backward slice, by name, from the arguments of the call on that line."""
-    scope: ast.AST | None = _parse(file)
+    scope: ast.AST | None = parsed(file)
     if scope is None:
         return set()
     for node in ast.walk(scope):

@@ -19,7 +19,7 @@ T = TypeVar("T")
 Edit = Callable[[Iterable[bytes]], Iterable[bytes]]
 LONGEST_CODE = 200
 LASTING = {records.Process, records.Frame, records.Stack, records.TrainingCall, records.FixState}
-LASTING |= {records.Imported, records.Experience}
+LASTING |= {records.Imported, records.Experience, records.Configuration}
 OF_START_UP = {records.Sample, records.Note, records.Span} | LASTING - {records.TrainingCall}
 
 

@@ -1,6 +1,7 @@
 """Cuts a Chrome trace into pieces that are each a trace, so that it is never held whole."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -20,8 +21,16 @@ _SEAM = re.compile(rb"\}\s*,\s*(?=\{)")
 
 def looks_like(head: bytes) -> bool:
     # A log's line or a shell's prompt may begin with a bracket too.
-    text = head[:4096].removeprefix(codecs.BOM_UTF8)
-    return re.match(rb"\s*(\{|\[\s*([{\]]|$))", text) is not None
+    text = head[:4096].decode(json.detect_encoding(head), errors="replace")
+    return re.match(r"\s*(\{|\[\s*([{\]]|$))", text) is not None
+
+
+def as_utf8(chunks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
+    """PowerShell and Notepad save as UTF-16."""
+    encoding = json.detect_encoding(head)
+    if encoding.startswith("utf-8"):
+        return chunks
+    return map(str.encode, codecs.iterdecode(chunks, encoding, errors="replace"))
 
 
 def decode(content: bytes, kind: Any) -> Any:

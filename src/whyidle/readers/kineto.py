@@ -35,7 +35,8 @@ class _ExactTrace(msgspec.Struct):
 
 def read(source: Source, stacks: Stacks) -> Recording:
     numbering, parts, facts, out_of_memory = Numbering(), [], Trace([]), 0
-    for decoded, text in json_pieces.pieces(source.chunks(), Trace | list[Event]):
+    chunks = json_pieces.as_utf8(source.chunks(), source.head)
+    for decoded, text in json_pieces.pieces(chunks, Trace | list[Event]):
         trace = decoded if isinstance(decoded, Trace) else Trace(decoded)
         parts.append(
             _rows([event for event in trace.traceEvents if event.ph == "X"], text, numbering)

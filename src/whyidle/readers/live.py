@@ -27,11 +27,12 @@ from whyidle.model.recording import (
     Steps,
 )
 from whyidle.model.stacks import Stacks
-from whyidle.model.timeline import HostKind, Lines, Timeline
+from whyidle.model.timeline import HostKind, Lines, Modules, Timeline
 from whyidle.model.trial import FixState
 from whyidle.probe.core import records
 from whyidle.probe.core.watch import MODEL_CALL
 from whyidle.readers import kineto, source, tensorflow
+from whyidle.readers.controls import controls_of
 from whyidle.readers.feeding import feeding_stacks
 from whyidle.readers.journal import Edit, Journal
 from whyidle.readers.standstills import standstills_of
@@ -78,6 +79,9 @@ def _process(
     windows, who = _last_of_each_phase(trainer), trainer.who
     *earlier, latest = [_timeline(trainer, each, stacks, notes) for each in windows] or [None]
     process = Process(rank, latest, _run(trainer, workers, windows, stacks), None, who.world_size)
+    assert process.run is not None
+    configured = [each.numbers for each in trainer.all(records.Configuration)]
+    process.run.controls = controls_of(process.run, stacks, configured[-1] if configured else {})
     process.job_key, process.python = who.job_key, who.python
     process.earlier_timelines = [each for each in earlier if each]
     return process
@@ -123,14 +127,14 @@ def _why_no_steps(folder: Path) -> str:
     versions = [path.name.removeprefix("python-") for path in folder.glob("python-*")]
     if not versions:
         return (
-            "The probe never loaded. Python skips it under -I, -E or -S, when the command "
+            "whyidle's hooks never loaded. Python skips them under -I, -E or -S, when the command "
             "replaces PYTHONPATH (append to it instead), and in a container that the command "
             "starts (run whyidle inside)."
         )
     if all(tuple(map(int, version.split("."))) < (3, 6) for version in versions):
-        return f"The job runs on Python {versions[0]}, and the probe needs 3.6 or later."
+        return f"The job runs on Python {versions[0]}, and whyidle needs 3.6 or later."
     if not any(folder.glob("framework-*")):
-        return "No training step was seen: no process that loaded the probe imported a framework."
+        return "No training step was seen: no process that whyidle watched imported a framework."
     return "No training step was seen: the job neither updated any weights nor called a model."
 
 
@@ -211,11 +215,15 @@ def _timeline(
         else:
             timeline = tensorflow.read_window(folder)
     except (OSError, InputError) as error:
-        notes.append(f"The profiler window was lost: its trace {error}")
+        notes.append(f"The profiled steps were lost: their trace {error}")
         return None
     assert timeline is not None
     host, log = timeline.host, np.array(window.lines, dtype=np.int64)
     timeline.lines = Lines(log[0::2].copy(), trainer.stacks(log[1::2]))
+    later = [each for each in trainer.all(records.Modules) if each.log[0] >= window.opened_ns]
+    if later and window.lines and later[0].log[0] <= window.lines[-2]:
+        entries = np.array(later[0].log, dtype=np.int64)
+        timeline.modules = Modules(*later[0][:2], entries[0::2].copy(), entries[1::2].copy())
     is_unix = len(host) and host.start_ns[0] > window.unix_offset_ns
     shift_ns = -window.unix_offset_ns if is_unix else window.opened_ns
     marks = host.take(host.kind == HostKind.ANNOTATION)

@@ -1,23 +1,37 @@
 """A file or standard input, unpacked as it is read, within limits."""
 
+import bz2
 import contextlib
 import gzip
 import io
+import lzma
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from whyidle.model.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CHUNK_BYTES = 2**20
 LARGEST_UNPACKED_BYTES = 16 * 2**30
 # For the formats that must be held whole.
 LARGEST_HELD_BYTES = 2**30
-# Real traces shrink 10 to 30 times.
+# Real traces shrink 10 to 30 times under gzip, and a few times more under xz.
 MOST_SHRINKAGE = 250
 LEAST_JUDGED_BYTES = 2**26
+# By their first bytes.
+COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": zstd.open,
+}
 
 
 class Source:
@@ -26,20 +40,23 @@ class Source:
         self._on_read = on_read
         self._unpacked_bytes = 0
         packed = io.BufferedReader(self._file)
-        is_gzip = packed.peek(2).startswith(b"\x1f\x8b")
-        self.plain_path = None if is_gzip else path
-        self._stream: io.BufferedIOBase = gzip.GzipFile(fileobj=packed) if is_gzip else packed
+        magic = packed.peek(8)
+        unpack = next((way for start, way in COMPRESSIONS.items() if magic.startswith(start)), None)
+        self.plain_path = None if unpack else path
+        self._stream: IO[bytes] = unpack(packed) if unpack else packed
         self.head = self._next_chunk()
 
     def _next_chunk(self) -> bytes:
         try:
             chunk = self._stream.read(CHUNK_BYTES)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"is a cut or damaged gzip file ({error}). Copy it again.") from error
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise
+            raise InputError(
+                f"is a cut or damaged compressed file ({error}). Copy it again."
+            ) from error
         self._unpacked_bytes += len(chunk)
-        if self._unpacked_bytes > max(LEAST_JUDGED_BYTES, MOST_SHRINKAGE * self._file.read_bytes):
-            raise InputError(f"is over {MOST_SHRINKAGE} times as large unpacked, as no trace is.")
-        _refuse_over(LARGEST_UNPACKED_BYTES, self._unpacked_bytes)
+        refuse_bomb(self._unpacked_bytes, self._file.read_bytes)
         self._on_read(self._file.read_bytes)
         return chunk
 
@@ -69,6 +86,12 @@ class _Counted(io.RawIOBase):
         count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
         self.read_bytes += count
         return count
+
+
+def refuse_bomb(unpacked_bytes: int, packed_bytes: int) -> None:
+    if unpacked_bytes > max(LEAST_JUDGED_BYTES, MOST_SHRINKAGE * packed_bytes):
+        raise InputError(f"is over {MOST_SHRINKAGE} times as large unpacked, as no trace is.")
+    _refuse_over(LARGEST_UNPACKED_BYTES, unpacked_bytes)
 
 
 def _refuse_over(limit_bytes: int, size_bytes: int) -> None:

@@ -33,14 +33,14 @@ def save(recording: Recording, folder: Path) -> Path:
     file = path.open("xb")
     try:
         with file:
-            _write(recording, file)
+            write(recording, file)
     except OSError:
         path.unlink()  # Half a recording would spoil a later reading of the folder.
         raise
     return path
 
 
-def _write(recording: Recording, file: BinaryIO) -> None:
+def write(recording: Recording, file: BinaryIO) -> None:
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
 
         def store_column(column: Any) -> str:
@@ -57,7 +57,9 @@ def load(content: bytes) -> Recording:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if MANIFEST not in archive.namelist():
-                raise InputError("is a zip file, but not a whyidle recording. Unpack it first.")
+                raise InputError(
+                    "is a zip file inside another file or a pipe. Give the zip file itself."
+                )
             manifest = msgspec.json.decode(archive.read(MANIFEST), type=_Manifest)
             if manifest.format_version > FORMAT_VERSION:
                 raise InputError(

@@ -11,7 +11,7 @@ from whyidle.model.tuning import Result
 # It takes a second look at the recording, so only a format that draws it asks.
 GetDetail = Callable[[], Detail | None]
 
-FORMATS = {".json": "json", ".html": "html", ".md": "markdown"}
+FORMATS = {".json": "json", ".html": "html", ".md": "markdown", ".diff": "diff", ".patch": "diff"}
 
 
 def format_for(path: Path) -> Callable[[Result, GetDetail], bytes]:

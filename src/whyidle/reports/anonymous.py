@@ -44,7 +44,15 @@ def anonymous(result: T) -> T:
             }
         if isinstance(value, list | tuple):
             return [cleaned(each, field.removesuffix("s")) for each in value]
-        if not isinstance(value, str) or field in ("role", "per", "outcome", "risk", "unit"):
+        if not isinstance(value, str) or field in (
+            "role",
+            "per",
+            "outcome",
+            "risk",
+            "unit",
+            "step",
+            "sample",
+        ):
             return value
         text = (
             _shortened(value)

@@ -8,11 +8,12 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from whyidle.model.cause import Cause
+from whyidle.model.cause import MEANINGS, Cause
 from whyidle.model.checkup import Checkup
+from whyidle.model.encoding import plain_number
 from whyidle.model.report import DeviceReport, Report
-from whyidle.model.tuning import Result, Tuning
-from whyidle.reports import GetDetail, screen, terminal, text, trials
+from whyidle.model.tuning import RISK_MEANINGS, Result, Trial, Tuning
+from whyidle.reports import GetDetail, run_facts, screen, terminal, text, trials
 
 PAGE = Path(__file__).with_name("page")
 STYLES = ("uplot/uPlot.min.css", "report.css")
@@ -30,7 +31,12 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": text.number, "short_path": text.short_path}
+    environment.filters |= {
+        "number": text.number,
+        "short_path": text.short_path,
+        "times": text.times,
+    }
+    environment.filters["per_step_ms"] = terminal.per_step_ms
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("report.html")
 
@@ -48,6 +54,7 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
     shown = terminal.shown_device(result)
     data = {
         "causes": [each.label for each in Cause],
+        "meanings": MEANINGS,
         "detail": detail,
         "curve": tuning and tuning.batch_curve,
         "losses": tuning.loss_curves if tuning else [],
@@ -57,11 +64,15 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         report=result,
         tuning=tuning,
         detail=detail,
-        data=msgspec.to_builtins(data),
+        data=msgspec.to_builtins(data, enc_hook=plain_number),
         facts=terminal.facts_of(result, shown),
         ledger=_shares(shown) if shown else [],
-        step_ms=result.throughput.step_ms
-        or (shown.ledger.span_ms if shown and shown.ledger else 0),
+        caption=shown and terminal.ledger_caption(result, shown),
+        step_ms=terminal.per_step_ms(shown.ledger) if shown and shown.ledger else 0,
+        meanings=MEANINGS | RISK_MEANINGS,
+        run_facts=run_facts,
+        files_text=terminal.files_text,
+        trials=_in_order(tuning) if tuning else [],
         ranks=[(each, _shares(each)) for each in _compared(result)],
         sensors=terminal.sensor_lines(result),
         ceiling=terminal.ceiling_text(result),
@@ -71,6 +82,16 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         else 2,
     )
     return page.encode(errors="replace")
+
+
+def _in_order(tuning: Tuning) -> list[Trial]:
+    """The best, then the other proven ones, and last those that failed a check."""
+
+    def standing(trial: Trial) -> tuple[bool, bool, bool]:
+        has_failed = trial.learns_as_well is False or trial.outcome in ("rejected", "failed")
+        return trial != tuning.best, has_failed, trial.outcome != "faster"
+
+    return sorted(tuning.trials, key=standing)
 
 
 def _own_files(names: tuple[str, ...]) -> Markup:

@@ -1,9 +1,10 @@
-"""What a step is, a run's phases and its start-up, in words."""
+"""What a step is, where its computing goes, a run's phases and its start-up, in words."""
 
-from whyidle.model.report import Report
+from whyidle.model.report import Compute, Report, Share
 from whyidle.reports.text import number, short_path
 
 MOST_PHASES = 6
+LONGEST_NAME = 48
 LEAST_STARTUP_SHARE, LEAST_STARTUP_S, LEAST_PART_S = 0.25, 2.0, 0.05
 CHANGES = {
     "model": "a new model",
@@ -27,6 +28,45 @@ def counts_text(report: Report) -> str:
     text += f" of {batches:g} batches" * (batches != 1) + f" of {rates.batch_size:,g}"
     text += " samples" * (batches == 1) if rates.batch_size != 1 else " sample"
     return text + " a rank" * (len({each.rank for each in report.devices if each.ledger}) > 1)
+
+
+def compute_lines(report: Report) -> list[str]:
+    compute = report.compute
+    if compute is None:
+        return []
+    passes = [Share(name, ms) for name, ms in (compute.passes_ms or {}).items()]
+    rows = [
+        f"{title:<10} " + " · ".join(f"{share_name(s)} {number(s.ms)} ms" for s in shares[:3])
+        for title, shares in (
+            ("Passes", passes),
+            ("Modules", compute.modules),
+            ("Operators", compute.operators),
+        )
+        if shares
+    ]
+    return rows + capacity_lines(compute) + compute.advice
+
+
+def share_name(share: Share) -> str:
+    name = share.name.removeprefix("void ")[:LONGEST_NAME]
+    return f"{name} ({share.kind})" if share.kind and share.kind != share.name else name
+
+
+def capacity_lines(compute: Compute) -> list[str]:
+    rows, peak, whole = [], compute.peak_memory_bytes, compute.memory_bytes
+    if peak:
+        room = (
+            f" of {number(whole / 2**30)} GiB, so {1 - peak / whole:.0%} is free"
+            if whole
+            else " GiB"
+        )
+        rows.append(f"Memory     peaks at {number(peak / 2**30)}{room}")
+    if compute.flops_per_s and compute.peak_flops_per_s:
+        rows.append(
+            f"Speed      {number(compute.flops_per_s / 1e12)} TFLOP/s, "
+            f"{compute.flops_per_s / compute.peak_flops_per_s:.0%} of this GPU's 16-bit peak"
+        )
+    return rows
 
 
 def phase_lines(report: Report) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from whyidle.model.cause import MEANINGS
 from whyidle.model.report import (
     Collectives,
     DeviceReport,
@@ -13,8 +14,8 @@ from whyidle.model.report import (
     Report,
     SensorReport,
 )
-from whyidle.reports.run_facts import counts_text, phase_lines, startup_lines
-from whyidle.reports.text import line, number, printable, short_path
+from whyidle.reports.run_facts import compute_lines, counts_text, phase_lines, startup_lines
+from whyidle.reports.text import line, number, printable, short_path, times
 
 MOST_CAUSES = 4
 MOST_FINDINGS = 3
@@ -23,6 +24,7 @@ MOST_OTHER_JOBS = 3
 NEARLY_FULL = 0.9
 SMALLEST_CAUSE = 0.03
 BAR_WIDTH = 30
+UNFAMILIAR = ("dispatch", "queued", "sync", "allocator", "rollout", "unexplained")
 RATE_NAMES = ("environment step", "sequence")
 
 
@@ -30,7 +32,7 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
     yield line(report.summary, "bold")
     if report.files:
         yield line(
-            f"Of {len(report.other_jobs) + 1} jobs here, this is the one in {_files(report)}."
+            f"Of {len(report.other_jobs) + 1} jobs here, this is the one in {files_text(report)}."
         )
     devices = [device for device in report.devices if device.ledger]
     shown = shown_device(report)
@@ -39,15 +41,19 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
     if report.verdict == "hang" and report.findings[0].where:
         yield Text()
         yield from _finding(1, report.findings[0], 1)
+        yield from (Text(), line(f"Next: {report.next}"))
         return
     if shown and shown.ledger and (not report.sampled or len(shown.ledger.causes_ms) > 1):
         yield Text()
-        yield from _ledger(shown.ledger, report.throughput.step_ms, bar)
+        if caption := ledger_caption(report, shown):
+            yield line(caption, "dim", 2)
+        yield from _ledger(shown.ledger, bar)
     if len(devices) > 1:
         yield line(_other_devices(devices), "dim", 2)
     if split := [each.collectives for each in devices if each.collectives]:
         yield line(_collectives(split), "dim", 2)
-    for rows in (phase_lines(report), startup_lines(report), sensor_lines(report)):
+    computing = [] if report.findings else compute_lines(report)
+    for rows in (computing, phase_lines(report), startup_lines(report), sensor_lines(report)):
         yield from [Text()] * bool(rows)
         yield from (line(row, indent=2) for row in rows)
     for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
@@ -55,13 +61,11 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
         yield from _finding(position, finding, len({device.rank for device in devices}))
     footer = [f"Note: {note}" for note in report.notes]
     footer += [
-        f"Another job, in {_files(each)}: {each.summary}"
+        f"Another job, in {files_text(each)}: {each.summary}"
         for each in report.other_jobs[:MOST_OTHER_JOBS]
     ]
     if len(report.other_jobs) > MOST_OTHER_JOBS:
-        footer.append(
-            f"And {len(report.other_jobs) - MOST_OTHER_JOBS} more jobs (see -o report.json)."
-        )
+        footer.append(f"And {len(report.other_jobs) - MOST_OTHER_JOBS} more (see -o report.json).")
     if ceiling := ceiling_text(report):
         footer.insert(0, ceiling)
     if report.would_not_help:
@@ -75,7 +79,7 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
         yield from map(line, footer)
 
 
-def _files(report: Report) -> str:
+def files_text(report: Report) -> str:
     more = len(report.files) - 1
     return short_path(report.files[0]) + f" and {more:,} more" * bool(more)
 
@@ -84,25 +88,42 @@ def ceiling_text(report: Report) -> str | None:
     ceiling, parts = report.ceiling, []
     if ceiling is None or not report.findings:
         return None
-    busy = f"the GPU {ceiling.busy_then:.0%} busy" if ceiling.busy_then else None
+    busy = ceiling.busy_then if (ceiling.busy_then or 1) < NEARLY_FULL else None
     if ceiling.at_most and len(report.findings) > 1:
-        parts.append(
-            f"Without all of these: at most {ceiling.at_most:.1f}× "
-            f"faster{f', with {busy}' if busy else ''}."
-        )
+        with_gpu = f", with the GPU {busy:.0%} busy" if busy else ""
+        parts.append(f"Without all of these: at most {times(ceiling.at_most)} faster{with_gpu}.")
     elif busy:
-        parts.append(f"Without it: at most {ceiling.busy_then:.0%} busy.")
+        parts.append(f"Without it, the GPU would be at most {busy:.0%} busy.")
     if ceiling.busy_at_most and ceiling.busy_at_most < NEARLY_FULL:
         parts.append(
-            f"No host could keep it over {ceiling.busy_at_most:.0%} busy with this model and batch."
+            f"With this model and batch size, {ceiling.busy_at_most:.0%} is the highest GPU "
+            "utilisation to expect."
         )
     return " ".join(parts)
 
 
 def shown_device(report: Report) -> DeviceReport | None:
-    blamed = report.findings[0] if report.findings else None
-    devices = [device for device in report.devices if device.ledger]
-    return min(devices, key=lambda device: _blame_order(device, blamed), default=None)
+    return None if report.shown_device is None else report.devices[report.shown_device]
+
+
+def ledger_caption(report: Report, device: DeviceReport) -> str | None:
+    """Where the bars are not simply the step of the line above them."""
+    assert device.ledger is not None
+    step_ms, own_ms = report.throughput.step_ms, per_step_ms(device.ledger)
+    judged = [each for each in report.devices if each.ledger]
+    if len(judged) == 1 and (not step_ms or abs(own_ms / step_ms - 1) < 0.01):
+        return None
+    is_ranked = len({each.rank for each in judged}) > 1
+    who = f"Rank {device.rank}" if is_ranked else device.id
+    over = "of the trace" if device.ledger.steps is None else "a step"
+    over += ", from its first work to its last" * (
+        device.ledger.per == "trace" and device.id != "cpu"
+    )
+    return f"{who}: {number(own_ms)} ms {over}"
+
+
+def per_step_ms(ledger: LedgerReport) -> float:
+    return ledger.span_ms / (ledger.steps or 1)
 
 
 def sensor_lines(report: Report) -> list[str]:
@@ -138,11 +159,6 @@ def _sensor_line(device: DeviceReport, sensors: SensorReport) -> str:
     return f"GPU {sensors.index}: {' · '.join(filter(None, facts))}"
 
 
-def _blame_order(device: DeviceReport, blamed: Finding | None) -> tuple[bool, float]:
-    at_fault = blamed is None or (device.rank in blamed.ranks and device.id in blamed.devices)
-    return not at_fault, _computing(device)
-
-
 def _computing(device: DeviceReport) -> float:
     return device.ledger.causes_ms.get("compute", 0) / device.ledger.span_ms if device.ledger else 0
 
@@ -162,13 +178,7 @@ def facts_of(report: Report, device: DeviceReport | None) -> list[str]:
         if value
     ]
     if device and not report.sampled:
-        judged = [each for each in report.devices if each.ledger]
-        which = [device.name or device.id]
-        if len({each.rank for each in judged}) > 1:
-            which.append(f"rank {device.rank}")
-        elif len(judged) > 1 and device.name:
-            which.append(device.id)
-        facts.append(", ".join(which))
+        facts.append(device.name or device.id)
     if rates.steps:
         facts.append(counts_text(report))
     if rates.startup_s:
@@ -176,7 +186,7 @@ def facts_of(report: Report, device: DeviceReport | None) -> list[str]:
     return facts
 
 
-def _ledger(ledger: LedgerReport, step_ms: float | None, bar: str) -> Iterator[Text]:
+def _ledger(ledger: LedgerReport, bar: str) -> Iterator[Text]:
     shares = {cause: ms / ledger.span_ms for cause, ms in ledger.causes_ms.items()}
     ranked = sorted(shares.items(), key=lambda item: (item[0] != "compute", -item[1]))
     rows = [row for row in ranked if row[1] >= SMALLEST_CAUSE or row[0] == "compute"][:MOST_CAUSES]
@@ -191,7 +201,8 @@ def _ledger(ledger: LedgerReport, step_ms: float | None, bar: str) -> Iterator[T
             f"  {label:<{width}}  ",
             (bar[0] * filled, "green" if label == "compute" else "yellow"),
             (bar[1] * (BAR_WIDTH - filled), "dim"),
-            f" {share:>4.0%} {number(share * (step_ms or ledger.span_ms)):>6} ms",
+            f" {share:>4.0%} {number(share * per_step_ms(ledger)):>6} ms",
+            (f"  {MEANINGS[label]}" if label in UNFAMILIAR else "", "dim"),
             no_wrap=True,
         )
 
@@ -224,10 +235,8 @@ def _collectives(split: list[Collectives]) -> str:
 def _finding(position: int, finding: Finding, ranks: int) -> Iterator[Text]:
     title = f"{position}. {finding.rule}"
     if finding.at_most:
-        amount = f"{finding.at_most:.1f}" if finding.at_most >= 1.2 else f"{finding.at_most:.2f}"
-        title += (
-            f" · {'an estimated' if finding.estimated else 'at most'} {amount}× faster without it"
-        )
+        bound = "an estimated" if finding.estimated else "at most"
+        title += f" · {bound} {times(finding.at_most)} faster without it"
     if 1 < ranks != len(finding.ranks) <= MOST_DEVICES:
         title += f" · rank {', '.join(map(str, finding.ranks))}"
     yield line(title, "bold")

@@ -31,6 +31,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
 
 
+def times(speedup: float) -> str:
+    return f"{speedup:.1f}×" if speedup >= 1.2 else f"{speedup:.2f}×"
+
+
 def short_path(path: str) -> str:
     file = path.rpartition("-packages/")[2].removeprefix(os.path.join(os.getcwd(), ""))
     return os.path.join(*PurePath(file).parts[-2:]) if len(file) > 40 else file

@@ -11,6 +11,11 @@ from whyidle.reports.text import columns, line, number, short_path, verbatim
 
 MOST_REWRITES = 2
 SMALLEST_CHANGE = 0.02
+FASTEST = {
+    "exact": "Fastest with the same results",
+    "numerics": "Fastest, including changes to rounding or random draws",
+    "optimisation": "Fastest, including changes that can affect learning",
+}
 RECOMMENDED = "is the smallest within 10% of the fastest that was shown to learn as well."
 
 
@@ -22,13 +27,14 @@ def _label(trial: Trial) -> str:
 
 def outcome_of(trial: Trial) -> str:
     undecided = trial.outcome == "no-difference" and trial.reason
-    text = "unproven" if undecided else trial.outcome.replace("-", " ")
+    text = "not yet confirmed" if undecided else trial.outcome.replace("-", " ")
+    text = (
+        "not recommended, although" if trial.learns_as_well is False and text == "faster" else text
+    )
     if trial.speedup:
         text += f" {trial.speedup:.2f}×"
     if trial.interval:
         text += " ({:.2f} to {:.2f})".format(*trial.interval)
-    if trial.predicted and trial.speedup:
-        text += ", predicted {:.1f} to {:.1f}".format(*trial.predicted)
     if trial.one_off_s:
         repaid = f", repaid in {trial.payback_steps:,} steps" if trial.payback_steps else ""
         text += f", after {trial.one_off_s:.0f} s once{repaid}"
@@ -67,7 +73,7 @@ def tuning_parts(tuning: Tuning) -> Iterator[Text]:
     for risk, best in tuning.best_by_risk.items():
         if best and best is not shown and not is_real_run:
             yield from [Text()] * (shown is None)
-            yield line(f"Best within {risk}: {best.speedup:.2f}× with {' '.join(best.fixes)}")
+            yield line(f"{FASTEST[risk]}: {best.speedup:.2f}× with {' '.join(best.fixes)}")
             shown = best
     if tuning.batch_curve:
         yield Text()

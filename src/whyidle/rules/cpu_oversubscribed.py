@@ -32,7 +32,9 @@ def check(context: DeviceContext) -> Claim | None:
         fixes.append(f"threads={cap}")
         where += context.setting(context.settings.threads_at)
     if loader and workers > cap:
-        advice.append(f"Lower num_workers to {cap}.")
+        advice.append(
+            f"Try fewer workers: {context.phrase(f'workers={cap}', f'num_workers={cap}')}."
+        )
         fixes.append(f"workers={cap}")
         where += context.setting(loader.built_at)
     if not advice:

@@ -10,8 +10,10 @@ def check(context: DeviceContext) -> Claim | None:
     if settings.anomaly_detection:
         message = "Anomaly detection is on: it records a traceback for every operator."
         advice, where = "Switch it off.", context.setting(settings.anomaly_detection_at)
+        if len(where) > 1:  # A library has switched it on.
+            advice = f"Switch it off, with {context.phrase('debug=off', 'the option that set it')}."
     elif settings.launch_blocking:
-        message = "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel."
+        message = "CUDA_LAUNCH_BLOCKING=1 makes the CPU wait for every kernel."
         advice, where = "Unset it.", []
     elif settings.debug_switch:
         effect = (

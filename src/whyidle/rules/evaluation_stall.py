@@ -2,6 +2,7 @@ from whyidle.account.places import at
 from whyidle.account.steps import in_steps
 from whyidle.account.track import Track, sum_by
 from whyidle.model.cause import Cause
+from whyidle.rules.common.input_work import MOST_WORKERS_SUGGESTED
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 from whyidle.rules.common.stalls import occurrences, stall
 
@@ -48,7 +49,10 @@ def _blame_loader(context: DeviceContext, claim: Claim) -> Claim:
     claim.evidence |= {"loader_share": round(loading, 2), "workers": loader.workers}
     claim.advice = ["Make its work cheaper, or build the validation batches once and keep them."]
     if loader.workers_settable and not loader.workers:
-        claim.advice.insert(0, f"Give the validation loader num_workers{at(built)}.")
+        assert context.recording.job is not None
+        workers = min(max(int(context.recording.job.usable_cores), 2), MOST_WORKERS_SUGGESTED)
+        how = context.phrase(f"evaluation_workers={workers}", f"num_workers={workers}{at(built)}")
+        claim.advice.insert(0, f"Give the validation loader workers: {how}.")
     elif loader.workers and not loader.persistent:
         claim.advice.insert(
             0, f"Give the validation loader persistent_workers=True{at(built)}, or more workers."

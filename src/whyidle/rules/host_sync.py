@@ -5,6 +5,7 @@ from whyidle.account.lines import lost_after_waits
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import Timeline
+from whyidle.rules.common.input_work import pinning_advice
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 
@@ -14,7 +15,7 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     blocking = is_blocking(timeline)
     claim = Claim(
-        "The host waits for the GPU, which then runs dry before new work arrives.",
+        "The CPU waits here for the GPU, which is then idle until new work is launched.",
         [
             "Keep values on the GPU, and read them later or once every many steps.",
             *["whyidle.feed.RunningMeans keeps metrics on the GPU."] * context.is_eager,
@@ -24,7 +25,7 @@ def check(context: DeviceContext) -> Claim | None:
         {Cause.SYNC: share},
     )
     if context.is_eager and _mostly_follows_uploads(context, timeline):
-        claim.advice = ["The wait is in copies to the GPU. Pin them, and pass non_blocking=True."]
+        claim.advice = [f"The wait is in copies to the GPU. {pinning_advice(context)}"]
         claim.fixes = ["pin_memory=true"]
     return claim
 
@@ -50,7 +51,7 @@ def _mostly_follows_uploads(context: DeviceContext, timeline: Timeline) -> bool:
 
 RULE = Rule(
     "host-sync",
-    "running dry after the host waits for it",
+    "recovering from CPU–GPU synchronisation",
     problem="The host blocks on the GPU, in `.item()`, `.cpu()`, a copy or a print, and so loses "
     "its lead. The GPU then idles until new work is launched.",
     evidence="Idle time after a blocking call, up to the time that the call waited. The wait "

@@ -4,6 +4,7 @@ from whyidle.account.places import at
 from whyidle.account.track import union
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT
+from whyidle.model.timeline import HostKind
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 # Every job pays some dispatch, and a profiler inflates it.
@@ -29,37 +30,29 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     operators, on_gpu = context.profile.operators, context.account.on_gpu
     per_step = len(operators.events) // operators.steps if operators and operators.steps else None
-    graphs = ', with mode="reduce-overhead" for CUDA graphs' if on_gpu else ""
     claim = Claim(
-        "The operators are so small that starting them takes much of the step: the model, at "
+        "The operators are so small that launching them takes much of the step: the model, at "
         f"this batch size, is too small to fill this {'GPU' if on_gpu else 'CPU'}.",
-        [f"Try torch.compile{graphs}, and a fused optimizer."],
+        [],
         # The backward pass only repeats these operators, so its line would tell nothing.
         context.where(dict(Counter(operators.stacks if operators else ()))),
         {"forward_operators_per_step": per_step},
         {Cause.DISPATCH: share - latency} | ({Cause.QUEUED: latency} if latency else {}),
-        fixes=["compile=true", "fused_optimizer=true"],
     )
     if not context.is_eager:
         _advise_on_graph(context, claim)
-    elif context.timeline and any(n in ("aten::lstm", "aten::gru") for n in context.timeline.names):
-        claim.advice = ["Try a fused optimizer. torch.compile does not capture nn.LSTM or nn.GRU."]
-        claim.fixes.remove("compile=true")
-    is_inference = context.settings.inference
-    if context.is_eager and is_inference:
-        claim.advice, claim.fixes = [f"Try torch.compile{graphs}."], ["compile=true"]
-    elif context.is_eager and on_gpu:
-        claim.advice.insert(0, "Replay the step as a CUDA graph, with whyidle.feed.GraphedStep.")
-        claim.fixes.insert(0, "cuda_graph=true")
+    else:
+        _advise_on_eager(context, claim)
     # An earlier rule that took most of the dispatch found a cost per sample.
     if share - latency > ledger.share(Cause.DISPATCH) / 2:
+        option = f" ({context.phrase('batch_size', '')})" if context.control("batch_size") else ""
         claim.advice.insert(
             0 if context.settings.compiles_step else 1,
-            "Try a larger batch, and compare samples or tokens per second."
-            + ("" if is_inference else " It changes learning, so check the loss."),
+            f"Try a larger batch{option}, and compare samples or tokens per second."
+            + ("" if context.settings.inference else " It changes learning, so check the loss."),
         )
     if context.run is None:
-        context.notes.append("The profiler slows the host, so a trace overstates dispatch.")
+        context.notes.append("The profiler slows the CPU, so a trace overstates launch overhead.")
     return claim
 
 
@@ -80,6 +73,31 @@ def launch_latency_share(context: DeviceContext) -> float:
     assert account.ledger is not None
     rest = account.ledger.share(Cause.QUEUED) * (1 - min(int(latency_ns) / max(all_ns, 1), 1))
     return max(context.share(Cause.QUEUED) - rest, 0)
+
+
+def _advise_on_eager(context: DeviceContext, claim: Claim) -> None:
+    settings, timeline, on_gpu = context.settings, context.timeline, context.account.on_gpu
+    names = timeline.names if timeline else []
+    is_recurrent = "aten::lstm" in names or "aten::gru" in names
+    has_graphs = bool(timeline and HostKind.GRAPH_LAUNCH in timeline.host.kind)
+    is_compiled = settings.compiled or any(each.startswith("Torch-Compiled") for each in names)
+    is_fused = settings.fused_optimizer or any(each.startswith("aten::_fused_") for each in names)
+    graphs = ' with mode="reduce-overhead"' * (on_gpu and not has_graphs)
+    ways = {}
+    if not (is_recurrent or is_compiled):
+        ways["compile=true"] = context.phrase("compile=true", f"torch.compile{graphs}")
+    if not (is_fused or settings.inference):
+        ways["fused_optimizer=true"] = context.phrase(
+            "fused_optimizer=true", "fused=True in the optimizer"
+        )
+    claim.fixes, claim.advice = list(ways), [f"Try {', and '.join(ways.values())}."] * bool(ways)
+    if is_compiled and graphs:
+        claim.advice.append(f"Compile{graphs}, for CUDA graphs.")
+    elif graphs and not settings.inference:
+        claim.advice.insert(0, "Replay the step as a CUDA graph, with whyidle.feed.GraphedStep.")
+        claim.fixes.insert(0, "cuda_graph=true")
+    if is_recurrent:
+        claim.advice.append("torch.compile does not capture nn.LSTM or nn.GRU.")
 
 
 def _advise_on_graph(context: DeviceContext, claim: Claim) -> None:
@@ -105,7 +123,7 @@ def _advise_on_graph(context: DeviceContext, claim: Claim) -> None:
 
 RULE = Rule(
     "launch-bound",
-    "starting many small operators",
+    "launching many small operators",
     problem="The device finishes each operator before the host can start the next.",
     evidence="Dispatch, with the latency of launches that come only just in time, takes 30% of "
     "the step; or, where it is the main reason for idleness, 20% "

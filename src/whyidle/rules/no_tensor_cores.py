@@ -50,10 +50,12 @@ def check(context: DeviceContext) -> Claim | None:
             [],
         )
     elif has_bf16:
-        advice = 'Try torch.set_float32_matmul_precision("high") for TF32, or autocast to bf16.'
+        tf32 = context.phrase("tf32=true", 'torch.set_float32_matmul_precision("high") for TF32')
+        advice = f"Try {tf32}, or {context.phrase('autocast=bf16', 'autocast to bf16')}."
         fixes = ["tf32=true", "autocast=bf16"]
     else:
-        advice, fixes = "Try autocast to fp16, with a GradScaler.", ["autocast=fp16"]
+        fixes = ["autocast=fp16"]
+        advice = f"Try {context.phrase(fixes[0], 'autocast to fp16, with a GradScaler')}."
     lines = launching_lines(timeline, np.array(is_fp32)[timeline.device.name])
     model_calls = dict.fromkeys(context.run.training_stacks[:1] if context.run else (), 1.0)
     sizes = ", ".join(context.settings.unaligned_sizes)

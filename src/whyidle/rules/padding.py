@@ -7,6 +7,7 @@ from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 LEAST_PADDING = 0.55
 # Shorter batches use the device less well: one real job gained 1.23× where 1.65× was implied.
 RECOVERABLE = 0.6
+SAMPLER = "batch_sampler=whyidle.feed.TokenBatchSampler(lengths, max_tokens)"
 _SKIPS_PADDING = ("aten::_pack_padded_sequence", "aten::_nested_tensor_from_mask")
 
 
@@ -29,12 +30,15 @@ def check(context: DeviceContext) -> Claim | None:
     if loader is not None:
         where += context.setting(loader.built_at)
     where = where or context.where(dict.fromkeys(run.training_stacks[:1], 1))
+    widths = steps.positions / steps.samples.clip(1)
+    advice = [
+        f"Batch sequences of like length together, with {context.phrase('bucket=true', SAMPLER)}."
+    ]
+    if widths.max() < 1.02 * widths.min():
+        advice.insert(0, "Pad each batch only to its own longest sequence.")
     return Claim(
         f"{padding:.0%} of the positions in a batch are padding. Utilisation counts them as work.",
-        [
-            "Pad each batch to its own longest sequence, and batch sequences of like length.",
-            "whyidle.feed.TokenBatchSampler batches like lengths together, to a budget of tokens.",
-        ],
+        advice,
         where,
         {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},
         estimate=estimate,

@@ -3,6 +3,7 @@ import numpy as np
 from whyidle.account.lines import launching_lines
 from whyidle.model.cause import Cause
 from whyidle.model.timeline import DeviceKind
+from whyidle.rules.common.input_work import pinning_advice
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 
@@ -28,7 +29,7 @@ def check(context: DeviceContext) -> Claim | None:
     return Claim(
         "Copies of pageable memory hold the GPU up, with no computing beside them.",
         [
-            "Pin the memory (pin_memory=True on a DataLoader) and copy with non_blocking=True.",
+            pinning_advice(context),
             "whyidle.feed.Prefetch does both, and overlaps the copy with computing.",
         ],
         context.where(lines),

@@ -108,7 +108,8 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
     if run.loaders and run.loaders[0].batch_size == 1:
         built = context.setting(run.loaders[0].built_at)[:1]
         claim.where += built
-        claim.advice, claim.fixes = [f"Try batch_size=32{at(built)}."], ["batch_size=32"]
+        claim.fixes = ["batch_size=32"]
+        claim.advice = [f"Try {context.phrase(claim.fixes[0], claim.fixes[0] + at(built))}."]
     return claim
 
 

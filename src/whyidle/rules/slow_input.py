@@ -7,6 +7,7 @@ from whyidle.model.recording import Attached, Loader
 from whyidle.model.timeline import HostKind
 from whyidle.rules.common import graph_input
 from whyidle.rules.common.input_work import (
+    MOST_WORKERS_SUGGESTED,
     building_lines,
     building_samples,
     slowest_loader,
@@ -14,7 +15,6 @@ from whyidle.rules.common.input_work import (
 )
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
-MOST_WORKERS_SUGGESTED = 8
 MOST_QUEUEING = 0.25  # Of a worker's time.
 # Every DataLoader pays for handling, which beside a small model on a CPU is seldom worth a change.
 LEAST_CPU_HANDLING_SHARE = 0.3
@@ -96,6 +96,8 @@ def _advise_on_size(claim: Claim, loader: Loader) -> None:
 
 def _is_only_handling(context: DeviceContext, loader: Loader) -> bool:
     """Whether the time goes on torch's own indexing, stacking and passing between processes."""
+    if not (loader.workers or loader.stacks_samples):
+        return False
     samples_per_s = context.account.throughput.samples_per_s
     share = context.share(Cause.INPUT)
     is_minor = not context.account.on_gpu and share < LEAST_CPU_HANDLING_SHARE
@@ -216,9 +218,15 @@ def _advise_on_loader(context: DeviceContext, claim: Claim, loader: Loader) -> N
         # Only a job with cores to spare goes past the usual number.
         workers = most if most > loader.workers else min(2 * loader.workers, math.ceil(cores))
         claim.fixes = [f"workers={workers}"]
-        text = f"Try num_workers={workers}{at(built)}."
-        if len(built) > 1:
-            text = f"Try {workers} loader workers, through the library's own option if it has one."
+        # A library that builds the loader has its own name for them.
+        unnamed = f"num_workers={workers}" if len(built) < 2 else f"{workers} loader workers, set"
+        text = f"Try {context.phrase(claim.fixes[0], unnamed + at(built[:1]))}."
+        if (control := context.control("workers")) and control.caveat:
+            text += f" {control.caveat}"
+        if context.control("cache"):
+            claim.advice[0] = (
+                f"Or read each picture only once, with {context.phrase('cache=true', '')}."
+            )
         if loader.streams and not loader.workers:
             text += " An IterableDataset must then split its data by worker, or each repeats it."
         claim.advice.insert(0, text)

@@ -6,6 +6,7 @@ from whyidle.rules.common.rule import LEAST_CPU_SHARE, LEAST_SHARE, Claim, Group
 LEAST_COMPUTING_SHARE = {True: 0.10, False: 0.25}  # On a GPU, and on a CPU.
 LEAST_UNEVENNESS = 0.10
 FIXED_BLAME = 0.75
+LEAST_EXPLAINED = 0.25  # Of the waiting, by the cause that is named.
 MOST_NAMED = 4
 STEP_WORK = (Cause.COMPUTE, Cause.DISPATCH)
 DOING = {
@@ -44,8 +45,8 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
     is_fixed = blame_ns[worst] >= FIXED_BLAME * blame_ns.sum()
     cause = max(late.caused_ns, key=lambda each: late.caused_ns[each].sum())
     if is_fixed:
-        cause = _own_cause(peers, worst)
         waiting_ns = late.waiting_ns.sum() / (len(peers) - 1)
+        cause = _own_cause(peers, worst, float(waiting_ns) / span_ns)
     else:
         worst, waiting_ns = int(late.caused_ns[cause].argmax()), late.waiting_ns.mean()
     share = min(float(waiting_ns) / span_ns, 1)
@@ -72,7 +73,7 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
         else f"The late rank changes, among {named}: it is whichever {doing}."
     )
     claim = Claim(
-        f"{message} The others wait, which a GPU's meter counts as busy.",
+        f"{message} The others wait, which nvidia-smi counts as busy.",
         [advice],
         blamed[0].places.get(Cause.COMPUTE if is_uneven else cause, []),
         {
@@ -93,12 +94,13 @@ def _works_more(peers: list[Peer], late: int, share: float) -> bool:
     return len(known) < len(peers) or known[late] - min(known) >= 0.7 * share
 
 
-def _own_cause(peers: list[Peer], late: int) -> Cause:
+def _own_cause(peers: list[Peer], late: int, waiting_share: float) -> Cause:
     def excess(cause: Cause) -> float:
         shares = [each.share(cause) for each in peers]
-        return shares[late] - sum(shares) / len(shares)
+        return shares.pop(late) - sum(shares) / len(shares)
 
-    return max((each for each in Cause if each not in NOT_OWN), key=excess)
+    cause = max((each for each in Cause if each not in NOT_OWN), key=excess)
+    return cause if excess(cause) >= LEAST_EXPLAINED * waiting_share else Cause.COMPUTE
 
 
 RULE = Rule(

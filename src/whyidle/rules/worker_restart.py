@@ -5,6 +5,7 @@ from whyidle.model.cause import Cause
 from whyidle.rules.common.input_work import slowest_loader
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
+FIX = "persistent_workers=true"
 CAVEAT = "Changes that the loop makes to the dataset will then no longer reach the workers."
 
 
@@ -29,11 +30,11 @@ def check(context: DeviceContext) -> Claim | None:
     where += [place for place in in_workers[:1] if (place.file, place.line) not in named]
     return Claim(
         f"The loader starts new workers every epoch, which takes {each_ms:,.0f} ms each time.",
-        [f"Try persistent_workers=True{at(built)}. {CAVEAT}"],
+        [f"Try {context.phrase(FIX, 'persistent_workers=True' + at(built))}. {CAVEAT}"],
         where,
         {"restarts": len(restarts), "restart_ms": round(each_ms, 1), "workers": loader.workers},
         {Cause.INPUT: share},
-        fixes=["persistent_workers=true"],
+        fixes=[FIX],
     )
 
 

@@ -53,7 +53,7 @@ class Checks:
         trial.risk = riskiest(trial.risk, risk)
         entry.same_batches = data_checks.same_batch_size(plain, own)
         if not within(trial.risk, self._allowed):
-            return f"its class proved to be {trial.risk}, which --allow rules out"
+            return f"its risk level proved to be {trial.risk}, which --allow rules out"
         if self._examined.diagnosis.result.inference:
             fault = outputs.difference(*runs)
             trial.learns_as_well = None if risk != "optimisation" else fault is None

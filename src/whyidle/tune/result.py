@@ -2,17 +2,18 @@
 
 import msgspec
 
+from whyidle.account.places import script_of
 from whyidle.fixes.edits import edits_for
 from whyidle.model.plan import Setup
-from whyidle.model.report import Finding
-from whyidle.model.tuning import RISKS, Trial, Tuning
+from whyidle.model.report import Finding, Report
+from whyidle.model.tuning import RISKS, Edit, Trial, Tuning
 from whyidle.tune import budget
 from whyidle.tune.search import Search
 from whyidle.tune.work import common_unit
 
 UNREAD_FLAGS = "A flag given with --vary cannot be read back, so that it took effect is not shown."
 SHORT_RUN = (
-    "The class optimisation changes what the model sees, and so short a run cannot vouch for its "
+    "A change of batches changes what the model sees, and so short a run cannot vouch for its "
     "final quality."
 )
 UNCONFIRMED = "The best fixes were proven in a running job, and have not yet run from its start."
@@ -28,12 +29,14 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
     runner, trials = search.tally.runner, search.tally.trials
     first, best = search.tally.examined[0], search.best(search.request.allowed)
     by_risk = {risk: search.best(risk) for risk in RISKS}
-    edits = []
+    edits: list[Edit] = []
+    patch = None
     if best and best.entry:
         flags = Setup(flags=best.setup.flags).labels
         changed = [each for each in flags if each not in first.baseline.setup.labels]
         lines = {name: best.entry.lines.get(name, []) for name in best.setup.fixes}
-        edits = edits_for(best.setup, changed, lines, first.run.settings)
+        script = script_of(first.recording.stacks, first.run.training_stacks)
+        edits, patch = edits_for(best.setup, changed, lines, first.run, script)
     untried = {
         each.name: each for each in (*search.unsettled.values(), *search.untried()) if is_final
     }
@@ -44,9 +47,11 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
     notes += [UNCONFIRMED] * bool(best and best is not search.confirmed)
     notes += [UNREAD_FLAGS] * bool(search.request.varied)
     notes += [SHORT_RUN] * any(t.risk == "optimisation" and t.outcome == "faster" for t in trials)
-    notes += [NO_LOSS] * (not len(first.diagnosis.losses))
+    notes += [NO_LOSS] * (not len(first.diagnosis.losses) and not first.run.settings.inference)
     summary = _summary(trials, best.trial if best else None)
     diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
+    if best and best.trial:
+        diagnosis = without_ceilings_below(diagnosis, best.trial.speedup or 1)
     work = first.diagnosis.work
     return Tuning(
         **msgspec.structs.asdict(diagnosis),
@@ -56,6 +61,7 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         best_by_risk={risk: each.trial if each else None for risk, each in by_risk.items()},
         batch_curve=search.batch_curve,
         edits=edits,
+        patch=patch,
         rewrites=_uncured(search),
         protection=protection,
         loss_curves=search.loss_curves,
@@ -65,6 +71,17 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         starts=runner.starts,
         start_s=round(runner.start_s, 1),
     )
+
+
+def without_ceilings_below(report: Report, speedup: float) -> Report:
+    """A fix may speed up more than the loss that it was tried for."""
+    ceiling = report.ceiling and report.ceiling.at_most
+    if speedup <= (
+        ceiling or max((each.at_most or 1 for each in report.findings), default=speedup)
+    ):
+        return report
+    findings = [msgspec.structs.replace(each, at_most=None) for each in report.findings]
+    return msgspec.structs.replace(report, findings=findings, ceiling=None)
 
 
 def _summary(trials: list[Trial], best: Trial | None) -> str:

@@ -5,7 +5,7 @@ from sentence_transformers import SentenceTransformer
 from shared import FAULT, log, texts, tokenizer
 
 sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 3}
-transformers.BertModel(transformers.BertConfig(512, **sizes)).save_pretrained("encoder")
+transformers.BertModel(transformers.BertConfig(vocab_size=512, **sizes)).save_pretrained("encoder")
 tokenizer().save_pretrained("encoder")
 model, sentences = SentenceTransformer("./encoder"), texts(2000 if FAULT else 64 * 150, 12)
 start_s = time.monotonic()

@@ -31,7 +31,7 @@ model.train(
     imgsz=128,
     batch=8,
     nbs=16,
-    epochs=2,
+    epochs=3,
     device="cpu",
     workers=0,
     mosaic=0,
@@ -40,5 +40,5 @@ model.train(
     pretrained=False,
     val=False,
 )
-seconds = float(model.trainer.csv.read_text().splitlines()[-1].split(",")[1])
-log(updates[0], 2 * 512 / seconds)
+ends_s = [float(row.split(",")[1]) for row in model.trainer.csv.read_text().splitlines()[1:]]
+log(updates[0], 512 / (ends_s[1] - ends_s[0]))  # The first epoch warms up, and the last validates.

@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import Any, Callable, Dict, List, Tuple
 
+from ..adapters.hydra_config import configured_numbers
 from . import patches, records
 from .clock import now_ns
 from .evaluation import Evaluation
@@ -128,6 +129,9 @@ class Loop:
         if not watch.steps:
             watch.introduce("trainer")
             self._expect_no_exit_handlers()
+            if "hydra" in sys.modules:
+                numbers = hooks.attempt("Hydra", configured_numbers)
+                watch.journal.write(records.Configuration(numbers or {}))
         self._inferred, self.training_calls = inferred, self.training_calls + 1
         if not self.compiled and self.training_calls > 1:
             self.usual_call_ns = end_ns - watch.step_start_ns - watch.input_ns

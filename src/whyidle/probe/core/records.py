@@ -137,6 +137,16 @@ class Window(NamedTuple):
     lines: List[int]  # A time and the stack that runs from then on, in turn.
 
 
+class Modules(NamedTuple):
+    names: List[str]
+    kinds: List[str]
+    log: List[int]  # A time and the place of the module that runs from then on, in turn.
+
+
+class Configuration(NamedTuple):
+    numbers: Dict[str, int]  # Hydra's, by key.
+
+
 class FixState(NamedTuple):
     name: str
     value: str

@@ -22,6 +22,9 @@ class Runtime:
         """`keeps_running` says that the job goes on, and with no profiler of its own."""
         raise NotImplementedError
 
+    def trace_modules(self, is_on: bool) -> None:
+        pass
+
     def profiler_obstacle(self) -> Any:
         """Why no profiler may start now, if so."""
 

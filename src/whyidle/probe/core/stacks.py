@@ -1,5 +1,6 @@
 """Numbers call stacks, and journals each one the first time that it is seen."""
 
+import dis
 import gc
 import itertools
 import sys
@@ -38,7 +39,7 @@ class Stacks:
         key = tuple(part for code, instruction, _ in places for part in (id(code), instruction))
         if key in self._stacks:
             return self._stacks[key]
-        return self._add(key, [(code, line or code.co_firstlineno) for code, _, line in places])
+        return self._add(key, [(code, line or _line_before(code, at)) for code, at, line in places])
 
     def describe_traceback(self, entries: Any) -> int:
         """Of a stack that is long gone. Each entry begins with its file, line and function."""
@@ -82,9 +83,15 @@ def _key(frame: Optional[FrameType]) -> Tuple[int, ...]:
 def _lines(frame: Optional[FrameType]) -> List[Tuple[CodeType, int]]:
     lines = []
     while frame is not None:
-        lines.append((frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno))
+        lines.append((frame.f_code, frame.f_lineno or _line_before(frame.f_code, frame.f_lasti)))
         frame = frame.f_back
     return lines
+
+
+def _line_before(code: CodeType, instruction: int) -> int:
+    """The jump back to a loop's head may have no line, and is where a long line is first seen."""
+    earlier = [line for start, line in dis.findlinestarts(code) if line and start <= instruction]
+    return earlier[-1] if earlier else code.co_firstlineno
 
 
 def frames_of_all_threads() -> Dict[int, FrameType]:

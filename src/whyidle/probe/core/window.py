@@ -82,7 +82,7 @@ class Window:
 
     def _give_up(self, reason: str) -> None:
         self._windows_left = 0
-        self._watch.journal.note("No profiler window was opened: %s." % reason)
+        self._watch.journal.note("No steps were profiled: %s." % reason)
 
     def advance(self) -> None:
         """Call this between steps."""
@@ -178,6 +178,7 @@ class Window:
         self._close_on_its_thread.install()
         is_short = 0 < loop.step_limit < LATEST_STEP or (loader and 0 < loader.epoch_batches < 6)
         self._begin_part(TRACED, 1 if is_short else TRACED_CALLS)
+        runtime.trace_modules(True)
         if not watch.tracer.start(LONGEST_DELAY_NS // 2 + 4 * watch.typical_step_ns()):
             watch.journal.note("Lines were not traced: a debugger or coverage tool is tracing.")
         return None
@@ -202,6 +203,7 @@ class Window:
             self._close_after_step()
         elif is_over and watch.phase == TRACED:
             watch.tracer.stop()
+            loop.runtime.trace_modules(False)
             self._begin_part(PROFILED, CALLS_RANGE[1] - TRACED_CALLS)
         elif is_over and may_end and (self._calls_left <= 0 or took_ns > 1.8 * usual_ns):
             self._close_after_step()
@@ -221,6 +223,7 @@ class Window:
             self._profiling = self.wanted_elsewhere = False
         self._close_on_its_thread.remove()
         watch.tracer.stop()
+        runtime.trace_modules(False)
         watch.phase = RECOVERING
         self._calls_left = min(max(1 + self._queue_depth, RECOVERY_RANGE[0]), RECOVERY_RANGE[1])
         try:

@@ -4,6 +4,10 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const figure = (value) => (value == null ? "" : (value >= 100 ? Math.round(value) : Number(value.toPrecision(3))).toLocaleString("en"));
 const LINE_COLOURS = ["faint", "compute", "communication", "input", "python", "sync", "checkpoint", "dispatch"];
 
+function element(tag, className, text) {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
 function axis(options = {}) {
   const grid = { stroke: () => colour("rule"), width: 1 };
   return { stroke: () => colour("faint"), grid, ticks: grid, ...options };
@@ -11,7 +15,7 @@ function axis(options = {}) {
 
 function plot(holder, options, values) {
   const chart = new uPlot({ width: holder.clientWidth, ...options }, values, holder);
-  new ResizeObserver(() => chart.setSize({ width: holder.clientWidth, height: options.height })).observe(holder);
+  new ResizeObserver(() => chart.root.isConnected && chart.setSize({ width: holder.clientWidth, height: options.height })).observe(holder);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => chart.redraw(false, true));
   return chart;
 }
@@ -31,6 +35,22 @@ function lineChart(holder, x, lines, { height = 170, range, fromZero = true, sca
   };
   const chart = plot(holder, options, uPlot.join(lines.map(([, xs, ys]) => [xs, ys])));
   if (range) chart.setScale("x", { min: range[0], max: range[1] });
+  return chart;
+}
+
+const dots = (name) => ({ paths: () => null, points: { show: true, size: 8, fill: () => colour(name) } });
+const stallText = (each) =>
+  `Step ${each.step}, at ${figure(each.at_s)} s, took ${figure(each.ms)} ms. That is ${figure(each.lost_ms)} ms more than usual, mostly ${each.cause}: ${data.meanings[each.cause]}.`;
+
+function followStalls(chart, stalls) {
+  document.getElementById("stalls").append(...stalls.map((each) => element("li", "", stallText(each))));
+  const pixels = (each) => [chart.valToPos(each.at_s, "x"), chart.valToPos(each.ms, "y")];
+  chart.root.dotOf = (index) => pixels(stalls[index]);
+  chart.over.onpointermove = chart.over.onpointerdown = (event) => {
+    const distance = (each) => Math.hypot(pixels(each)[0] - event.offsetX, pixels(each)[1] - event.offsetY);
+    const nearest = stalls.reduce((best, each) => (distance(each) < distance(best) ? each : best));
+    if (distance(nearest) < 14) document.getElementById("stall").textContent = stallText(nearest);
+  };
 }
 
 function drawRun(holder, { step_ms, stalls, gpu_percent, busy_cores }) {
@@ -39,9 +59,11 @@ function drawRun(holder, { step_ms, stalls, gpu_percent, busy_cores }) {
   const of = (series, each) => [series, each.at_s, each.values];
   if (step_ms) {
     const lines = [of(line("step, ms", "communication"), step_ms)];
-    const marks = { paths: () => null, points: { show: true, size: 8, fill: () => colour("sync") } };
-    if (stalls.length) lines.push([line("stall, ms", "sync", marks), stalls.map((s) => s.at_s), stalls.map((s) => s.ms)]);
-    lineChart(holder, "seconds", lines, { range });
+    // The legend would show the value of whichever step is nearest.
+    const marks = line("stall", "sync", { ...dots("sync"), value: () => "" });
+    if (stalls.length) lines.push([marks, stalls.map((each) => each.at_s), stalls.map((each) => each.ms)]);
+    const chart = lineChart(holder, "seconds", lines, { range });
+    if (stalls.length) followStalls(chart, stalls);
   }
   if (gpu_percent) lineChart(holder, "seconds", [of(line("GPU busy, %", "compute"), gpu_percent)], { range, height: 130 });
   if (busy_cores) lineChart(holder, "seconds", [of(line("CPU cores busy", "python"), busy_cores)], { range, height: 130 });
@@ -50,9 +72,11 @@ function drawRun(holder, { step_ms, stalls, gpu_percent, busy_cores }) {
 function drawCurve(holder, curve) {
   const points = curve.points.filter((each) => each.batch_size);
   const unit = points.some((each) => each.tokens_per_s) ? "tokens" : "samples";
-  const series = line(`${unit} a second`, "compute", { points: { show: true, size: 7 } });
-  const values = [series, points.map((each) => each.batch_size), points.map((each) => each[`${unit}_per_s`])];
-  if (points.length) lineChart(holder, "batch size", [values], { height: 220, scale: { distr: 3, log: 2 } });
+  const of = (series, some) => [series, some.map((each) => each.batch_size), some.map((each) => each[`${unit}_per_s`])];
+  const [worse, sound] = [true, false].map((wanted) => points.filter((each) => (each.learns_as_well === false) === wanted));
+  const lines = [of(line(`${unit} a second`, "compute", { points: { show: true, size: 7 } }), sound)];
+  if (worse.length) lines.push(of(line("learns less", "sync", dots("sync")), worse));
+  if (points.length) lineChart(holder, "batch size", lines, { height: 220, scale: { distr: 3, log: 2 } });
 }
 
 function drawLosses(holder, curves) {

@@ -3,18 +3,26 @@ const WORKING = ["compute", "copy", "communication"];
 const LANE_HEIGHT = 46;
 const NARROWEST_US = 5;
 
-function element(tag, className, text) {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
-
-function pieceAt(lane, us) {
-  let [low, high] = [0, lane.causes.length - 1];
+// The place of the last value that is at most `us`, or 0.
+function lastAtOrBefore(sorted, us) {
+  let [low, high] = [0, sorted.length - 1];
   while (low < high) {
     const middle = (low + high + 1) >> 1;
-    if (lane.edges_us[middle] <= us) low = middle;
+    if (sorted[middle] <= us) low = middle;
     else high = middle - 1;
   }
   return low;
+}
+
+const pieceAt = (lane, us) => Math.min(lastAtOrBefore(lane.edges_us, us), lane.causes.length - 1);
+
+function operatorAt({ start_us, end_us, labels }, us) {
+  const latest = lastAtOrBefore(start_us, us);
+  // Another thread's may have begun earlier, and last longer.
+  for (let place = latest; place >= Math.max(latest - 64, 0); place--) {
+    if (start_us[place] <= us && us < end_us[place]) return labels[place];
+  }
+  return -1;
 }
 
 // A column of pixels is shared among its causes, so that many tiny gaps show as what they add up to.
@@ -39,10 +47,14 @@ function drawLane(chart, lane, top, height, colours) {
   }
 }
 
-function describe(lane, piece, { labels, places }) {
+function describe(lane, us, { labels, places, operators, step_edges_us, first_step }) {
+  const piece = pieceAt(lane, us);
+  const cause = data.causes[lane.causes[piece]];
   const ms = (lane.edges_us[piece + 1] - lane.edges_us[piece]) / 1000;
-  const parts = [element("p", "", `${lane.name}: ${data.causes[lane.causes[piece]]} for ${figure(ms)} ms`)];
-  if (lane.labels[piece] >= 0) parts.push(element("pre", "", labels[lane.labels[piece]]));
+  const step = step_edges_us.length ? `Step ${first_step + lastAtOrBefore(step_edges_us.slice(0, -1), us)} · ` : "";
+  const parts = [element("p", "", `${step}${lane.name}: ${cause} for ${figure(ms)} ms (${data.meanings[cause]})`)];
+  const label = lane.name === "GPU" ? lane.labels[piece] : operatorAt(operators, us);
+  if (label >= 0) parts.push(element("pre", "", labels[label]));
   for (const each of places[lane.places[piece]] ?? []) {
     const file = each.file.split("/").slice(-2).join("/");
     const row = element("div", "place", "");
@@ -54,15 +66,28 @@ function describe(lane, piece, { labels, places }) {
   document.getElementById("chosen").replaceChildren(...parts);
 }
 
-function drawTimeline(holder, detail) {
-  const { lanes } = detail;
+function drawSteps(chart, { step_edges_us, first_step }) {
+  const { ctx, bbox } = chart;
+  Object.assign(ctx, { fillStyle: colour("text"), textAlign: "left", textBaseline: "bottom", font: `${12 * devicePixelRatio}px system-ui` });
+  const edges = step_edges_us.map((us) => chart.valToPos(us, "x", true));
+  edges.slice(0, -1).forEach((from, place) => {
+    const [left, right] = [Math.max(from, bbox.left), Math.min(edges[place + 1], bbox.left + bbox.width)];
+    if (right <= left) return;
+    if (from >= bbox.left) ctx.fillRect(from, bbox.top - 14 * devicePixelRatio, devicePixelRatio, bbox.height + 14 * devicePixelRatio);
+    if (right - left > 60 * devicePixelRatio) ctx.fillText(`step ${first_step + place}`, left + 4, bbox.top);
+  });
+}
+
+function drawTimeline(holder, timeline) {
+  const { lanes, step_edges_us: steps } = timeline;
   const device = lanes.at(-1);
   const spanUs = Math.max(device.edges_us.at(-1), NARROWEST_US);
   const lengthOf = (piece) => device.edges_us[piece + 1] - device.edges_us[piece];
+  const middleOf = (piece) => device.edges_us[piece] + lengthOf(piece) / 2;
   const gaps = [...device.causes.keys()].filter((piece) => !WORKING.includes(data.causes[device.causes[piece]]));
   gaps.sort((one, other) => lengthOf(other) - lengthOf(one));
   let chosen = null;
-  let gapsSeen = 0;
+  let gapsSeen = 0; // In this view.
 
   function draw(chart) {
     const { ctx, bbox } = chart;
@@ -70,6 +95,7 @@ function drawTimeline(holder, detail) {
     ctx.save(); // uPlot takes its own colours to be still in force.
     const colours = data.causes.map(colour);
     lanes.forEach((lane, row) => drawLane(chart, lane, bbox.top + row * each + 4, each - 8, colours));
+    drawSteps(chart, timeline);
     holder.dataset.range = `${chart.scales.x.min} ${chart.scales.x.max}`;
     if (chosen) outline(chart, each);
     ctx.restore();
@@ -86,7 +112,8 @@ function drawTimeline(holder, detail) {
   const none = { show: false };
   const names = { splits: () => lanes.map((_, row) => lanes.length - row - 0.5), values: () => lanes.map((lane) => lane.name) };
   const options = {
-    height: LANE_HEIGHT * lanes.length + 60,
+    height: LANE_HEIGHT * lanes.length + 70,
+    padding: [20, 16, 0, 0],
     legend: none,
     cursor: { y: false, points: none, drag: { dist: 6 } },
     scales: { x: { time: false }, y: { range: [0, lanes.length] } },
@@ -95,7 +122,7 @@ function drawTimeline(holder, detail) {
       axis({ size: 44, grid: none, ticks: none, ...names }),
     ],
     series: [{}, { paths: () => null, points: none }],
-    hooks: { draw: [draw] },
+    hooks: { draw: [draw], setScale: [() => (gapsSeen = 0)] },
   };
   const chart = plot(holder, options, [[0, spanUs], [0, 0]]);
 
@@ -108,22 +135,35 @@ function drawTimeline(holder, detail) {
     const { min, max } = chart.scales.x;
     show((min + max) / 2 + shift * (max - min), (max - min) / zoom);
   }
-  function choose(row, piece) {
-    chosen = { row, piece };
-    describe(lanes[row], piece, detail);
+  function choose(row, us) {
+    chosen = { row, piece: pieceAt(lanes[row], us) };
+    describe(lanes[row], us, timeline);
     chart.redraw(false);
   }
   function nextGap() {
-    if (!gaps.length) return;
-    const piece = gaps[gapsSeen++ % gaps.length];
-    choose(lanes.length - 1, piece);
-    show(device.edges_us[piece] + lengthOf(piece) / 2, 4 * lengthOf(piece));
+    const { min, max } = chart.scales.x;
+    const visible = gaps.filter((piece) => device.edges_us[piece] < max && device.edges_us[piece + 1] > min);
+    const within = (piece) => Math.min(device.edges_us[piece + 1], max) - Math.max(device.edges_us[piece], min);
+    visible.sort((one, other) => within(other) - within(one));
+    if (visible.length) choose(lanes.length - 1, Math.min(Math.max(middleOf(visible[gapsSeen++ % visible.length]), min), max - 1e-3));
+  }
+  function goToStep(change) {
+    const { min, max } = chart.scales.x;
+    if (steps.length < 2) return;
+    const here = lastAtOrBefore(steps.slice(0, -1), (min + max) / 2);
+    const isOnStep = max - min <= 1.001 * Math.max(steps[here + 1] - steps[here], NARROWEST_US);
+    const place = Math.min(Math.max(isOnStep ? here + change : lastAtOrBefore(steps.slice(0, -1), min), 0), steps.length - 2);
+    show((steps[place] + steps[place + 1]) / 2, steps[place + 1] - steps[place]);
+    const text = `Step ${timeline.first_step + place}: ${figure((steps[place + 1] - steps[place]) / 1000)} ms`;
+    document.getElementById("chosen").replaceChildren(element("p", "", text));
   }
 
   const actions = [
     ["zoom-in", ["+", "="], () => move(2, 0)],
     ["zoom-out", ["-"], () => move(0.5, 0)],
-    ["zoom-all", ["0"], () => show(0, spanUs)],
+    ["zoom-all", ["0"], () => ((gapsSeen = 0), show(0, spanUs))],
+    ["previous-step", ["["], () => goToStep(-1)],
+    ["next-step", ["]"], () => goToStep(1)],
     ["next-gap", ["n", "N"], nextGap],
     [null, ["ArrowLeft"], () => move(1, -0.25)],
     [null, ["ArrowRight"], () => move(1, 0.25)],
@@ -135,15 +175,31 @@ function drawTimeline(holder, detail) {
     event.preventDefault();
     action();
   };
-  chart.over.onclick = (event) => {
-    const row = Math.min(Math.floor((event.offsetY / chart.over.clientHeight) * lanes.length), lanes.length - 1);
-    choose(row, pieceAt(lanes[row], chart.posToVal(event.offsetX, "x")));
-  };
-  for (const cause of new Set(lanes.flatMap((lane) => lane.causes).sort((a, b) => a - b))) {
-    const entry = element("span", "", data.causes[cause]);
-    entry.prepend(element("i", data.causes[cause], ""));
-    document.getElementById("key").append(entry);
+  function pointAt(event) {
+    const row = Math.floor((event.offsetY / chart.over.clientHeight) * lanes.length);
+    choose(Math.min(Math.max(row, 0), lanes.length - 1), chart.posToVal(event.offsetX, "x"));
   }
+  let touchedAt = null;
+  chart.over.onclick = pointAt;
+  chart.over.onpointerdown = (event) => (touchedAt = event.clientX);
+  chart.over.onpointermove = (event) => {
+    if (event.pointerType !== "touch") return event.buttons || pointAt(event);
+    move(1, (touchedAt - event.clientX) / chart.over.clientWidth);
+    touchedAt = event.clientX;
+  };
+  const causes = [...new Set(lanes.flatMap((lane) => lane.causes).sort((one, other) => one - other))].map((each) => data.causes[each]);
+  const entries = causes.map((cause) => element("span", "", `${cause}: ${data.meanings[cause]}`));
+  entries.forEach((entry, place) => entry.prepend(element("i", causes[place], "")));
+  document.getElementById("key").replaceChildren(...entries);
+  document.getElementById("chosen").replaceChildren();
+  return chart;
 }
 
-if (data.detail?.lanes.length) drawTimeline(document.getElementById("timeline"), data.detail);
+if (data.detail?.timelines.length) {
+  const [holder, choice] = ["timeline", "device"].map((id) => document.getElementById(id));
+  let chart = drawTimeline(holder, data.detail.timelines[0]);
+  choice?.addEventListener("change", () => {
+    chart.destroy();
+    chart = drawTimeline(holder, data.detail.timelines[choice.selectedIndex]);
+  });
+}

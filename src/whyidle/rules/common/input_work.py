@@ -10,6 +10,8 @@ from whyidle.model.cause import Cause
 from whyidle.model.recording import Loader, Samples
 from whyidle.rules.common.rule import DeviceContext
 
+MOST_WORKERS_SUGGESTED = 8
+
 
 def slowest_loader(context: DeviceContext) -> Loader | None:
     """The training loader whose `for` line holds the most input time."""
@@ -21,6 +23,17 @@ def slowest_loader(context: DeviceContext) -> Loader | None:
         return sum(ns for stack, ns in lines if site in stacks.nodes(stack))
 
     return max(context.run.loaders, key=weight, default=None) if context.run else None
+
+
+def pinning_advice(context: DeviceContext) -> str:
+    loader = slowest_loader(context)
+    if loader is None:
+        pin = "Pin the tensors, as pin_memory=True on a DataLoader does"
+    elif loader.pins:
+        pin = "Call .pin_memory() on the tensors that the loader does not pin"
+    else:
+        pin = f"Try {context.phrase('pin_memory=true', 'pin_memory=True')}"
+    return f"{pin}, and copy with non_blocking=True."
 
 
 def building_samples(context: DeviceContext) -> Samples | None:

@@ -9,8 +9,9 @@ from whyidle.account.lockstep import Lateness
 from whyidle.account.machine import GpuView
 from whyidle.account.result import Account, LineWeights, Profile
 from whyidle.model.cause import Cause
+from whyidle.model.control import Control
 from whyidle.model.recording import Recording, Run, Settings
-from whyidle.model.report import Ceiling, Evidence, Place
+from whyidle.model.report import Ceiling, Compute, Evidence, Place
 from whyidle.model.timeline import Timeline
 
 LEAST_SHARE = 0.05
@@ -64,6 +65,15 @@ class DeviceContext:
 
     def setting(self, stack: int) -> list[Place]:
         return places.setting(self.recording.stacks, stack)
+
+    def control(self, fix: str) -> Control | None:
+        controls = self.run.controls if self.run else {}
+        return controls.get(fix) or controls.get(fix.partition("=")[0])
+
+    def phrase(self, fix: str, otherwise: str) -> str:
+        """A fix, as name=value, in the terms of the job's own trainer, flags or source."""
+        control = self.control(fix)
+        return control.phrase(fix.partition("=")[2] or None) if control else otherwise
 
     @property
     def load(self) -> HostLoad | None:
@@ -124,6 +134,7 @@ class Peer:
     is_eager: bool
     input_in_graph: bool
     accumulates: bool
+    compute: Compute | None = None
 
     def share(self, cause: Cause) -> float:
         return self.account.share(cause)

@@ -22,17 +22,22 @@ def stall(context: DeviceContext, cause: Cause, activity: str, advice: str) -> C
         return None
     rates = context.account.throughput
     claim = Claim(
-        f"Training stands still for {activity}.",
+        f"Training waits for {activity}.",
         [advice],
         context.where(context.lines(cause)),
         {},
         {cause: share},
     )
+    in_library = (
+        any("-packages" in each.file for each in claim.where[:1]) or cause == Cause.EVALUATION
+    )
+    if in_library and (option := context.phrase(cause.label, "")):
+        claim.advice.insert(0, f"Do it less often: raise {option}.")
     if count and rates.step_ms and rates.steady_steps:
         each_ms = share * rates.step_ms * rates.steady_steps / count
         claim.evidence = {"count": count, "mean_ms": round(each_ms, 1)}
         claim.message = (
-            f"Training stands still for {activity}: {count:,} in {rates.steady_steps:,} steps, "
-            f"{each_ms:,.0f} ms each."
+            f"Training waits for {activity}: {count:,} in {rates.steady_steps:,} steps, "
+            f"{each_ms:,.0f} ms{' each' * (count > 1)}."
         )
     return claim

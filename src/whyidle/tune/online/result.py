@@ -5,12 +5,14 @@ import time
 
 import msgspec
 
+from whyidle.account.places import script_of
 from whyidle.fixes.edits import edits_for
 from whyidle.model.plan import Setup
 from whyidle.model.report import Place, Report
-from whyidle.model.tuning import RISKS, AutoRun, Trial, within
+from whyidle.model.tuning import RISKS, AutoRun, Edit, Trial, within
 from whyidle.tune.online import choices
 from whyidle.tune.online.search import OnlineSearch
+from whyidle.tune.result import without_ceilings_below
 
 PROTECTION = "None: this was the real run."
 NOTHING_TO_TRY = "--auto changed nothing: no finding called for a fix that it may try."
@@ -27,14 +29,16 @@ def kept_setup(search: OnlineSearch) -> Setup:
 
 def auto_run_of(search: OnlineSearch, whole: Report, lines: dict[str, list[Place]]) -> AutoRun:
     """Where anything was tried, the diagnosis is that of the job before it."""
-    best, saved_s, edits = search.kept.trial, _saved_s(search), []
+    best, saved_s, patch = search.kept.trial, _saved_s(search), None
+    edits: list[Edit] = []
     report = whole
     if search.first and search.trials:
         before, recording = search.first
         steps = msgspec.structs.replace(before.throughput, steps=whole.throughput.steps)
         report = msgspec.structs.replace(before, throughput=steps, exit_code=whole.exit_code)
         if best and (run := recording.processes[0].run):
-            edits = edits_for(search.kept.setup, [], lines, run.settings)
+            script = script_of(recording.stacks, run.training_stacks)
+            edits, patch = edits_for(search.kept.setup, [], lines, run, script)
     notes = [*dict.fromkeys([*report.notes, *whole.notes]), *search.notes]
     if not (search.trials or search.notes):
         notes.append(NOTHING_TO_TRY if search.first else TOO_SHORT)
@@ -44,6 +48,7 @@ def auto_run_of(search: OnlineSearch, whole: Report, lines: dict[str, list[Place
     summary, cured = report.summary, choices.READING_RULES if "workers" in kept else ()
     if best:
         _weigh_pauses(best, search)
+        report = without_ceilings_below(report, best.speedup or 1)
         low, high = best.interval or (0, 0)
         summary = (
             f"With {' '.join(best.fixes)} steps were {best.speedup:.2f}× as fast "
@@ -58,6 +63,7 @@ def auto_run_of(search: OnlineSearch, whole: Report, lines: dict[str, list[Place
         best_by_risk={risk: best if best and within(best.risk, risk) else None for risk in RISKS},
         batch_curve=None,
         edits=edits,
+        patch=patch,
         rewrites=[each for each in report.findings if not (each.fixes or each.rule in cured)],
         protection=PROTECTION,
         elapsed_s=round(time.monotonic() - search.started_s, 1),

@@ -43,7 +43,8 @@ class _Loader:
         """Of the loader itself, or of one that stands in for it."""
         self.options = options
         self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        self.workers = loader.num_workers
+        self.workers, self.pins = loader.num_workers, bool(loader.pin_memory)
+        self.stacks_samples = loader.batch_sampler is not None
         self.persistent = getattr(loader, "persistent_workers", False)
         self.queue_depth = self.workers * (getattr(loader, "prefetch_factor", None) or 2)
 
@@ -56,6 +57,8 @@ class _Loader:
             "workers_settable": any(
                 each.name == "num_workers" or each.kind == each.VAR_KEYWORD for each in parameters
             ),
+            "pins": self.pins,
+            "stacks_samples": self.stacks_samples,
             "batch_size": self.batch_size,
             "built_at": self.built_at,
             "used_at": self.used_at,

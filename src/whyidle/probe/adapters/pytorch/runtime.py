@@ -14,6 +14,7 @@ from .forwards import Forwards
 from .graph_steps import GraphSteps
 from .inference import ModelCalls
 from .loaders import Loaders
+from .module_log import ModuleLog
 from .profiler import Profiler, config_for_all_threads
 from .rollouts import Rollouts
 from .settings import Settings
@@ -32,6 +33,7 @@ class PyTorch(Runtime):
         self.top_level = TopLevelCalls(loop)
         self.model_calls = ModelCalls(loop, self)
         self.rollouts = Rollouts(loop, self)
+        self.modules = ModuleLog(loop)
         self.forwards = Forwards(loop, self.loaders, self.rollouts)
         self.updates = Updates(loop, self)
         self.graph_steps = GraphSteps(loop, self.after_replay)
@@ -46,7 +48,7 @@ class PyTorch(Runtime):
     def _restart(self) -> None:
         self._loop.runtime = self
         self.updates.leave_fast_path()
-        for part in (*self.parts, self.device_clock):
+        for part in (*self.parts, self.device_clock, self.modules):
             part.reset()
         self.top_level.listen(self.model_calls)
 
@@ -108,9 +110,14 @@ class PyTorch(Runtime):
         self.forwards.compiled = True
         self.forwards.remove_hooks()
         self.rollouts.remove_hook()
+        self.modules.remove_hooks()
+
+    def trace_modules(self, is_on: bool) -> None:
+        self.modules.start() if is_on and not self.forwards.compiled else self.modules.stop()
 
     def read_settings(self) -> Dict[str, Any]:
-        return self.settings.read(self.weight())
+        facts = {"compiled": self.forwards.compiled, "fused_optimizer": self.updates.is_fused()}
+        return {**self.settings.read(self.weight()), **facts}
 
     def after_step(self, end_ns: int) -> None:
         if self.settings.gpu is not None:

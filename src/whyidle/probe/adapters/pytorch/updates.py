@@ -163,6 +163,12 @@ class Updates:
         """One of the tensors being trained, if any is known."""
         return self._weight()
 
+    def is_fused(self) -> bool:
+        optimizer = self._optimizer()
+        return bool(
+            optimizer and (optimizer.defaults.get("fused") or "Fused" in type(optimizer).__name__)
+        )
+
     def weights(self) -> List[Any]:
         """All that the leading optimizer trains, or else the one that is known."""
         groups = getattr(self._optimizer(), "param_groups", None) or [{"params": [self.weight()]}]

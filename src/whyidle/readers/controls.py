@@ -1,0 +1,217 @@
+"""Finds from the job's source where its user would change each setting."""
+
+import ast
+import linecache
+import os
+import re
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from whyidle.model.control import Control
+from whyidle.model.recording import Loader, Run
+from whyidle.model.stacks import Frame, Stacks
+from whyidle.readers.feeding import parsed
+from whyidle.readers.trainer_options import TRAINERS, Trainer
+
+# By fix: the DataLoader's argument, and its position.
+LOADER_ARGUMENTS = {
+    "batch_size": ("batch_size", 1),
+    "workers": ("num_workers", 5),
+    "pin_memory": ("pin_memory", 7),
+    "prefetch": ("prefetch_factor", None),
+    "persistent_workers": ("persistent_workers", None),
+}
+MOST_HOPS = 6
+_BUILDS_LOADER = re.compile(r"Loader$|create_loader$")
+_DECLARES_FLAG = re.compile(r"(add_argument|option|DEFINE_integer)$")
+
+
+def controls_of(run: Run, stacks: Stacks, configured: dict[str, int]) -> dict[str, Control]:
+    frames = [each for stack in run.training_stacks[-4:] for each in stacks.walk(stack)]
+    built = [each for loader in run.loaders for each in stacks.walk(loader.built_at)]
+    files = list(dict.fromkeys(each.file for each in frames + built if each.origin == "user"))
+    source = Source(files, configured)
+    found: dict[str, Control] = {}
+    for trainer in TRAINERS:
+        if loop := next((each for each in frames if re.search(trainer.file, each.file)), None):
+            found |= _of_trainer(trainer, loop, source, run.settings.device == "cpu")
+    if run.loaders:
+        found |= _of_loader(run.loaders[-1], stacks, source)
+    for loader in run.evaluation_loaders[-1:]:
+        own = _of_loader(loader, stacks, source)
+        found |= {"evaluation_workers": own["workers"]} if "workers" in own else {}
+    return found
+
+
+def _of_loader(loader: Loader, stacks: Stacks, source: "Source") -> dict[str, Control]:
+    own = [each for each in stacks.walk(loader.built_at) if each.origin == "user"]
+    calls = [n for n in source.calls_at(own[0]) if _BUILDS_LOADER.search(_callee(n))] if own else []
+    if len(calls) != 1:
+        return {}
+    values = {"workers": loader.workers, "batch_size": loader.batch_size}
+    is_plain, found = _callee(calls[0]).endswith("DataLoader"), {}
+    for fix, (keyword, position) in LOADER_ARGUMENTS.items():
+        if is_plain or fix in values:
+            place = position if is_plain else None
+            found[fix] = source.control(calls[0], own, keyword, place, values.get(fix))
+    return found
+
+
+def _of_trainer(
+    trainer: Trainer, loop: Frame, source: "Source", on_cpu: bool
+) -> dict[str, Control]:
+    beside = "".join(linecache.getlines(os.path.join(os.path.dirname(loop.file), trainer.newer[0])))
+    newer = {fix: text for fix, text in trainer.newer[1].items() if text.split("=")[0] in beside}
+    calls = [
+        (call, Frame(file, call.lineno, "", "user"))
+        for file in source.files
+        for call in source.calls_in(file)
+        if trainer.callee and re.search(f"({trainer.callee})$", _callee(call))
+        if call.args or call.keywords or "Trainer" in _callee(call)
+    ]
+    found = {}
+    for fix, option in (trainer.options | newer).items():
+        name, _, literal = option.partition("=")
+        if len(calls) == 1:
+            control = source.control(calls[0][0], [calls[0][1]], name, None, None)
+        elif calls or (source.files and trainer.callee and not source.parses_options()):
+            control = Control("argument", name, trainer.usual_callee)
+        else:
+            control = Control(trainer.form, "--" * (trainer.form == "flag") + name)
+        caveat = trainer.caveats_on_cpu.get(fix, "") if on_cpu else ""
+        found[fix] = replace(control, literal=literal or None, caveat=caveat)
+    return found
+
+
+@dataclass
+class Source:
+    files: list[str]  # The user's own.
+    configured: dict[str, int]
+
+    def nodes_in(self, file: str) -> list[ast.AST]:
+        tree = parsed(file)
+        return list(ast.walk(tree)) if tree else []
+
+    def calls_in(self, file: str) -> list[ast.Call]:
+        return [each for each in self.nodes_in(file) if isinstance(each, ast.Call)]
+
+    def calls_at(self, frame: Frame) -> list[ast.Call]:
+        return [
+            n for n in self.calls_in(frame.file) if n.lineno <= frame.line <= (n.end_lineno or 0)
+        ]
+
+    def parses_options(self) -> bool:
+        return any(
+            "HfArgumentParser" in _callee(n) for file in self.files for n in self.calls_in(file)
+        )
+
+    def control(
+        self, call: ast.Call, frames: list[Frame], keyword: str, place: int | None, now: int | None
+    ) -> Control:
+        """`frames` run outwards from that of the call. `now` is the setting's value, if known."""
+        here = Control("argument", keyword, _callee(call), frames[0].file, call.lineno)
+        given = _argument(call, keyword, place)
+        spread = [_path(each.value) for each in call.keywords if each.arg is None]
+        if given is None and spread and self.configured:
+            groups = {key.rpartition(".")[0] for key in self.configured}
+            group = next((n for n in groups if n and n.split(".")[-1:] == spread[0][-1:]), None)
+            return Control("override", f"++{group}.{keyword}") if group else here
+        for _ in range(MOST_HOPS):
+            path = _path(given)
+            if not path:
+                break
+            found = self._override(path, now) or (self._flag(path[-1]) if path[1:] else None)
+            if found:
+                return found
+            value, nearer, frames = self._origin(path, frames)
+            if value is None:
+                return nearer or self._flag(path[-1]) or here
+            given, here = value, nearer or here
+        return here
+
+    def _origin(
+        self, path: list[str], frames: list[Frame]
+    ) -> tuple[ast.expr | None, Control | None, list[Frame]]:
+        """What a variable is set to, and the control that sets it, if that is a constant."""
+        frame, nodes = frames[0], self.nodes_in(frames[0].file)
+        around = [
+            each
+            for each in nodes
+            if isinstance(each, ast.FunctionDef)
+            and each.lineno <= frame.line <= (each.end_lineno or 0)
+        ]
+        names = (
+            [each.arg for each in around[-1].args.args + around[-1].args.kwonlyargs]
+            if around
+            else []
+        )
+        if len(path) == 1 and path[0] in names:
+            callers = self.calls_at(frames[1]) if len(frames) > 1 else []
+            for call in (each for each in callers if _callee(each).endswith(around[-1].name)):
+                given = _argument(call, path[0], names.index(path[0]) - (names[0] == "self"))
+                control = Control("argument", path[0], _callee(call), frames[1].file, call.lineno)
+                return given, control, frames[1:]
+            return None, None, frames
+        assigned = [
+            each
+            for each in nodes
+            if isinstance(each, ast.Assign) and [_path(n) for n in each.targets] == [path]
+        ]
+        if len(assigned) != 1:
+            return None, None, frames
+        value, line = assigned[0].value, assigned[0].lineno
+        is_constant = isinstance(value, ast.Constant)
+        control = Control("variable", ".".join(path), "", frame.file, line) if is_constant else None
+        return value, control, [replace(frame, line=line)]
+
+    def _override(self, path: list[str], now: int | None) -> Control | None:
+        keys = [
+            key
+            for key, value in self.configured.items()
+            if key.split(".")[-1] == path[-1] and now in (None, value)
+        ]
+        keys = [key for key in keys if key.split(".")[-2:] == path[-2:]] or keys
+        return Control("override", keys[0]) if len(keys) == 1 else None
+
+    def _flag(self, destination: str) -> Control | None:
+        for call in (each for file in self.files for each in self.calls_in(file)):
+            texts = [
+                n.value
+                for n in call.args
+                if isinstance(n, ast.Constant) and isinstance(n.value, str)
+            ]
+            if not (texts and _DECLARES_FLAG.search(_callee(call))):
+                continue
+            flag = next((n for n in texts if n.startswith("--")), texts[0])
+            flag = f"--{flag}" if "DEFINE" in _callee(call) else flag
+            named = getattr(
+                _argument(call, "dest", None), "value", flag.lstrip("-").replace("-", "_")
+            )
+            takes_value = (
+                _argument(call, "action", None) is _argument(call, "is_flag", None) is None
+            )
+            if named == destination and flag.startswith("-") and takes_value:
+                return Control("flag", flag)
+        return None
+
+
+def _callee(call: ast.Call) -> str:
+    return ".".join(_path(call.func)) or getattr(call.func, "attr", "")
+
+
+def _argument(call: ast.Call, keyword: str, place: int | None) -> ast.expr | None:
+    if place is not None and 0 <= place < len(call.args):
+        return call.args[place]
+    return next((each.value for each in call.keywords if each.arg == keyword), None)
+
+
+def _path(node: ast.AST | None) -> list[str]:
+    """Such as self, cfg, workers. For anything but a variable or a part of one, it is empty."""
+    if isinstance(node, ast.Name):
+        return [node.id]
+    if isinstance(node, ast.Attribute) and (outer := _path(node.value)):
+        return [*outer, node.attr]
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return [*outer, str(node.slice.value)] if (outer := _path(node.value)) else []
+    return []

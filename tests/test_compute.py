@@ -1,0 +1,66 @@
+"""What a healthy job is told, and its trace for Perfetto."""
+
+import json
+
+import pytest
+from traces import Trace
+
+HEAVY = """
+    import torch
+    from torch import nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            blocks = [nn.Sequential(nn.Linear(128, 128), nn.ReLU()) for _ in range(3)]
+            self.blocks = nn.ModuleList(blocks)
+            self.head = nn.Linear(128, 6000)
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x)
+            return self.head(x)[:, :8]
+
+    model, x = Net(), torch.randn(384, 128)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    assert not nn.modules.module._global_forward_hooks
+"""
+
+
+def test_the_heavy_module_comes_first_and_the_trace_reads_back(shell):
+    outcome = shell.script(HEAVY, flags=["--trace", "trace.json"])
+    report, compute = outcome.report, outcome.report["compute"]
+    compute_ms = report["devices"][0]["ledger"]["causes_ms"]["compute"]
+    modules = {each["name"]: each["ms"] for each in compute["modules"]}
+    assert report["verdict"] == "healthy" and "head (Linear)" in outcome.stderr
+    assert next(iter(modules)) == "head" and modules["head"] > 5 * modules["blocks.*.0"]
+    own_ms = sum(ms for name, ms in modules.items() if not name.startswith("("))
+    assert own_ms == pytest.approx(compute_ms, rel=0.1)
+    assert compute["operators"][0]["name"] == "aten::linear"
+    assert compute["passes_ms"]["backward"] > compute["passes_ms"]["forward"]
+    assert compute["peak_memory_bytes"] > 2**27 and compute["flops_per_s"] is None
+
+    events = json.loads((shell.folder / "trace.json").read_text())["traceEvents"]
+    assert {"aten::addmm", "head", "step 12"} <= {each["name"] for each in events}
+    again = shell.whyidle("explain", "trace.json", "-o", "report.json").report
+    assert (again["verdict"], again["devices"]) == ("healthy", report["devices"])
+
+
+def test_achieved_flops_are_set_against_the_peak():
+    def step(trace):
+        trace.launch(10_000)
+        trace.events[-3]["args"]["Input Dims"] = [[8192, 8192], [8192, 4096]]
+        trace.sync()
+
+    compute = Trace().steps(step).report().compute
+    assert compute.flops_per_s == pytest.approx(2 * 8192 * 8192 * 4096 / 0.01, rel=0.01)
+    assert compute.peak_flops_per_s == 312e12
+
+
+def test_flops_are_absent_without_shapes():
+    compute = Trace().steps(lambda t: (t.launch(10_000), t.sync())).report().compute
+    assert compute.flops_per_s is None and compute.operators[0].name == "aten::mm"

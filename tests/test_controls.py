@@ -1,0 +1,54 @@
+"""Advice is in the terms of the job's own flags, variables and trainer."""
+
+import re
+
+import pytest
+from planted import BY_HAND
+
+SLOW = """
+    import argparse, time
+
+    class Slow(TensorDataset):
+        def __getitem__(self, index):
+            time.sleep(0.004)
+            return x[0]
+
+    def train(loader):
+        for _ in loader:
+            step()
+
+    data = Slow(torch.zeros(120))
+"""
+WAYS = {
+    r"num_workers=\d at job.py:\d+\.": "train(DataLoader(data, 4))",
+    r"--jobs \d on the command line": """
+        parser = argparse.ArgumentParser()
+        parser.add_argument("-j", "--jobs", dest="readers", type=int, default=0)
+        def build(count):
+            return DataLoader(data, 4, num_workers=count)
+        options = parser.parse_args()
+        train(build(options.readers))
+        """,
+    r"READERS = \d at job.py": "READERS = 0\ntrain(DataLoader(data, 4, num_workers=READERS))",
+}
+
+
+@pytest.mark.parametrize("advice", WAYS, ids=["argument", "flag", "variable"])
+def test_workers_are_named_as_the_script_sets_them(shell, advice):
+    outcome = shell.script(BY_HAND, SLOW, WAYS[advice], flags=["--light"])
+    assert re.search(advice, outcome.report["findings"][0]["advice"][0]), outcome.stderr
+
+
+def test_a_fused_optimizer_is_not_advised_to_a_job_that_has_one(shell):
+    source = """
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(40)))
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        for _ in range(40):
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+        """
+    finding = shell.script(source).report["findings"][0]
+    assert finding["rule"] == "launch-bound" and "fused" not in str(
+        finding["advice"] + finding["fixes"]
+    )
