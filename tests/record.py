@@ -9,7 +9,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 from planted import JOBS, RECORDINGS
 
 from whyidle import api
@@ -35,6 +35,8 @@ for job in (Path(each).resolve() for each in sys.argv[1:]):
         recording = api.record(command, None, False, None, print, lambda _: None, lambda _: None)
         recording.job.command = ["python", without_places(str(job)), *flags]
         frames = recording.stacks.frames
-        frames[:] = [msgspec.structs.replace(n, file=without_places(n.file)) for n in frames]
+        frames[:] = [replace(n, file=without_places(n.file)) for n in frames]
+        controls = recording.processes[0].run.controls
+        controls |= {key: replace(n, file=without_places(n.file)) for key, n in controls.items()}
         with tempfile.TemporaryDirectory(dir=RECORDINGS) as folder:
             storage.save(recording, Path(folder)).rename(RECORDINGS / f"{job.stem}{suffix}.whyidle")

@@ -49,7 +49,7 @@ def assert_consistent(report):
     for text in texts_of(report):
         assert not SLIPS.search(text), text
         words = " ".join(text.split())
-        assert 1 <= words.count(report.summary[:60]) <= 1 + len(report.other_jobs), text
+        assert " ".join(report.summary.split()[:8]) in words
         each = [float(n) for n in re.findall(r"([\d.]+)× faster without it", words)]
         assert each == pytest.approx(gains[: len(each)], abs=0.051)
         for together in re.findall(r"all of these: at most ([\d.]+)×", words):

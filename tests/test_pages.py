@@ -105,7 +105,7 @@ def test_a_corpus_trace(shell, visit, corpus):
 def test_the_largest_corpus_trace_has_its_ranks_side_by_side(shell, visit, corpus):
     path = corpus / "kineto/training_4ranks_merged_in_one_file_rocm.pt.trace.json.gz"
     shell.whyidle("explain", path, "-o", "report.html")
-    assert visit().locator("th", has_text="rank").count() == 4
+    assert visit().locator("#ranks th").count() == 4
 
 
 def test_a_tuning(shell, visit):
@@ -226,7 +226,7 @@ def test_headline_bars_and_timeline_are_of_one_rank(shell, visit, corpus):
     expected_ms = ledger["causes_ms"]["compute"] / ledger["steps"]
     for text in (page.inner_text("#ledger"), outcome.stdout.partition("a step\n")[2]):
         shown_ms = re.search(r"compute.*?([\d.]+) ms", text, re.S)[1]
-        assert float(shown_ms) == pytest.approx(expected_ms, rel=0.01)
+        assert float(shown_ms) == pytest.approx(expected_ms, abs=0.051)
 
 
 def test_ranks_are_on_one_scale_and_each_has_a_timeline(shell, visit):
@@ -276,10 +276,10 @@ def test_a_stall_tells_its_cause_and_its_length(shell, visit):
         gc.callbacks.append(lambda phase, _: phase == "start" and is_forced and time.sleep(0.03))
         is_forced = False
         for number in range(640):
-            step()
             is_forced = number % 8 == 7
             is_forced and gc.collect(0)
             is_forced = False
+            step()
         """
     shell.script(BY_HAND, source, flags=["-o", "report.html"])
     page = visit()
@@ -292,7 +292,7 @@ def test_a_stall_tells_its_cause_and_its_length(shell, visit):
     step, ms = re.match(
         r"Step (\d+), .* took ([\d.]+) ms.* mostly gc", page.inner_text("#stall")
     ).groups()
-    assert (int(step) - 1) % 8 == 0 and float(ms) == pytest.approx(longest["ms"], rel=0.01)
+    assert int(step) == longest["step"] and float(ms) == pytest.approx(longest["ms"], rel=0.01)
 
 
 def test_a_tuning_opens_with_the_baseline_and_the_best_allowed(shell, visit):

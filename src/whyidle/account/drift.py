@@ -1,5 +1,6 @@
 """Finds the lines whose cost grows as a run goes on."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from whyidle.account.classify_stacks import classify_stacks
 from whyidle.account.result import Drift
 from whyidle.account.sampled import FEWEST_CLOSE_SAMPLES
-from whyidle.account.steps import StepTimes, filled_in, in_steps
+from whyidle.account.steps import StepTimes, filled_in, in_steps, step_at
 from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Floats, Ints
@@ -15,7 +16,7 @@ from whyidle.model.recording import Run
 from whyidle.model.stacks import Stacks
 
 PARTS, FEWEST_STEPS_IN_PART = 8, 5
-LEAST_RISE = 1.3
+LEAST_RISE, RISEN = 1.3, 1.2
 LEAST_RISING_PARTS = 4
 # One jump is a new phase, or another speed of the machine.
 LARGEST_JUMP = 0.7
@@ -28,7 +29,8 @@ def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
     if len(numbers) < PARTS * FEWEST_STEPS_IN_PART:
         return None
     parts, steps = np.array_split(numbers, PARTS), run.steps
-    pace_ns = _by_part(times.total_ns - times.paused_ns, parts)
+    own_ns = times.total_ns - times.paused_ns
+    pace_ns = _by_part(own_ns, parts)
     for counts in (steps.samples, steps.positions, steps.backward_passes):
         work = _by_part(filled_in(counts, steps.counted == 1), parts)
         if work[-2:].mean() > SAME_WORK * work[:2].mean():
@@ -37,12 +39,17 @@ def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
         return None
     last_ns = float(np.median(times.total_ns[parts[-1][len(parts[-1]) // 2 :]]))
     drift = Drift(float(pace_ns[0]), max(last_ns, float(pace_ns[-1])), len(numbers), {})
-    early, late = (_shares(run, np.concatenate(each), stacks) for each in (parts[:2], parts[-3:]))
-    if early is None or late is None:
+    early_ns = float(pace_ns[:2].mean())
+    risen = [part for part, ns in zip(parts, pace_ns, strict=True) if ns >= RISEN * early_ns]
+    later = _sampled_closely(run, np.concatenate(risen or parts[-1:]))
+    later = later if len(later) else np.concatenate(parts[-3:])
+    (early, _), (late, count) = (
+        _shares(run, n, stacks) for n in (np.concatenate(parts[:2]), later)
+    )
+    if not (early and late):
         return drift
-    early_ns, late_ns = float(pace_ns[:2].mean()), float(pace_ns[-3:].mean())
-    # Beyond what a slower machine would add to each line.
-    grown = {site: share for site, share in late.items() if share > 1.3 * early.get(site, 0) + 0.05}
+    late_ns = float(_by_part(own_ns, [later])[0])
+    grown = {site: n for site, n in late.items() if _has_grown(early.get(site, 0), n, count)}
     rest = 1 - sum(grown.values())
     grown_ns = (1 - rest) * late_ns - sum(early.get(site, 0) for site in grown) * early_ns
     if grown_ns >= (late_ns - early_ns) / 2:
@@ -56,6 +63,12 @@ def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
         drift.share = max(float(pace_ns.mean() - rest_ns) / steady_ns, 0)
         drift.cause = _cause(run, times, max(grown, key=grown.__getitem__), stacks)
     return drift
+
+
+def _has_grown(before: float, share: float, count: int) -> bool:
+    """Against the other lines, since a slower machine slows them all, and beyond chance."""
+    least = share - math.sqrt(share * max(1 - share, 0) / count) - 0.03
+    return least * (1 - before) > LEAST_RISE * before * (1 - least)
 
 
 def _cause(run: Run, times: StepTimes, site: int, stacks: Stacks) -> Cause | None:
@@ -81,15 +94,22 @@ def _by_part(values: Floats | Ints, parts: list[Ints]) -> Floats:
     return np.array([np.minimum(values[n], np.quantile(values[n], 0.98)).mean() for n in parts])
 
 
-def _shares(run: Run, numbers: Ints, stacks: Stacks) -> dict[int, float] | None:
-    """By line."""
+def _sampled_closely(run: Run, numbers: Ints) -> Ints:
+    """Those of these steps. The probe takes a burst of samples when the pace has fallen."""
+    steps = step_at(run.steps, run.samples.at_ns[run.samples.close == 1])
+    steps = steps[np.isin(steps, numbers)]
+    return np.unique(steps) if len(steps) >= FEWEST_CLOSE_SAMPLES else steps[:0]
+
+
+def _shares(run: Run, numbers: Ints, stacks: Stacks) -> tuple[dict[int, float], int]:
+    """By line, and from how many samples."""
     chosen = np.isin(np.arange(len(run.steps)), numbers)
     samples = run.samples.take(in_steps(run.steps, chosen, run.samples.at_ns))
     if (samples.close == 1).sum() >= FEWEST_CLOSE_SAMPLES:
         samples = samples.take(samples.close == 1)
     if len(samples) < FEWEST_SAMPLES or not samples.weight_ns.sum():
-        return None
+        return {}, 0
     totals: Counter[int] = Counter()
     for stack, ns in sum_by(samples.stack, samples.weight_ns).items():
         totals[stacks.site(stack)] += int(ns)
-    return {site: ns / int(samples.weight_ns.sum()) for site, ns in totals.items()}
+    return {site: ns / int(samples.weight_ns.sum()) for site, ns in totals.items()}, len(samples)

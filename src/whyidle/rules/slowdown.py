@@ -21,7 +21,7 @@ def check(context: DeviceContext) -> Claim | None:
     if drift and drift.lines and context.loses_real_time(drift.last_share):
         return _of_time(context, drift)
     if drift:
-        context.notes.append(f"{_rise(drift)} No one line grew more than the others.")
+        context.notes.append(f"{_rise(drift)} The stack samples single out no line.")
     return _of_memory(context, run)
 
 

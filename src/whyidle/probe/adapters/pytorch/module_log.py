@@ -42,7 +42,9 @@ class ModuleLog:
             # A loss function is a root too, but has no parts whose names could clash.
             has_several = len({root for root, path, _ in self._described if path}) > 1
             names = [
-                ".".join(filter(None, (self._roots[root] if has_several or not path else "", path)))
+                path
+                if path[:1].isalpha() and not has_several
+                else ".".join(filter(None, (self._roots[root], path)))
                 for root, path, _ in self._described
             ]
             kinds, log = [each[2] for each in self._described], [*self._log, now_ns(), NO_MODULE]
