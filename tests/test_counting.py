@@ -224,6 +224,7 @@ def test_hugging_face_trainer(shell):
     assert "evaluation" in outcome.report["devices"][0]["ledger"]["causes_ms"]
 
 
+@pytest.mark.slow
 def test_ranks_add_up(shell):
     job = shell.write(
         WITH_OPTIMIZER,

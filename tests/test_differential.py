@@ -74,6 +74,7 @@ def test_a_framework_that_fails_to_import_has_its_own_traceback(shell, compare, 
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_jax_functions_pickle_and_fail_as_they_do_unwatched(shell, compare):
     job = """
         import cloudpickle, jax, traceback

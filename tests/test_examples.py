@@ -22,11 +22,15 @@ def files(shell):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("char_lstm", "--file source --generate 20"),
+        pytest.param("char_lstm", "--file source --generate 20", marks=pytest.mark.slow),
         ("classifier", "--file labelled --predict hello"),
         ("bucketed_translator", "--source source --target target"),
         ("lstm_translator", "--source source --target target"),
-        ("transformer", "--source source --target target --max-tokens 256"),
+        pytest.param(
+            "transformer",
+            "--source source --target target --max-tokens 256",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 @pytest.mark.parametrize("tuned", [pytest.param(False, marks=pytest.mark.slow), True])

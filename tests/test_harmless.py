@@ -49,6 +49,7 @@ def test_seeded_weights_checkpoints_and_warnings_are_identical(shell):
     assert "STAGE" not in watched.stderr and "USDT" not in watched.stderr
 
 
+@pytest.mark.slow
 def test_compile_makes_no_extra_graph(shell):
     watched, _ = same_output(
         shell,

@@ -130,6 +130,7 @@ SPREAD = {
 
 
 @pytest.mark.parametrize("way", SPREAD)
+@pytest.mark.slow
 def test_two_virtual_devices_add_up(shell, way):
     shell.env["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
     loop = "for _ in range(40):\n    weights, loss = step(weights, x)\n    loss.block_until_ready()"

@@ -172,10 +172,10 @@ def test_memory_that_keeps_growing(shell):
     job = """
         import time
         kept = []
-        for _ in range(130):
+        for _ in range(60):
             step()
-            kept.append(torch.ones(1500000))
-            time.sleep(0.025)
+            kept.append(torch.ones(3500000))
+            time.sleep(0.06)
     """
     (finding,) = shell.script(BY_HAND, job, flags=["--light"]).report["findings"]
     assert (finding["rule"], finding["evidence"]["memory"]) == ("slowdown", "host")

@@ -20,7 +20,9 @@ CHECKSUM = """
 """
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+@pytest.mark.parametrize(
+    "backend", ["tensorflow", "torch", pytest.param("jax", marks=pytest.mark.slow)]
+)
 def test_fit_is_counted_and_unchanged(shell, backend):
     shell.env["KERAS_BACKEND"] = backend
     job = shell.write(
@@ -42,7 +44,7 @@ def test_fit_is_counted_and_unchanged(shell, backend):
     assert {"compute", "evaluation"} <= outcome.report["devices"][0]["ledger"]["causes_ms"].keys()
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.parametrize("backend", ["tensorflow", pytest.param("jax", marks=pytest.mark.slow)])
 def test_several_steps_in_a_call(shell, backend):
     shell.env["KERAS_BACKEND"] = backend
     outcome = shell.script(
@@ -58,6 +60,7 @@ def test_several_steps_in_a_call(shell, backend):
     assert outcome.per_step("samples_per_s") == pytest.approx(8)
 
 
+@pytest.mark.slow
 def test_two_virtual_devices_add_up(shell):
     outcome = shell.script(
         """
@@ -134,6 +137,7 @@ def test_a_hook_that_does_not_fit_is_switched_off(shell):
     assert "The keras hook was switched off" in outcome.report["notes"][0]
 
 
+@pytest.mark.slow
 def test_two_models_that_take_turns_make_one_step(shell):
     shell.env["KERAS_BACKEND"] = "jax"
     outcome = shell.script(

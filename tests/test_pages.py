@@ -224,7 +224,7 @@ def test_headline_bars_and_timeline_are_of_one_rank(shell, visit, corpus):
     assert f"Rank {rank}" in page.inner_text("h1") and f"Rank {rank}" in page.inner_text("#caption")
     assert page.input_value("#device").startswith(f"rank {rank},")
     expected_ms = ledger["causes_ms"]["compute"] / ledger["steps"]
-    for text in (page.inner_text("#ledger"), outcome.stdout.partition("a step\n")[2]):
+    for text in (page.inner_text("#ledger"), outcome.stdout.partition(f"Rank {rank}: ")[2]):
         shown_ms = re.search(r"compute.*?([\d.]+) ms", text, re.S)[1]
         assert float(shown_ms) == pytest.approx(expected_ms, abs=0.051)
 
@@ -370,4 +370,4 @@ def test_the_chart_of_gpu_readings(shell, visit):
     )
     page.evaluate("new Promise(requestAnimationFrame)")
     shown = float(chart.locator(".u-value").last.inner_text())
-    assert 0 < shown < 100 and min(abs(shown - each) for each in readings) < 0.5
+    assert 0 < max(readings) < 100 and min(abs(shown - each) for each in readings) < 0.5

@@ -78,6 +78,7 @@ def test_jobs_in_one_folder_are_reported_apart(shell):
     assert "Another job, in b0.json" in outcome.stdout
 
 
+@pytest.mark.slow
 def test_a_thousand_ranks_fit_one_screen(tmp_path):
     write_job(tmp_path, 1000, lambda rank, step: 3010 if rank == 617 else 10)
     report = api.explain([tmp_path])

@@ -26,6 +26,7 @@ def test_a_slow_loader_in_processes_that_the_job_starts(shell, method):
     assert_rank_1_is_late(shell.python(JOB, "input", method))
 
 
+@pytest.mark.slow
 def test_balanced_ranks_get_no_straggler_and_scale(shell):
     outcome = shell.python(JOB, "none", "fork", flags=["--save", "two"])
     assert "straggler" not in outcome.rules and len(outcome.report["devices"]) == 2, outcome.stderr
@@ -39,7 +40,10 @@ def test_balanced_ranks_get_no_straggler_and_scale(shell):
     assert compared["scaling_efficiency"] == pytest.approx(steps_ms[0] / steps_ms[1], rel=0.15)
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("gc", "gc"), ("uneven", "uneven-batches")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [pytest.param("gc", "gc", marks=pytest.mark.slow), ("uneven", "uneven-batches")],
+)
 def test_a_late_rank_that_changes(shell, fault, cause):
     outcome = shell.python(JOB, fault, "fork")
     late = outcome.report["findings"][0]

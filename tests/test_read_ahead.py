@@ -41,7 +41,7 @@ def results(stdout):
     return {each["case"]: each for each in map(json.loads, filter(lambda n: n != "seen", lines))}
 
 
-@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_weights_and_random_state_are_those_of_the_plain_run(shell, half):
     choice = random.Random(half)
     fixed = ["ordered", "shuffled", "own-generator", "weighted"]
@@ -137,6 +137,7 @@ def test_helpers_stop_when_shared_memory_is_full(shell):
     assert "/dev/shm" in both(shell, full, EPOCHS, blocks=[Block(30, 1, fixes={"workers": "2"})])[1]
 
 
+@pytest.mark.slow
 def test_a_worker_with_state_that_cannot_be_watched_is_not_kept(shell):
     hidden = """
         import itertools, sys
@@ -264,6 +265,7 @@ TRAINERS = {
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_a_librarys_trainer_ends_with_the_same_weights(shell, trainer):
     start = """
         import sys, datasets, torch

@@ -43,6 +43,7 @@ def gpus_of(outcome):
     return {each["id"]: each for each in outcome.report["devices"] if each["sensors"]}
 
 
+@pytest.mark.slow
 def test_a_cpu_build_beside_a_gpu_that_someone_else_uses(shell, driver):
     import torch
 
@@ -101,6 +102,7 @@ def test_dips_are_named_after_the_evaluation_that_makes_them(shell, driver):
     assert "between 5% and 90%. The dips coincide with evaluation" in outcome.stderr
 
 
+@pytest.mark.slow
 def test_mig_and_a_gpu_that_drops_off_give_absent_readings(shell, driver):
     gone = "show('-1 900 0 1 ME', '-2 0 0 0')\ntrain(1.5)"
     outcome = watch(shell, driver, "-1 900 0 1 ME", "70 900 0 0 ME", then=gone)

@@ -106,6 +106,7 @@ def test_batches_that_workers_built_beforehand_earn_nothing(evaluation):
     assert block.result.took_ns < 0.75e9 * block.timed_s and block.step_s > 0.032
 
 
+@pytest.mark.slow
 def test_workers_that_start_slowly_are_charged_for_each_short_epoch(evaluation):
     short = """
         rows, fetch_s = rows[:24], 0.01
@@ -131,6 +132,7 @@ def test_evaluation_that_no_block_meets_still_dilutes_the_gain(evaluation):
     assert entry.ratio > 2.5 and 1 < entry.trial.speedup < 1.8
 
 
+@pytest.mark.slow
 def test_a_job_that_ends_is_started_again_and_the_evidence_is_kept(evaluation):
     short = """
         rows, epochs = rows[:500], 1

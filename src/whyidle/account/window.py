@@ -47,7 +47,9 @@ def _hook_track(run: Run) -> Track:
     track = Track.constant(ABSENT)
     for cause in (Cause[name.upper()] for name in _SPAN_ORDER):
         spans = run.spans.take(run.spans.cause == cause)
-        track = track.paint(spans.start_ns, spans.end_ns, cause)
+        # A wait for the validation loader is part of the evaluation.
+        over = (ABSENT,) if cause == Cause.INPUT else None
+        track = track.paint(spans.start_ns, spans.end_ns, cause, over)
     return track
 
 

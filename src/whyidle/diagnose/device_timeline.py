@@ -29,6 +29,9 @@ def timeline_of(
     from_ns, to_ns = account.profile.judged_ns
     if account.process.run is not None and len(timeline.lines):
         from_ns = min(from_ns, int(timeline.lines.start_ns[0]))  # The steps that have lines.
+    _, ends_ns, causes = track.pieces(from_ns, to_ns)
+    if account.on_gpu and len(causes) > 1 and causes[0] == Cause.UNEXPLAINED:
+        from_ns = int(ends_ns[0])  # What was launched before the profiler began is not recorded.
     host_track = account.profile.host_track
     tracks = {"CPU": track} if host_track is None else {"Host": host_track, "GPU": track}
     operators, most = _outermost(timeline, from_ns), MOST_PIECES // devices

@@ -21,7 +21,7 @@ from whyidle.rules.common.rule import Claim, DeviceContext, MachineContext, Peer
 # A fix seldom removes all of its cause. The low end of a prediction is for this much of it.
 PARTLY = 0.5
 PROFILED_WEIGHT = 3  # Far more can be said of a phase that had a profiler window.
-LEAST_REPLAYED_GAIN = 1.03
+LEAST_GAIN, LEAST_REPLAYED_GAIN = 1.005, 1.03
 
 
 @dataclass
@@ -115,20 +115,22 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
             if claim.later_share:
                 later = max(claim.later_share, sum(claim.takes.values()))
                 claim.gain = 1 / (1 - PARTLY * later), 1 / (1 - min(later, LARGEST_SHARE))
-            if rule.needs_replay and claim.gain[1] < LEAST_REPLAYED_GAIN:
+            if claim.gain[1] < (LEAST_REPLAYED_GAIN if rule.needs_replay else LEAST_GAIN):
                 continue
         claims.append((rule, claim))
         for cause, share in claim.takes.items():
             taken[cause] = taken.get(cause, 0) + share
             context.left[cause] = max(context.share(cause) - share, 0)
     gains = [claim.gain[1] for _, claim in claims if claim.gain]
-    together = (
-        gains[0]
-        if len(gains) == len(claims) == 1
-        else max([ceilings.speedup(taken), *gains])
-        if taken
-        else None
-    )
+    together = max(gains, default=None)
+    if taken and not len(gains) == len(claims) == 1:
+        # A value that is no longer read is not copied either.
+        if Cause.SYNC in taken:
+            taken[Cause.COPY] = ledger.share(Cause.COPY)
+        # What no measurement saw may be more of the same losses.
+        unseen = context.share(Cause.UNEXPLAINED) if account.profiled and account.process.run else 0
+        left = max(1 / ceilings.speedup(taken) - unseen, 1 - LARGEST_SHARE)
+        together = max([1 / left, *gains])
     ceiling = None
     if account.profiled and not account.profile.doubts:
         most_busy = ceilings.busiest(without_latency=Cause.QUEUED in taken)

@@ -21,6 +21,7 @@ class Found:
     is_idleness: bool  # Or else work that need not be done.
     would_not_help: list[str]
     summary: str | None
+    needless_share: float | None
 
 
 def find(parts: list[Examined], group: Group) -> list[Found]:
@@ -56,7 +57,7 @@ def _is_symptom(other: Found, found: Found, devices: int) -> bool:
 
 def _time_saved(found: Found) -> float:
     """At most, as a share. Other work may hide a loss, so this can differ from the share lost."""
-    return 1 - 1 / (found.finding.at_most or 1)
+    return _lost(found) if found.needless_share else 1 - 1 / (found.finding.at_most or 1)
 
 
 def _lost(found: Found) -> float:
@@ -71,7 +72,8 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
     peer, claim = max(made, key=lambda pair: _share(pair[1]) or 0)
     share, gain = _share(claim), claim.gain
     if share and gain is None:
-        gain = 1 / (1 - PARTLY * share), 1 / (1 - min(share, LARGEST_SHARE))
+        most = min(claim.needless_share or share, LARGEST_SHARE)
+        gain = 1 / (1 - PARTLY * share), 1 / (1 - most)
     accounts = [each.account for each, _ in made if each]
     finding = Finding(
         rule=rule.name,
@@ -95,4 +97,5 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
         is_idleness,
         claim.would_not_help,
         claim.summary,
+        claim.needless_share,
     )

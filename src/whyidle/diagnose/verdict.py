@@ -1,5 +1,8 @@
 """Puts the findings and the accounts together as a report."""
 
+import math
+
+from whyidle.account.ceilings import LARGEST_SHARE
 from whyidle.account.result import Account
 from whyidle.diagnose import ranks
 from whyidle.diagnose.examine import Examined, examine
@@ -100,6 +103,11 @@ def _ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
     """Without all the findings, a job gains no less than without any one of them."""
     ceiling = _measured_ceiling(found, peers)
     most = max((each.finding.at_most or 0 for each in found), default=0)
+    if ceiling and (needless := [each.needless_share for each in found if each.needless_share]):
+        work = max(*needless, *(each.share(Cause.COMPUTE) for each in peers))
+        saved = work * (1 - math.prod(1 - each / work for each in needless))
+        left = max(1 / (ceiling.at_most or 1) - saved, 1 - LARGEST_SHARE)
+        most = max(most, round(1 / left, 2))
     if ceiling is None or most <= (ceiling.at_most or 0):
         return ceiling
     is_rounding = most <= (ceiling.at_most or 0) + 0.01

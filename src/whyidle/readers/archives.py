@@ -45,6 +45,8 @@ class Unpacked:
                     return self._unpack(path, _of_tar(file))
                 if file.plain_path and file.head.startswith(b"PK\x03") and zipfile.is_zipfile(path):
                     with zipfile.ZipFile(path) as archive:
+                        if any(each.endswith("/data.pkl") for each in archive.namelist()):
+                            raise InputError("is a PyTorch checkpoint, and no trace or saved run.")
                         is_recording = storage.MANIFEST in archive.namelist()
                         return None if is_recording else self._unpack(path, _of_zip(archive))
             except _DAMAGE as error:

@@ -40,6 +40,7 @@ TRAINERS = [
             "evaluation": "eval_steps",
             "checkpoint": "save_steps",
             "logging": "logging_steps",
+            "loss_check": "logging_nan_inf_filter=False",
         },
         ("training_args.py", {"bucket": 'train_sampling_strategy="group_by_length"'}),
     ),

@@ -12,6 +12,7 @@ def why_no_patch(tuning: Tuning) -> str:
 
 
 def render(result: Result, _get_detail: GetDetail) -> bytes:
-    assert isinstance(result, Tuning)
+    if not isinstance(result, Tuning):
+        return b"# There is no patch: only tune and run --auto prove a change.\n"
     text = result.patch or f"# There is no patch: {why_no_patch(result)}\n"
     return text.encode(errors="replace")

@@ -34,7 +34,6 @@ def _template() -> jinja2.Template:
     environment.filters |= {
         "number": text.number,
         "short_path": text.short_path,
-        "times": text.times,
     }
     environment.filters["per_step_ms"] = terminal.per_step_ms
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -71,6 +70,7 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         step_ms=terminal.per_step_ms(shown.ledger) if shown and shown.ledger else 0,
         meanings=MEANINGS | RISK_MEANINGS,
         run_facts=run_facts,
+        gain_text=terminal.gain_text,
         files_text=terminal.files_text,
         trials=_in_order(tuning) if tuning else [],
         ranks=[(each, _shares(each)) for each in _compared(result)],

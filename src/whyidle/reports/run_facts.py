@@ -61,11 +61,12 @@ def capacity_lines(compute: Compute) -> list[str]:
             else " GiB"
         )
         rows.append(f"Memory     peaks at {number(peak / 2**30)}{room}")
-    if compute.flops_per_s and compute.peak_flops_per_s:
-        rows.append(
-            f"Speed      {number(compute.flops_per_s / 1e12)} TFLOP/s, "
-            f"{compute.flops_per_s / compute.peak_flops_per_s:.0%} of this GPU's 16-bit peak"
-        )
+    if speed := compute.flops_per_s:
+        amount = f"{number(speed / 1e12)} T" if speed >= 1e12 else f"{number(speed / 1e9)} G"
+        rows.append(f"Speed      {amount}FLOP/s")
+        if most := compute.peak_flops_per_s:
+            share = f"{speed / most:.0%}" if speed >= 0.01 * most else "under 1%"
+            rows[-1] += f", {share} of this GPU's 16-bit peak"
     return rows
 
 

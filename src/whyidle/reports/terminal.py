@@ -232,11 +232,20 @@ def _collectives(split: list[Collectives]) -> str:
     )
 
 
+def gain_text(finding: Finding) -> str:
+    most, likely = finding.at_most or 1, 1 / (1 - min(finding.share or 0, 0.999))
+    if finding.estimated and most < 1.05 * likely:
+        return f"an estimated {times(most)} faster without it"
+    return (
+        f"at most {times(most)} faster without it"
+        + f"; perhaps {times(likely)}" * finding.estimated
+    )
+
+
 def _finding(position: int, finding: Finding, ranks: int) -> Iterator[Text]:
     title = f"{position}. {finding.rule}"
     if finding.at_most:
-        bound = "an estimated" if finding.estimated else "at most"
-        title += f" · {bound} {times(finding.at_most)} faster without it"
+        title += f" · {gain_text(finding)}"
     if 1 < ranks != len(finding.ranks) <= MOST_DEVICES:
         title += f" · rank {', '.join(map(str, finding.ranks))}"
     yield line(title, "bold")

@@ -27,6 +27,11 @@ def check(context: DeviceContext) -> Claim | None:
     if context.is_eager and _mostly_follows_uploads(context, timeline):
         claim.advice = [f"The wait is in copies to the GPU. {pinning_advice(context)}"]
         claim.fixes = ["pin_memory=true"]
+    elif context.control("loss_check") and any(
+        n.file.endswith("/trainer.py") for n in claim.where[:1]
+    ):
+        option = context.phrase("loss_check=false", "")
+        claim.advice.insert(0, f"The Trainer reads each loss to check it. Stop that with {option}.")
     return claim
 
 

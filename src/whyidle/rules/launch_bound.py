@@ -94,7 +94,9 @@ def _advise_on_eager(context: DeviceContext, claim: Claim) -> None:
     if is_compiled and graphs:
         claim.advice.append(f"Compile{graphs}, for CUDA graphs.")
     elif graphs and not settings.inference:
-        claim.advice.insert(0, "Replay the step as a CUDA graph, with whyidle.feed.GraphedStep.")
+        # That takes a loop of the user's own.
+        way = context.phrase("compile=cuda-graphs", "whyidle.feed.GraphedStep")
+        claim.advice.insert(0, f"Replay the step as a CUDA graph, with {way}.")
         claim.fixes.insert(0, "cuda_graph=true")
     if is_recurrent:
         claim.advice.append("torch.compile does not capture nn.LSTM or nn.GRU.")

@@ -68,6 +68,7 @@ def check(context: DeviceContext) -> Claim | None:
         or context.where(model_calls),
         {"fp32_matrix_share": round(fp32, 3), "unaligned_sizes": sizes or None},
         estimate=RECOVERABLE * fp32 * context.share(Cause.COMPUTE),
+        needless_share=fp32 * context.share(Cause.COMPUTE),
         fixes=fixes,
     )
 

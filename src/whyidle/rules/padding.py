@@ -42,6 +42,7 @@ def check(context: DeviceContext) -> Claim | None:
         where,
         {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},
         estimate=estimate,
+        needless_share=padding * working,
         fixes=["bucket=true", f"max_tokens={int(steps.positions.mean())}"] * context.is_eager,
     )
 

@@ -13,7 +13,7 @@ from . import records
 from .clock import now_ns, own_cpu_clock
 from .journal import Journal
 from .lines import is_standard
-from .stacks import Stacks, files_on_stack, frames_of_all_threads
+from .stacks import Stacks, files_on_stack, frames_of_all_threads, walk_other
 from .transparent import PROBE_FOLDER
 
 DEVICE_AT_WORK = 2  # Beside 1, for a thread that a hook is timing.
@@ -132,19 +132,18 @@ class Sampler:
             frames = frames_of_all_threads()
             if target not in frames or self._journal.broken:
                 return
+            # At once, since the job soon takes the GIL back and moves on to its next line.
+            places = walk_other(frames[target])
             timed, gc_ns = self._status()
             after = (now_ns(), cpu_ns(), gc_ns)
             if self.is_quiet:
-                earlier, latest_place = (
-                    latest_place,
-                    (frames[target].f_code, frames[target].f_lasti),
-                )
+                earlier, latest_place = latest_place, places[0]
                 if earlier != latest_place or (self.skips_untimed and not timed):
                     frames.clear()
                     before = after
                     continue
             self.before_record()
-            stack = self._stacks.capture_other(frames[target])
+            stack = self._stacks.number_of(places)
             weight_ns = max(after[0] - before[0] - (after[2] - before[2]), 0)
             ran_ns = -1 if cpu_clock is None else after[1] - before[1]
             close = self.close_left > 0 and not self.is_quiet
@@ -164,7 +163,8 @@ class Sampler:
         """A thread that waits on a queue is as slow as the thread that fills it."""
         for thread, frame in frames.items():
             if thread != target and not _is_waiting(frame) and _runs_the_job(frame, folders):
-                fields = (now_ns(), weight_ns, -1, 0, self._stacks.capture_other(frame), 1, 1)
+                stack = self._stacks.number_of(walk_other(frame))
+                fields = (now_ns(), weight_ns, -1, 0, stack, 1, 1)
                 self._journal.write_numbers(records.HelperSample, [fields])
 
 

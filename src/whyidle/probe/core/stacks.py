@@ -33,9 +33,8 @@ class Stacks:
         number = self._stacks.get(key)
         return self._add(key, _lines(leaf)) if number is None else number
 
-    def capture_other(self, leaf: FrameType) -> int:
-        """Of a thread that may run on at any moment."""
-        places = _walk_other(leaf)
+    def number_of(self, places: List[Tuple[CodeType, int, int]]) -> int:
+        """Of another thread's, from `walk_other`."""
         key = tuple(part for code, instruction, _ in places for part in (id(code), instruction))
         if key in self._stacks:
             return self._stacks[key]
@@ -101,10 +100,10 @@ def frames_of_all_threads() -> Dict[int, FrameType]:
 
 
 def files_on_stack(leaf: FrameType) -> List[str]:
-    return [code.co_filename for code, _, _ in _walk_other(leaf)]
+    return [code.co_filename for code, _, _ in walk_other(leaf)]
 
 
-def _walk_other(leaf: FrameType) -> List[Tuple[CodeType, int, int]]:
+def walk_other(leaf: FrameType) -> List[Tuple[CodeType, int, int]]:
     """The code, instruction and line of each frame, all from one moment."""
     frames: List[FrameType] = [leaf]
     places: List[Tuple[CodeType, int, int]] = []

@@ -31,6 +31,7 @@ class Claim:
     takes: dict[Cause, float] = field(default_factory=dict)
     # In their place, for a loss that the ledger cannot size.
     estimate: float | None = None
+    needless_share: float | None = None  # Of the step: computing that a cure can only shrink.
     fixes: list[str] = field(default_factory=list)
     would_not_help: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)  # For a claim about the machine.

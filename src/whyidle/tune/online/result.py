@@ -86,7 +86,7 @@ def _weigh_pauses(best: Trial, search: OnlineSearch) -> None:
 def _saved_s(search: OnlineSearch) -> float | None:
     ends = [*search.periods, (search.job.progress.stepping_s, 1)]
     saved_s = sum((end[0] - at_s) * (gain - 1) for (at_s, gain), end in itertools.pairwise(ends))
-    return round(saved_s, 1) if any(each.proven_at_s for each in search.trials) else None
+    return round(max(saved_s, 0), 1) if any(each.proven_at_s for each in search.trials) else None
 
 
 def _duration(seconds: float) -> str:

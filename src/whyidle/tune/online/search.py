@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import median
 
 from whyidle.diagnose.verdict import diagnose
 from whyidle.fixes import FIXES, LEAST_RESTART_SHARE
@@ -170,7 +171,8 @@ class OnlineSearch:
         """The arms get the same batches in turn, so their work is counted in steps."""
         trial = entry.trial
         self.trials.append(trial)
-        self.periods.append((self.job.progress.stepping_s, 1))  # A trial is taken to save nothing.
+        progress, steps_before = self.job.progress, self.job.progress.steps
+        self.periods.append((progress.stepping_s, 1))
         chance, trial.reason = proof.chance_for(len(self.trials)), UNSETTLED
         (plain,) = self.job.run([Block(1, 2, fixes=base.fixes)], base.fixes)
         audited = AUDITED_CALLS * max(self._own_workers, 1)
@@ -187,7 +189,11 @@ class OnlineSearch:
             entry.drop("rejected", "; ".join(own.obstacles.values()))
             return None
         pairs, entry.latest = entry.pairs(entry.rounds), own
-        gain = proof.gain_of(pairs)
+        gain, began_s = proof.gain_of(pairs), self.periods[-1][0]
+        # The trial's own steps would have taken this long in the plain job.
+        plain_s = (progress.steps - steps_before) * median(each.step_s for each, _ in entry.rounds)
+        plain_s *= self.kept.gain.speedup if base.fixes else 1
+        self.periods[-1] = began_s, plain_s / max(progress.stepping_s - began_s, 1e-3)
         trial.outcome, trial.reason = outcome or "no-difference", None if outcome else UNSETTLED
         trial.speedup, trial.rounds, trial.unit = round(gain.speedup, 3), len(pairs), "steps"
         trial.interval = gain.interval if len(pairs) >= proof.FEWEST_PAIRS else None
