@@ -5,6 +5,8 @@ import json
 import pytest
 from traces import Trace
 
+from whyidle.readers import storage
+
 HEAVY = """
     import torch
     from torch import nn
@@ -64,3 +66,17 @@ def test_achieved_flops_are_set_against_the_peak():
 def test_flops_are_absent_without_shapes():
     compute = Trace().steps(lambda t: (t.launch(10_000), t.sync())).report().compute
     assert compute.flops_per_s is None and compute.operators[0].name == "aten::mm"
+
+
+def test_a_modules_lines_are_the_same_with_the_hooks_on_and_off(shell):
+    longer = HEAVY.replace("range(40)", "range(120)")
+    shell.script(longer, flags=["--save", "saved"])
+    recording = storage.load(next(shell.folder.glob("saved/*")).read_bytes())
+    stacks, process = recording.stacks, recording.processes[0]
+
+    def in_the_head(numbers):
+        sites = {stacks.site(each) for each in numbers.tolist()} - {-1}
+        return {each for each in sites if "self.head(x)" in (stacks.leaf(each).code or "")}
+
+    sampled = in_the_head(process.run.samples.stack)
+    assert len(sampled) == 1 and sampled == in_the_head(process.timeline.lines.stack)

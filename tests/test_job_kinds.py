@@ -188,7 +188,10 @@ COUNTED = {
         "loaded(dict(boxes=torch.ones(11), pixels=torch.ones(4, 1, 2, 2)), 4)",
         4,
     ),
-    "sparse": ("loaded((torch.randint(9, (2, 999)), torch.ones(999)), None)", 16),
+    "sparse": (
+        "loaded((torch.randint(9, (2, 999)).sort(descending=True)[0], torch.ones(999)), None)",
+        16,
+    ),
 }
 
 

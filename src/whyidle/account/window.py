@@ -48,7 +48,7 @@ def _hook_track(run: Run) -> Track:
     for cause in (Cause[name.upper()] for name in _SPAN_ORDER):
         spans = run.spans.take(run.spans.cause == cause)
         # A wait for the validation loader is part of the evaluation.
-        over = (ABSENT,) if cause == Cause.INPUT else None
+        over = tuple({ABSENT, *Cause} - {Cause.EVALUATION}) if cause == Cause.INPUT else ()
         track = track.paint(spans.start_ns, spans.end_ns, cause, over)
     return track
 

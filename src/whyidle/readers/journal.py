@@ -46,7 +46,8 @@ class Journal:
         if self.all(records.Process):
             self.who = self.all(records.Process)[-1]
             self.role = self.who.role
-            frames = {each.number: _frame(self.who, each) for each in self.all(records.Frame)}
+            plain = filter(None, map(_without_hook_path, self.all(records.Frame)))
+            frames = {each.number: _frame(self.who, each) for each in plain}
             self._stacks = {
                 each.number: stacks.add([frames[n] for n in each.frames if n in frames])
                 for each in self.all(records.Stack)
@@ -75,6 +76,15 @@ class Journal:
         return msgspec.convert(renumbered("", fields), kind)
 
 
+def _without_hook_path(frame: records.Frame) -> records.Frame | None:
+    """A module's call takes another path while a hook is on, and must still give the same stack."""
+    if not frame.file.endswith("/torch/nn/modules/module.py"):
+        return frame
+    if frame.function == "_call_impl":
+        return frame._replace(line=0)
+    return None if frame.function == "inner" else frame
+
+
 def _frame(who: records.Process, frame: records.Frame) -> Frame:
     _, file, line, function = frame
     path, origin = file, _origin(who, file)
@@ -88,8 +98,10 @@ def _frame(who: records.Process, frame: records.Frame) -> Frame:
 
 def _origin(who: records.Process, file: str) -> Origin:
     if file.startswith("<"):
-        # multiprocessing starts a spawned worker with a `-c` program of its own.
-        typed = file in ("<string>", "<stdin>") and who.role != "worker"
+        # multiprocessing starts what it spawns with a `-c` program of its own.
+        typed = file in ("<string>", "<stdin>") and not (
+            who.role == "worker" or (who.script or "").endswith(".py")
+        )
         return "user" if typed or file.startswith("<ipython-input-") else "standard"
     if file.startswith(tuple(who.framework_folders)):
         return "framework"

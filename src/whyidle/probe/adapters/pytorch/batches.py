@@ -8,6 +8,8 @@ from ...core.counting import TokenCounter, count_samples, named_leaves
 from ...core.padding import Leaf
 from ...core.watch import Counts
 
+MOST_SPARSE_AXES = 4  # The indices of a sparse batch can pass for padded tokens.
+
 
 class BatchCounter:
     def __init__(self) -> None:
@@ -29,7 +31,8 @@ class BatchCounter:
         is_readable = all(_is_readable(tensor) for _, tensor in leaves)
         counts = self._tokens.count(samples, leaves if is_readable else [])
         agree = all(each[0] == samples for each in shapes[:2])
-        self.is_certain = bool(batch_size or agree or self._tokens.has_found_padding)
+        is_text = self._tokens.has_found_padding and shapes[:1] and shapes[0][0] > MOST_SPARSE_AXES
+        self.is_certain = bool(batch_size or agree or is_text)
         return counts
 
 
