@@ -1,6 +1,7 @@
 """Advice is in the terms of the job's own flags, variables and trainer."""
 
 import re
+import textwrap
 
 import pytest
 from planted import BY_HAND
@@ -52,3 +53,12 @@ def test_a_fused_optimizer_is_not_advised_to_a_job_that_has_one(shell):
     assert finding["rule"] == "launch-bound" and "fused" not in str(
         finding["advice"] + finding["fixes"]
     )
+
+
+def test_a_relative_file_is_found_after_the_job_has_changed_folder(shell):
+    source = BY_HAND + textwrap.dedent(SLOW) + "train(DataLoader(data, 4))"
+    shell.write(source, name="slow.py")
+    job = "import os; code = compile(open('slow.py').read(), 'slow.py', 'exec'); os.chdir('/')"
+    shell.cold = True
+    place = shell.script(job, "exec(code)", flags=["--light"]).report["findings"][0]["where"][0]
+    assert (place["file"], place["code"]) == (str(shell.folder / "slow.py"), "time.sleep(0.004)")

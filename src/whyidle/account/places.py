@@ -42,6 +42,8 @@ def heaviest(stacks: Stacks, lines: LineWeights) -> list[Place]:
 def setting(stacks: Stacks, stack: int) -> list[Place]:
     """The line that made a choice, and the user's own line if that was a library's."""
     frames = [frame for frame in stacks.walk(stack) if frame.is_worth_naming]
+    while frames[1:] and frames[0].origin != "user" and "*args" in (frames[0].code or ""):
+        del frames[0]  # A trainer's wrapper only hands the arguments on.
     own = [frame for frame in frames[1:] if frame.origin == "user"]
     result = [_place(frame, "setting") for frame in frames[:1]]
     return result + [_place(frame, "caller") for frame in own[:1] if frames[0].origin != "user"]

@@ -83,8 +83,7 @@ def _change(name: str, value: str, places: list[Place], run: Run) -> Change:
     change = Change(name, value, how, advice)
     if places:
         change.file, change.line, change.code = places[-1].file, places[-1].line, places[-1].code
-        # A trainer's wrapper only hands the user's arguments on.
-        if "-packages" in places[0].file and not (control or "*args" in (places[0].code or "")):
+        if "-packages" in places[0].file and not control:
             library = places[0].file.rpartition("-packages/")[2]
             change.advice += f" {library}:{places[0].line} sets this; see which option it reads."
             change.how = HandEdit(statement=how.statement)

@@ -9,6 +9,12 @@ TYPE_CHECKING = False  # Importing typing would slow the start of every Python i
 if TYPE_CHECKING:
     from .probe import Probe
 
+# Before 3.9 a script's file name is relative to this, and the job may go elsewhere.
+try:
+    START_FOLDER = os.getcwd()
+except OSError:
+    START_FOLDER = ""
+
 
 def install(folder: str) -> None:
     """Wait for a framework. A process that imports none pays for nothing else."""

@@ -49,8 +49,10 @@ def _blame_loader(context: DeviceContext, claim: Claim) -> Claim:
     claim.evidence |= {"loader_share": round(loading, 2), "workers": loader.workers}
     claim.advice = ["Make its work cheaper, or build the validation batches once and keep them."]
     if loader.workers_settable and not loader.workers:
-        assert context.recording.job is not None
+        assert context.recording.job and context.run
         workers = min(max(int(context.recording.job.usable_cores), 2), MOST_WORKERS_SUGGESTED)
+        # One option may set both loaders.
+        workers = max([workers, *(each.workers for each in context.run.loaders)])
         how = context.phrase(f"evaluation_workers={workers}", f"num_workers={workers}{at(built)}")
         claim.advice.insert(0, f"Give the validation loader workers: {how}.")
     elif loader.workers and not loader.persistent:

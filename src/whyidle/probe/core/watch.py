@@ -6,6 +6,7 @@ import threading
 from collections import Counter, deque
 from typing import Any, Callable, Deque, List, Optional, Tuple
 
+from .. import START_FOLDER
 from . import records
 from .clock import now_ns
 from .garbage import CollectionTimer
@@ -139,7 +140,7 @@ class Watch:
             *place_in_job(),
             script,
             "%d.%d.%d" % sys.version_info[:3],
-            os.getcwd(),
+            START_FOLDER,
             STANDARD_LIBRARY,
             list(self.framework_folders),
         )
