@@ -49,6 +49,12 @@ def test_a_recorded_twin_does_not_get_the_finding(job):
     assert_not_found(replayed(job, ".fixed"), job)
 
 
+def test_a_slowdown_shows_through_other_load():
+    """Its steps took 37, 39, 68, 56, 42, 46, 46 and 51 ms in the eighths of the run."""
+    report = explained(RECORDINGS / "slowdown__beside_load.whyidle")
+    assert report.verdict == "slowdown" and "# blame" in report.findings[0].where[0].code
+
+
 @each(HEALTHY)
 def test_a_recorded_healthy_job_gets_no_finding(job):
     assert replayed(job).report["verdict"] == "healthy"

@@ -22,14 +22,37 @@ LEAST_RISING_PARTS = 4
 LARGEST_JUMP = 0.7
 SAME_WORK = 1.15
 FEWEST_SAMPLES = 12
+LEAST_BUSY, MOST_BUSY = 0.2, 0.95  # The share of the time that the job had a core.
 
 
 def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
-    numbers = np.flatnonzero(times.steady)
-    if len(numbers) < PARTS * FEWEST_STEPS_IN_PART:
+    if times.steady.sum() < PARTS * FEWEST_STEPS_IN_PART:
         return None
+    drift = _drift(run, times, stacks, 1.0)
+    if not (drift and drift.lines) and (scale := _without_load(run, times)) is not None:
+        evened = _drift(run, times, stacks, scale)
+        # A job that sleeps is off the CPU too, and its steps must not pass for its CPU time.
+        if evened and sum(evened.lines.values()) > evened.last_share / 2 > 0:
+            return evened
+    return drift
+
+
+def _without_load(run: Run, times: StepTimes) -> Floats | None:
+    """For each step, what evens out the waits for a core that other processes caused."""
+    samples = run.samples.take(run.samples.cpu_ns >= 0)
+    edges_ns = np.append(run.steps.start_ns[:1], run.steps.end_ns)
+    if len(samples) < FEWEST_SAMPLES:
+        return None
+    cpu_ns = np.diff(np.interp(edges_ns, samples.at_ns, np.cumsum(samples.cpu_ns)))
+    busy = cpu_ns / np.diff(edges_ns).clip(1)
+    usual = float(busy[times.steady].mean())
+    return busy / usual if LEAST_BUSY < usual < MOST_BUSY else None
+
+
+def _drift(run: Run, times: StepTimes, stacks: Stacks, scale: Floats | float) -> Drift | None:
+    numbers = np.flatnonzero(times.steady)
     parts, steps = np.array_split(numbers, PARTS), run.steps
-    own_ns = times.total_ns - times.paused_ns
+    total_ns, own_ns = scale * times.total_ns, scale * (times.total_ns - times.paused_ns)
     pace_ns = _by_part(own_ns, parts)
     for counts in (steps.samples, steps.positions, steps.backward_passes):
         work = _by_part(filled_in(counts, steps.counted == 1), parts)
@@ -37,7 +60,7 @@ def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
             return None
     if not rises(pace_ns) or pace_ns[-2:].min() < LEAST_RISE * pace_ns[0]:
         return None
-    last_ns = float(np.median(times.total_ns[parts[-1][len(parts[-1]) // 2 :]]))
+    last_ns = float(np.median(total_ns[parts[-1][len(parts[-1]) // 2 :]]))
     drift = Drift(float(pace_ns[0]), max(last_ns, float(pace_ns[-1])), len(numbers), {})
     early_ns = float(pace_ns[:2].mean())
     risen = [part for part, ns in zip(parts, pace_ns, strict=True) if ns >= RISEN * early_ns]

@@ -162,8 +162,8 @@ class Source:
             return None, None, frames
         value, line = assigned[0].value, assigned[0].lineno
         is_constant = isinstance(value, ast.Constant)
-        control = Control("variable", ".".join(path), "", frame.file, line) if is_constant else None
-        return value, control, [replace(frame, line=line)]
+        variable = Control("variable", ".".join(path), "", frame.file, line)
+        return value, variable if is_constant else None, [replace(frame, line=line)]
 
     def _override(self, path: list[str], now: int | None) -> Control | None:
         keys = [
