@@ -182,5 +182,7 @@ def test_a_hang_a_crash_and_a_lack_of_memory_are_recorded(screen, monkeypatch):
         assert words in trial.reason
     assert set(psutil.Process().children(recursive=True)) <= others
     assert not [
-        p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"][1:] == ["job.py", "hang"]
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if (p.info["cmdline"] or [])[1:] == ["job.py", "hang"]
     ]

@@ -4,6 +4,7 @@ The window cannot tell logging or batch building from the step's own work, and s
 cannot tell a wait for the GPU from work. So each corrects the other.
 """
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -20,6 +21,8 @@ from whyidle.model.stacks import Stacks
 from whyidle.readers.known_code import is_framework_itself
 
 SAMPLED_CAUSES = (Cause.INPUT, Cause.LOGGING, Cause.CHECKPOINT, Cause.COMPILE)
+# Of the time between operators, in steps too quick to sample. The profiler adds the rest.
+UNSEEN_PYTHON = 0.4
 STEP_WORK = (Cause.COMPUTE, Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.COMMUNICATION)
 
 
@@ -106,6 +109,8 @@ def _settle_python(seen: Amounts, sampled: Sampled, extent: Floats) -> float:
     """Takes out of `seen`, and returns, the Python time that unprofiled samples vouch for."""
     least_ns, most_ns = sampled.ordinary_bounds_ns(extent)
     between_ns = seen.get(Cause.PYTHON, 0)
+    if math.isinf(most_ns) and not sampled.lines(extent):
+        most_ns = UNSEEN_PYTHON * between_ns
     python_ns = min(between_ns, most_ns)
     # The rest of the time between operators is the framework's own, such as freeing tensors.
     seen[Cause.DISPATCH] = seen.get(Cause.DISPATCH, 0) + between_ns - python_ns

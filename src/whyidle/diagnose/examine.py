@@ -21,7 +21,7 @@ from whyidle.rules.common.rule import Claim, DeviceContext, MachineContext, Peer
 # A fix seldom removes all of its cause. The low end of a prediction is for this much of it.
 PARTLY = 0.5
 PROFILED_WEIGHT = 3  # Far more can be said of a phase that had a profiler window.
-LEAST_GAIN, LEAST_REPLAYED_GAIN = 1.005, 1.03
+LEAST_REPLAYED_GAIN = 1.03
 
 
 @dataclass
@@ -115,7 +115,7 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
             if claim.later_share:
                 later = max(claim.later_share, sum(claim.takes.values()))
                 claim.gain = 1 / (1 - PARTLY * later), 1 / (1 - min(later, LARGEST_SHARE))
-            if claim.gain[1] < (LEAST_REPLAYED_GAIN if rule.needs_replay else LEAST_GAIN):
+            if rule.needs_replay and claim.gain[1] < LEAST_REPLAYED_GAIN:
                 continue
         claims.append((rule, claim))
         for cause, share in claim.takes.items():

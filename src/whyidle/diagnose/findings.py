@@ -74,6 +74,8 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
     if share and gain is None:
         most = min(claim.needless_share or share, LARGEST_SHARE)
         gain = 1 / (1 - PARTLY * share), 1 / (1 - most)
+    if gain and round(gain[1], 2) <= 1:
+        gain = None  # The replay could not take it out.
     accounts = [each.account for each, _ in made if each]
     finding = Finding(
         rule=rule.name,

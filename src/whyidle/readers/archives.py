@@ -25,6 +25,7 @@ _DAMAGE = (
     EOFError,
     NotImplementedError,
     RuntimeError,
+    OSError,
 )
 
 

@@ -86,7 +86,8 @@ def _advise_on_eager(context: DeviceContext, claim: Claim) -> None:
     ways = {}
     if not (is_recurrent or is_compiled):
         ways["compile=true"] = context.phrase("compile=true", f"torch.compile{graphs}")
-    if not (is_fused or settings.inference):
+    has_optimizer = timeline is None or HostKind.OPTIMIZER in timeline.host.kind
+    if has_optimizer and not (is_fused or settings.inference):
         ways["fused_optimizer=true"] = context.phrase(
             "fused_optimizer=true", "fused=True in the optimizer"
         )

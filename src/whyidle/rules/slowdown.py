@@ -4,7 +4,7 @@ from whyidle.account.drift import PARTS, rises
 from whyidle.account.result import Drift
 from whyidle.account.steps import in_steps
 from whyidle.model.cause import Cause
-from whyidle.model.recording import Run
+from whyidle.model.recording import Phase, Run
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 LEAST_GROWTH_BYTES = 2**29
@@ -56,7 +56,7 @@ def _of_memory(context: DeviceContext, run: Run) -> Claim | None:
     steady = context.account.steady
     assert steady is not None
     # A profiler window takes memory too.
-    after_ns = run.steps.end_ns[run.steps.phase != 0][-1:].sum()
+    after_ns = run.steps.end_ns[run.steps.phase == Phase.RECOVERING][-1:].sum()
     memory = run.memory and run.memory.take(
         in_steps(run.steps, steady, run.memory.at_ns) & (run.memory.at_ns > after_ns)
     )
