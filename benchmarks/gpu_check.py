@@ -102,7 +102,7 @@ PARTS = {
     "fixes": lambda _: tests("tests/test_gpu_fixes.py", "-k", "not compile"),
     "workloads-2": lambda out: workloads(out, 1),
     "switching": lambda _: tests("tests/test_gpu_switching.py", "tests/test_gpu_auto.py"),
-    "feed": lambda _: tests("tests/test_gpu_feed.py"),
+    "feed": lambda _: tests("tests/test_gpu_feed.py", "tests/test_gpu_rollouts.py"),
     "twins": lambda _: tests("tests/test_gpu.py", "-k", "twin or tuning"),
     "compile": lambda _: tests("tests/test_gpu_fixes.py", "-k", "compile"),
     "examples": lambda _: within(

@@ -8,7 +8,8 @@ from planted import FAULTS, GPU_FAULTS, HEALTHY, assert_found, assert_not_found,
 
 pytestmark = [pytest.mark.gpu, pytest.mark.paced]
 
-ON_CUDA = [job for job in FAULTS if "oversubscribed" not in job.stem] + GPU_FAULTS
+# Experience is told by its values, which a paced simulator lacks: see test_gpu_rollouts.py.
+ON_CUDA = [n for n in FAULTS if n.stem not in ("cpu_oversubscribed", "rollout_stall")] + GPU_FAULTS
 
 METERED = """
 import sys, threading, time
@@ -40,7 +41,7 @@ def test_fault_is_the_first_finding_on_its_line(shell, job):
     outcome = shell.python(job, "--cuda")
     assert_found(outcome, job)
     assert outcome.report["devices"][0]["id"] == "cuda:0"
-    gains = [each["at_most"] for each in outcome.report["findings"]]
+    gains = [each["at_most"] for each in outcome.report["findings"] if not each["estimated"]]
     assert gains == sorted(gains, reverse=True)
     if job.stem in ("pageable_copy", "evaluation_stall"):
         assert outcome.report["summary"].startswith("The GPU computes for training")
