@@ -30,6 +30,7 @@ def demo(
     command = [sys.executable, str(SCRIPT), *(["--cache"] if fixed else [])]
     if fixed and prove:
         raise InputError("With --fixed there is nothing left to tune. Leave one of the two out.")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # It leaves a core for the loader's workers.
     code = watch(command, None, False, None, [] if prove else outputs or [], on_stderr=False)
     if prove and not code:
         print()
