@@ -117,7 +117,7 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
                 claim.gain = 1 / (1 - PARTLY * later), 1 / (1 - min(later, LARGEST_SHARE))
             if rule.needs_replay and claim.gain[1] < LEAST_REPLAYED_GAIN:
                 continue
-            if account.process.run and claim.gain[1] < LEAST_REPLAYED_GAIN:
+            if account.process.run and Cause.PYTHON in claim.takes and round(claim.gain[1], 2) <= 1:
                 claim.gain = None  # The window missed these stalls, so their share sizes them.
         claims.append((rule, claim))
         for cause, share in claim.takes.items():
