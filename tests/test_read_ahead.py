@@ -128,6 +128,35 @@ def test_kept_workers_are_seeded_and_initialised_as_new_ones_are(shell, method):
     assert kept == 1 and "itself off" not in reasons
 
 
+def test_the_workers_of_another_loader_are_never_taken_for_those_kept(shell):
+    """After an epoch is broken off, the next loader's workers may get the addresses of its own."""
+    job = """
+        import torch
+        from torch.utils.data import DataLoader
+        def at_the_latest_address(kind, **options):
+            made = [object.__new__(kind) for _ in range(20000)]
+            process = next((each for each in made if id(each) == kind.address), made[0])
+            kind.address = id(process)
+            return process
+        torch.multiprocessing.Process.address = None
+        torch.multiprocessing.Process.__new__ = at_the_latest_address
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        training = DataLoader(torch.rand(80, 4), 2, num_workers=1)
+        validation = DataLoader(torch.rand(80, 4), 2, num_workers=1)
+        for _ in range(6):
+            for _, batch in zip(range(10), training):
+                optimizer.zero_grad()
+                model(batch).sum().backward()
+                optimizer.step()
+            with torch.no_grad():
+                scores = [model(batch) for batch in validation]
+        print(model.weight.tolist(), 0, sep="\\n")
+    """
+    assert "itself off" not in both(shell, job, blocks=KEPT)[1]
+
+
 def test_helpers_stop_when_shared_memory_is_full(shell):
     full = """
         import shutil, types

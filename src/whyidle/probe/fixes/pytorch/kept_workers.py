@@ -7,7 +7,7 @@ workers of the one before if neither they nor the training process have changed 
 import atexit
 import itertools
 import weakref
-from typing import Any, Dict, NamedTuple, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch.utils.data import IterableDataset, _utils, dataloader
@@ -16,6 +16,7 @@ from ...core import heap, patches
 from ...core.fix import Fix
 from ...core.hooks import came_from_signal_handler
 from ...core.transparent import wraps
+from ...core.weak import WeakMap
 from ..speculation.dependencies import Dependencies
 from ..speculation.memory import InexactError
 from . import worker_orders
@@ -52,7 +53,7 @@ class KeptWorkers(Fix):
 
     def install(self) -> None:
         self._news = worker_orders.News(self.loop, "persistent_workers")
-        self._origins: Dict[int, Origin] = {}  # By the id of their first worker.
+        self._origins = WeakMap()  # By their first worker.
         self._prepared = 0  # The id of an iterator whose base has been initialised.
         if not is_supported():
             return self.give_up(NEEDS)
@@ -82,7 +83,7 @@ class KeptWorkers(Fix):
                 self._prepared = 0
             if origin:
                 origin.source.follow_forks()
-                self._origins = {id(iterator._workers[0]): origin}
+                self._origins[iterator._workers[0]] = origin
             return None
 
         @wraps(self._shut_down)
@@ -119,7 +120,7 @@ class KeptWorkers(Fix):
     def _park(self, iterator: Any) -> bool:
         """Only at the end of a whole epoch, when no batch is on its way."""
         workers = getattr(iterator, "_workers", None)
-        if not workers or id(workers[0]) not in self._origins or iterator._shutdown:
+        if not workers or not self._origins.get(workers[0]) or iterator._shutdown:
             return False
         if iterator._rcvd_idx < iterator._send_idx or self._parked is not None:
             return False
@@ -140,7 +141,7 @@ class KeptWorkers(Fix):
         parked = self._parked
         if parked is None:
             return False
-        origin = self._origins[id(parked._workers[0])]
+        origin = self._origins.get(parked._workers[0])
         if origin.loader() is not loader:
             raise InexactError("the job builds a new loader for each epoch")
         if origin.options != _options(loader) or origin.source.have_changed():
@@ -169,7 +170,7 @@ class KeptWorkers(Fix):
     def turn(self, on: bool) -> None:
         super().turn(on)
         if not self.is_on:
-            parked, self._parked, self._origins = self._parked, None, {}
+            parked, self._parked, self._origins = self._parked, None, WeakMap()
             self._news.withdraw("wanted")
             if parked is not None:
                 self._shut_down(parked)

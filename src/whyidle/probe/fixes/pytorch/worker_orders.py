@@ -83,7 +83,10 @@ def listen_in_workers(loop: Any) -> None:
                     return run(**{**terms, "index_queue": inbox})
                 except NewEpoch as epoch:  # torch's own code then seeds and initialises it anew.
                     terms["base_seed"], run = epoch.args[0], getattr(hooked, "__wrapped__", hooked)
+                    if loop.watch.is_worker and not loop.watch.sampler.running:
+                        loop.watch.sampler.start()
         finally:
+            loop.watch.sampler.stop()
             listening.withdraw(str(os.getpid()))
 
     vars(worker_loop)["takes_orders"] = True
