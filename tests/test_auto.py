@@ -15,6 +15,7 @@ START = """
     torch.manual_seed(0)
     journals = os.environ.get("WHYIDLE_JOURNAL")
     sys.sleep_s = 0.005 * bool(journals)  # Where whyidle does not look for changes.
+    sys.give_up_s = time.monotonic() + 200
     rank, wrap, noise = 0, lambda model: model, lambda: 0
     is_done = lambda orders: any(each["kept"] and not each["blocks"] for each in orders)
 
@@ -29,6 +30,7 @@ START = """
     def ends(step):
         if not journals:
             return step == int(os.environ["STEPS"])
+        assert time.monotonic() < sys.give_up_s, "whyidle's report follows"
         names = sorted(glob.glob(journals + "/order-*"), key=lambda n: int(n.split("-")[-1]))
         return step % 20 == 0 and is_done([json.load(open(each)) for each in names])
 """
@@ -98,6 +100,15 @@ def test_ranks_switch_together_and_end_with_the_same_weights(shell):
     outcome = shell.script(START, ranks, LOOP, "rank or os.wait()", flags=FLAGS)
     assert outcome.stdout == plain_output(shell, outcome, shell.folder / "job.py")
     assert outcome.report["best"]["speedup"] > 1.3 and len(outcome.report["devices"]) == 2
+
+
+@pytest.mark.slow
+def test_a_fix_that_is_well_ahead_stays_on_trial_until_it_is_proven(shell, monkeypatch):
+    monkeypatch.setattr(search, "MOST_PAIRS", 2)
+    said, job = [], [sys.executable, str(shell.write(START, LOOP))]
+    online = OnlineSession("exact", said.append)
+    recording = api.record(job, None, True, None, print, print, print, online)
+    assert online.result(api.diagnose(recording))[0].trials[0].outcome == "faster"
 
 
 @pytest.mark.slow

@@ -180,7 +180,7 @@ class OnlineSearch:
         run = recording.processes[0].run
         assert run is not None
         rhythm, outcome = blocks.rhythm_of(run, plain), None
-        while not (own.obstacles or outcome) and len(entry.rounds) < MOST_PAIRS:
+        while not (own.obstacles or outcome) and _is_worth_a_pair(entry):
             plain, own = pair = self._pair(rhythm, entry, base, (plain, own))
             entry.rounds.append(pair)
             outcome = _decide(entry.pairs(entry.rounds), chance)
@@ -249,6 +249,13 @@ class OnlineSearch:
             if is_restarting and KEPT_WORKERS.labels[0] not in self.kept.setup.labels:
                 self._try(KEPT_WORKERS, "worker-restart", recording)
             unusual = 0 if usual_s / NEW_PACE < step_s < usual_s * NEW_PACE else unusual + 1
+
+
+def _is_worth_a_pair(entry: Entry) -> bool:
+    """Other load can delay a proof. While the fix is well ahead, its trial beats giving up."""
+    if len(entry.rounds) < MOST_PAIRS:
+        return True
+    return proof.speedup_of(entry.pairs(entry.rounds)) >= proof.GAIN_NOT_TO_MISS
 
 
 def _decide(pairs: list[proof.Pair], chance: float) -> Outcome | None:
