@@ -52,6 +52,19 @@ def test_the_heavy_module_comes_first_and_the_trace_reads_back(shell):
     assert (again["verdict"], again["devices"]) == ("healthy", report["devices"])
 
 
+def test_a_module_that_is_computed_again_in_the_backward_pass_takes_no_others_time(shell):
+    again = "torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
+    job = HEAVY.replace("block(x)", again).replace(
+        "import torch\n", "import torch.utils.checkpoint\n"
+    )
+    job = job.replace("nn.ReLU())", "nn.ReLU(), nn.Linear(128, 128))")
+    job = job.replace("model(x).square()", "(model(x) @ torch.ones(8, 20000)).tanh()")
+    modules = shell.script(job).report["compute"]["modules"]
+    ms = {each["name"]: each["ms"] for each in modules}
+    outside_ms = sum(each for name, each in ms.items() if name.startswith("("))
+    assert outside_ms > 2 * sum(each for name, each in ms.items() if name.startswith("blocks"))
+
+
 def test_achieved_flops_are_set_against_the_peak():
     def step(trace):
         trace.launch(10_000)

@@ -50,6 +50,57 @@ def test_generating_counts_new_tokens_and_whole_sequences(shell, given):
     assert outcome.per_step("samples_per_s") == pytest.approx(0.3, rel=0.15)
 
 
+def test_texts_that_are_sorted_by_length_are_not_generated(shell):
+    loop = """
+        for length in [*range(5, 15), *[15] * 20]:
+            model(torch.randint(99, (6, length)))
+    """
+    rates = shell.script(ENCODER, loop, flags=["--light"]).report["throughput"]
+    assert (rates["step"], rates["batch_size"]) == ("call", 6)
+
+
+def test_a_lazy_model_is_counted_and_can_be_traced_without_warnings(shell):
+    job = """
+        import warnings
+        model = nn.Sequential(nn.Embedding(99, 16), nn.LazyLinear(4))
+        for ids in torch.randint(99, (30, 6, 5)):
+            model(ids)
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        torch.jit.trace(model, ids, check_trace=False)
+    """
+    assert shell.script(ENCODER, job, flags=["--light"]).report["throughput"]["steps"] == 30
+
+
+def test_a_helper_that_only_calls_a_model_does_not_end_the_job(shell):
+    job = """
+        import subprocess, sys
+        helper = "import torch; m = torch.nn.Linear(2, 2); [m(torch.ones(3, 2)) for _ in range(99)]"
+        subprocess.run([sys.executable, "-c", helper], check=True)
+        while True:
+            step()
+    """
+    rates = shell.script(WITH_OPTIMIZER, job, flags=["--light", "--steps", "25"]).report[
+        "throughput"
+    ]
+    assert (rates["step"], rates["steps"]) == ("update", 25)
+
+
+@pytest.mark.slow
+def test_a_window_that_the_last_step_leaves_open_does_not_fill_the_memory(shell):
+    job = """
+        ids = torch.randint(99, (6, 5))
+        while not torch.autograd._profiler_enabled():
+            model(ids)
+        model(ids)
+        give_up_s = time.monotonic() + 60
+        while torch.autograd._profiler_enabled():
+            assert time.monotonic() < give_up_s
+            for _ in range(1000):
+                ids.sum()
+    """
+    assert shell.script(ENCODER, job).report["throughput"]["step"] == "call"
+
+
 def test_calls_before_training_are_start_up_and_do_not_count_towards_the_limit(shell):
     job = """
         with torch.no_grad():

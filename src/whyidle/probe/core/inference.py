@@ -1,5 +1,7 @@
 """Until a job trains, each call of its model is a step."""
 
+import contextlib
+import os
 import sys
 from typing import Any, Optional
 
@@ -37,6 +39,24 @@ class Inference:
         self._lead: Optional[int] = None
         self._lead_size = self._calls = self._others_calls = self._first_ns = 0
         self._may_train = False
+        self._training_marker = os.path.join(loop.watch.journal.folder, "trains")
+
+    def note_optimizer(self) -> None:
+        if not self.has_optimizer:
+            self.has_optimizer = True
+            self.announce_training()
+
+    def announce_training(self) -> None:
+        """To the job's other processes."""
+        with contextlib.suppress(OSError):
+            os.symlink("yes", self._training_marker)
+
+    def may_end_job(self) -> bool:
+        """A process that calls a model for one that trains, as an actor does, has no say."""
+        if not self.is_on:
+            return True
+        is_helper = not self.has_optimizer and os.path.islink(self._training_marker)
+        return self.is_settled and not is_helper
 
     @property
     def is_in_doubt(self) -> bool:

@@ -26,7 +26,7 @@ from .stop import stop_job
 from .thread_callback import AtThreadEnd
 from .transparent import hide_frames
 from .trial import Trial
-from .watch import ANNOUNCED, INFERRED, PARTIAL, WARM_UP_STEPS, Counts, Watch
+from .watch import ANNOUNCED, INFERRED, MODEL_CALL, PARTIAL, WARM_UP_STEPS, Counts, Watch
 from .window import Window
 
 DETAILED_FIRST_CALLS = 64
@@ -128,6 +128,8 @@ class Loop:
             watch.steps = self.training_calls = 0  # What was inferred was part of this first step.
         if not watch.steps:
             watch.introduce("trainer")
+            if inferred != MODEL_CALL:
+                self.inference.announce_training()
             self._expect_no_exit_handlers()
             if "hydra" in sys.modules:
                 numbers = hooks.attempt("Hydra", configured_numbers)
@@ -143,7 +145,7 @@ class Loop:
         if end_ns >= self._next_memory_ns:
             hooks.attempt("memory", self._read_memory)
         self._follow_batch_size()
-        stopping = 0 < self.step_limit <= watch.steps and not self.inference.is_in_doubt
+        stopping = 0 < self.step_limit <= watch.steps and self.inference.may_end_job()
         if stopping or self.training_calls == WARM_UP_STEPS:
             self.separate_steps()
         if not self.inference.is_in_doubt:
@@ -316,8 +318,8 @@ class Loop:
         watch = self.watch
         if os.getpid() != self._pid:
             return
-        self._finish_steps()
         watch.sampler.stop()
+        self._finish_steps()
         if watch.active and self.runtime.has_unannounced_update():
             watch.introduce("trainer")
             watch.phase = PARTIAL

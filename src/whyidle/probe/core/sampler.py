@@ -21,7 +21,6 @@ CLOSE_SAMPLES = 300
 SPARSE_INTERVAL_S = 0.1
 STALL_INTERVAL_S = 0.02
 START_UP_INTERVAL_S = 0.03
-QUIET_INTERVAL_S = 2.0
 # At the default of 5 ms the sampler only gets the GIL when an operator lets go of it, and so
 # never sees a short stretch of pure Python.
 CLOSE_SWITCH_INTERVAL_S = 0.00005
@@ -35,6 +34,7 @@ class Sampler:
 
     is_starting = True
     is_quiet = False  # It then records only a stack that has not moved, for a hang to show.
+    quiet_interval_s = 0.5
     skips_untimed = False
 
     def __init__(
@@ -50,6 +50,7 @@ class Sampler:
         # Given the framework's folders, other threads are sampled whenever this one is held up.
         self.helper_folders: Callable[[], Tuple[str, ...]] = lambda: ()
         self.before_record: Callable[[], None] = lambda: None
+        self.on_waking: Callable[[], None] = lambda: None
         self._journal = journal
         self._stacks = stacks
         self._status = status
@@ -67,7 +68,7 @@ class Sampler:
         if self.close_left > 0 and not self.is_quiet:
             self._usual_switch_s = sys.getswitchinterval()
             sys.setswitchinterval(CLOSE_SWITCH_INTERVAL_S)
-        arguments = (_thread.get_ident(), own_cpu_clock(), self._alive)
+        arguments = (_thread.get_ident(), own_cpu_clock(), self._halt, self._alive)
         self.running = True
         # The new thread inherits the mask, and so never takes a signal that is meant for the job.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.Signals)
@@ -95,7 +96,7 @@ class Sampler:
 
     def _interval_s(self) -> float:
         if self.is_quiet:
-            return QUIET_INTERVAL_S
+            return self.quiet_interval_s
         if self.is_starting:
             return min(max(START_UP_INTERVAL_S, (now_ns() - self._born_ns) / 3e11), 1.0)
         if self.close_left > 0:
@@ -105,10 +106,10 @@ class Sampler:
         least_s = STALL_INTERVAL_S if self._is_stalled() else SPARSE_INTERVAL_S
         return min(max(least_s, (now_ns() - self._born_ns) / 2e12), 1.0)
 
-    def _run(self, target: int, cpu_clock: Optional[int], alive: Any) -> None:
+    def _run(self, target: int, cpu_clock: Optional[int], halt: Any, alive: Any) -> None:
         self._journal.background_thread = _thread.get_ident()
         try:
-            self._sample(target, cpu_clock)
+            self._sample(target, cpu_clock, halt)
         except OSError:
             pass  # The thread has ended, and its clock with it.
         except Exception as error:
@@ -118,7 +119,7 @@ class Sampler:
             self._restore_switching()
             alive.release()
 
-    def _sample(self, target: int, cpu_clock: Optional[int]) -> None:
+    def _sample(self, target: int, cpu_clock: Optional[int], halt: Any) -> None:
         def cpu_ns() -> int:
             return 0 if cpu_clock is None else time.clock_gettime_ns(cpu_clock)
 
@@ -127,8 +128,9 @@ class Sampler:
             # Random waits cannot fall into step with the job.
             wait_s = self._interval_s() * self._random.uniform(0.5, 1.5)
             due_ns = now_ns() + int(wait_s * 1e9)
-            if self._halt.acquire(timeout=wait_s):
+            if halt.acquire(timeout=wait_s):
                 return
+            self.on_waking()
             frames = frames_of_all_threads()
             if target not in frames or self._journal.broken:
                 return

@@ -21,6 +21,7 @@ BUDGETS_NS = {TRACED: 100000000, PROFILED: 300000000}
 # The whole window ends early once it has cost this much.
 LONGEST_DELAY_NS = 2000000000
 MOST_GROWTH_BYTES = 256 * 2**20
+OVERDUE_CALLS, PROFILER_START_UP_NS = 8, 10000000000
 RECOVERY_RANGE = (2, 17)
 HANDOVER_PATIENCE_S = 10.0
 # Input inside a graph is seen only here, and a queue that was filled at the start hides it for a
@@ -41,7 +42,7 @@ class Window:
         self._profiling = self._starting = self._job_profiles = False
         self._closed = threading.Event()
         self._lock = threading.RLock()
-        self._close_on_its_thread = ThreadCallback(self.close)
+        self._close_on_its_thread = ThreadCallback(self._close_if_safe)
         self._thread = self._calls = self._calls_left = self._part_calls = 0
         self._first_step = self._opened = 0
         self._mark = (0, 0)  # The calls so far and the time, to measure the pace from.
@@ -78,6 +79,17 @@ class Window:
         self.close()
         if self._profiling and not self.wanted_elsewhere:
             self.wanted_elsewhere = True
+            self._close_on_its_thread.request()
+
+    def _close_if_safe(self) -> None:
+        if self.wanted_elsewhere or self._loop.runtime.can_switch_profiler():
+            self.close()
+
+    def _close_if_steps_have_ended(self) -> None:
+        """On the sampler's thread. What follows a job's last step must not fill its memory."""
+        late_ns = now_ns() - self._watch.step_start_ns - OVERDUE_CALLS * self._call_ns
+        patience_ns = LONGEST_DELAY_NS if self._calls else PROFILER_START_UP_NS
+        if self._profiling and late_ns > patience_ns and self._has_grown():
             self._close_on_its_thread.request()
 
     def _give_up(self, reason: str) -> None:
@@ -176,6 +188,7 @@ class Window:
                 PROFILED, CALLS_RANGE[not 0 < loop.step_limit < SHORT_RUN_STEPS]
             )
         self._close_on_its_thread.install()
+        watch.sampler.on_waking = self._close_if_steps_have_ended
         is_short = 0 < loop.step_limit < LATEST_STEP or (loader and 0 < loader.epoch_batches < 6)
         self._begin_part(TRACED, 1 if is_short else TRACED_CALLS)
         runtime.trace_modules(True)

@@ -15,6 +15,11 @@ from .top_level import Listener
 FEWEST_CONTINUATIONS = 3
 
 
+def _extends(ids: Any, earlier: Any) -> bool:
+    """Texts that are sorted by length grow too. Beam search reorders its rows."""
+    return bool(ids.device == earlier.device and (earlier == ids[0, :-1]).all(1).any())
+
+
 class ModelCalls(Listener):
     def __init__(self, loop: Any, runtime: Any) -> None:
         self._loop, self._watch, self._runtime = loop, loop.watch, runtime
@@ -28,6 +33,7 @@ class ModelCalls(Listener):
         self._sizes, self._counter = WeakMap(), BatchCounter()
         self._shape: Any = (0, 0)  # Of the latest token ids.
         self._continuations = 0
+        self._earlier_ids: Any = None  # Kept for one call, to be compared with the next.
         self._is_step = False
         self._inputs: Any = None
 
@@ -35,6 +41,8 @@ class ModelCalls(Listener):
         """Its weights. A frozen TorchScript model has none to show."""
         size = self._sizes.get(module)
         if size is None:
+            if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+                return 1  # Until this call has given them their shapes.
             size = sum(each.numel() for each in module.parameters())
             size = self._sizes[module] = size or isinstance(module, torch.jit.ScriptModule)
         return int(size)
@@ -71,8 +79,12 @@ class ModelCalls(Listener):
             grows or (inference.generates and length == before)
         )
         self._continuations = self._continuations + 1 if continues else 0
-        if continues and (length == 1 or self._continuations >= FEWEST_CONTINUATIONS):
-            inference.generates = True
+        earlier, self._earlier_ids = self._earlier_ids, None
+        if continues and not inference.generates:
+            if length == 1 or (earlier is not None and _extends(ids[0], earlier)):
+                inference.generates = True
+            elif self._continuations == FEWEST_CONTINUATIONS - 1:
+                self._earlier_ids = ids[0]
         if inference.generates and rows:
             watch.fetched, watch.forwarded = Counts(), Counts(0 if continues else rows, rows, rows)
         elif not self._runtime.loaders.gave_tensors or not watch.fetched.samples:

@@ -54,6 +54,8 @@ class ModuleLog:
     def _before(self, module: Any, _args: Any) -> None:
         if self._watch.depth or not self._watch.is_training_thread():
             return None
+        if self._loop.runtime.updates.in_backward:
+            return None  # Activation checkpointing calls modules again, and breaks off in them.
         if id(module) not in self._numbers and len(self._roots) < MOST_ROOTS:
             self._loop.hooks.attempt("modules", self._describe, module)
         if len(self._log) > MOST_ENTRIES or "modules" in self._loop.hooks.failed:

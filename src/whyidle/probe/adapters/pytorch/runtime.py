@@ -159,7 +159,8 @@ class PyTorch(Runtime):
         return None
 
     def can_switch_profiler(self) -> bool:
-        return not self.updates.in_backward  # There its state belongs to the autograd engine.
+        """In a backward pass its state is the autograd engine's, and a capture allows no sync."""
+        return not (self.updates.in_backward or self.graph_steps.capturing)
 
     def can_stop_profiler_here(self) -> bool:
         return self.profiler.can_stop_here()

@@ -88,7 +88,7 @@ class TopLevelCalls:
         watch = self._watch
         if self._listener is None or not watch.active or watch.depth:
             return False
-        if self._running is not None and not self._has_raised():
+        if (self._running is not None and not self._has_raised()) or torch._C._get_tracing_state():
             return False
         return (watch.is_training_thread() or not watch.steps) and self._listener.wants(module)
 
@@ -102,10 +102,10 @@ class TopLevelCalls:
         if not self._watch.active:
             return self.pause()
         self._loop.hooks.attempt("model calls", self._follow_unwrapped, module, args)
-        return None
+        return self.stop() if "model calls" in self._loop.hooks.failed else None
 
     def _follow_unwrapped(self, module: Any, args: Args) -> None:
-        if torch._C._get_tracing_state() or self._loop.hooks.is_compiling():
+        if self._loop.hooks.is_compiling():
             return
         if self._is_heard(module) and self._begin(module, args):
             self._wrap(type(module))

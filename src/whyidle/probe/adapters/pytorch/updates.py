@@ -82,7 +82,8 @@ class Updates:
     def _watch_step(self, kind: Any) -> None:
         """Goes around the range that torch puts on a class when it is first built."""
         bare: Any = vars(kind).get("step")
-        self._loop.inference.has_optimizer |= hasattr(bare, "hooked")
+        if hasattr(bare, "hooked"):
+            self._loop.inference.note_optimizer()
         if not getattr(bare, "hooked", False) or bare in self._watched_steps:
             return
         self._optimizer_built = True

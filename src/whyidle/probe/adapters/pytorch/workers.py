@@ -16,6 +16,7 @@ from ...core.watch import Watch
 MOST_WORKERS_SAMPLED = 16
 MOST_FETCHES_TIMED = 200
 WORKER_INTERVAL_S = 0.004
+QUIET_WORKER_INTERVAL_S = 2.0
 
 
 def watch_workers(watch: Watch, hooks: Hooks) -> None:
@@ -26,7 +27,7 @@ def watch_workers(watch: Watch, hooks: Hooks) -> None:
         sampler, watch.is_worker = watch.sampler, True
         sampler.stop()
         sampler.is_starting, sampler.is_quiet = False, not _claim_a_place(watch.journal.folder)
-        sampler.skips_untimed = sampler.is_quiet
+        sampler.skips_untimed, sampler.quiet_interval_s = sampler.is_quiet, QUIET_WORKER_INTERVAL_S
         _time_fetches(watch, 0 if sampler.is_quiet else MOST_FETCHES_TIMED)
         if not sampler.is_quiet:
             watch.introduce("worker")
