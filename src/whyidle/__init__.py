@@ -38,6 +38,8 @@ def explain(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> "Rep
 
 
 def __getattr__(name: str) -> Any:
+    if name == "feed":
+        return importlib.import_module(f"{__name__}.feed")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -24,6 +24,11 @@ SLOWED_BY_PROFILER = (Cause.DISPATCH, Cause.PYTHON)
 HOST_SPEEDS = (1.0, 0.8, 0.6, 0.45, 0.3)
 
 
+def speedup_without(share: float) -> float:
+    """Where no other work hides that share of the time."""
+    return 1 / (1 - min(share, LARGEST_SHARE))
+
+
 class Ceilings:
     """By replay where a GPU's launches were recorded. Elsewhere times simply add up."""
 
@@ -91,7 +96,7 @@ class Ceilings:
             saved += (1 - self._ledger.share(*self._timed)) * max(
                 1 - after_ns / max(before_ns, 1), 0
             )
-        return 1 / (1 - min(saved, LARGEST_SHARE))
+        return speedup_without(saved)
 
     def busiest(self, without_latency: bool) -> float | None:
         """The share of the time that the GPU would work if the host took no time at all."""

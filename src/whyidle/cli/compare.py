@@ -13,7 +13,9 @@ def compare(
     after: Annotated[Path, typer.Argument(help="The same, after the change.")],
     fail_slower: Annotated[
         str | None,
-        typer.Option(metavar="5%", help="Exit 1 if AFTER is shown to be slower by more than this."),
+        typer.Option(
+            metavar="25%", help="Exit 1 if AFTER is shown to be slower by more than this."
+        ),
     ] = None,
     outputs: output.Outputs = None,
 ) -> None:
@@ -38,5 +40,5 @@ def _share(text: str) -> float:
     match = re.fullmatch(r"\s*(\d{1,2}(?:\.\d*)?)\s*(%?)\s*", text)
     # A bare 0.05 might mean 5% or a twentieth of 1%.
     if match is None or (not match[2] and 0 < float(match[1]) < 1):
-        raise InputError(f"--fail-slower takes a percentage such as 5%, not {text!r}.")
+        raise InputError(f"--fail-slower takes a percentage such as 25%, not {text!r}.")
     return float(match[1]) / 100

@@ -17,7 +17,7 @@ MOST_WORKERS = 4
 
 
 def demo(
-    fixed: Annotated[bool, typer.Option("--fixed", help="Run it with its fault mended.")] = False,
+    fixed: Annotated[bool, typer.Option("--fixed", help="Run it with its fault fixed.")] = False,
     prove: Annotated[
         bool, typer.Option("--tune", help="Then try a fix, and prove its gain.")
     ] = False,

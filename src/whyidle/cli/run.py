@@ -31,7 +31,7 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Apply the fixes in this whyidle.toml.")
     ] = None,
     auto: Annotated[
-        bool, typer.Option("--auto", help="Try fixes as it trains, and keep those that pay.")
+        bool, typer.Option("--auto", help="Try fixes as it trains, and keep those that help.")
     ] = False,
     allow: Annotated[
         Allow | None,
@@ -39,6 +39,7 @@ def run(
             help="What --auto may change. exact: nothing in the results. numerics: rounding and "
             "random draws.",
             show_default="exact",
+            metavar="exact|numerics",
         ),
     ] = None,
     save: Annotated[

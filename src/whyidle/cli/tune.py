@@ -26,7 +26,9 @@ def tune(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The job, as you run it.")
     ] = None,
-    budget: Annotated[str, typer.Option(metavar="TIME", help="Such as 90s, 10m or 1h.")] = "10m",
+    budget: Annotated[
+        str, typer.Option(metavar="TIME", help="The longest it may take, such as 90s, 10m or 1h.")
+    ] = "10m",
     allow: Annotated[
         Allow,
         typer.Option(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from whyidle.account import accounts_of
-from whyidle.account.ceilings import LARGEST_SHARE, Ceilings
+from whyidle.account.ceilings import LARGEST_SHARE, Ceilings, speedup_without
 from whyidle.account.machine import gpu_views
 from whyidle.account.phases import phases_of
 from whyidle.account.result import Account
@@ -114,7 +114,7 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
             claim.gain = ceilings.speedup(partly), ceilings.speedup(claim.takes)
             if claim.later_share:
                 later = max(claim.later_share, sum(claim.takes.values()))
-                claim.gain = 1 / (1 - PARTLY * later), 1 / (1 - min(later, LARGEST_SHARE))
+                claim.gain = speedup_without(PARTLY * later), speedup_without(later)
             if rule.needs_replay and claim.gain[1] < LEAST_REPLAYED_GAIN:
                 continue
             if account.process.run and Cause.PYTHON in claim.takes and round(claim.gain[1], 2) <= 1:

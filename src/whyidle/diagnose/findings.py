@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from whyidle.account.ceilings import LARGEST_SHARE
+from whyidle.account.ceilings import speedup_without
 from whyidle.account.result import Account
 from whyidle.diagnose.examine import PARTLY, Examined
 from whyidle.model.cause import WORKING
@@ -72,8 +72,7 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
     peer, claim = max(made, key=lambda pair: _share(pair[1]) or 0)
     share, gain = _share(claim), claim.gain
     if share and gain is None:
-        most = min(claim.needless_share or share, LARGEST_SHARE)
-        gain = 1 / (1 - PARTLY * share), 1 / (1 - most)
+        gain = speedup_without(PARTLY * share), speedup_without(claim.needless_share or share)
     if gain and round(gain[1], 2) <= 1:
         gain = None  # The replay could not take it out.
     accounts = [each.account for each, _ in made if each]

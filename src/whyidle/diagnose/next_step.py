@@ -16,7 +16,7 @@ def next_step(first: Examined, found: list[Found], judged: list[Account], verdic
     if first.is_text:
         return f"whyidle attach PID for a running job, or whyidle run -- {ANY_COMMAND}"
     if verdict == "hang":
-        return f"mend that wait, and start again with: whyidle run -- {command}"
+        return f"fix that wait, and start again with: whyidle run -- {command}"
     if first.job and not first.accounts:
         return "start the job as usual, and then: whyidle attach PID"
     is_unprofiled = verdict == "unknown" or any(each.is_sampled for each in judged)

@@ -132,6 +132,11 @@ def _measured_ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
     return Ceiling(round(1 / max(left, computing, 0.001), 3), None, largest.busy_at_most)
 
 
+def _percent(share: float) -> str:
+    """A GPU that runs kernels is never wholly idle."""
+    return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
 def _is_busy_with_other_work(account: Account) -> bool:
     """The driver counts no copy as busy, and does count an evaluation's kernels."""
     assert account.ledger is not None
@@ -144,13 +149,13 @@ def _state(account: Account) -> str:
     busy, computing = account.ledger.share(*WORKING), account.ledger.share(Cause.COMPUTE)
     if not account.on_gpu:
         if account.throughput.step in ("call", "token"):
-            return f"The model runs on the CPU, which computes {computing:.0%} of the time"
-        return f"Training runs on the CPU, which computes {computing:.0%} of the time"
+            return f"The model runs on the CPU, which computes {_percent(computing)} of the time"
+        return f"Training runs on the CPU, which computes {_percent(computing)} of the time"
     if _is_busy_with_other_work(account):
         return f"The GPU computes for training {computing:.0%} of the time"
     if busy > 0.8:
         return f"The GPU is busy {busy:.0%} of the time"
-    return f"The GPU is idle {1 - busy:.0%} of the time"
+    return f"The GPU is idle {_percent(1 - busy)} of the time"
 
 
 def _summary(first: Found) -> str:
@@ -175,7 +180,7 @@ def _summary(first: Found) -> str:
     if first.is_idleness and not first.finding.estimated and (share or 0) > idle / 2:
         if not account.on_gpu or _is_busy_with_other_work(account):
             return f"{_state(account)}; the rest is mostly {headline}."
-        return f"The GPU is idle {idle:.0%} of the time, mostly {headline}."
+        return f"The GPU is idle {_percent(idle)} of the time, mostly {headline}."
     return f"{_state(account)}; {loses}."
 
 
@@ -216,7 +221,7 @@ def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
     if copying > MOST_WAITING:
         return (
             "unknown",
-            f"The GPU spends {copying:.0%} of the time copying, with no computing beside it.",
+            f"The GPU spends {copying:.0%} of the time on copies that overlap no computing.",
         )
     if _working(worst) < LEAST_WORKING:
         return "unknown", f"{_state(worst)}, and no one cause stands out."
@@ -235,7 +240,7 @@ def _would_not_help(found: list[Found]) -> list[str]:
     ):
         computing = account.ledger.share(Cause.COMPUTE)
         if computing < 0.4:
-            items.append(f"mixed precision (the GPU computes {computing:.0%} of the time)")
+            items.append(f"mixed precision (the GPU computes {_percent(computing)} of the time)")
     return items
 
 

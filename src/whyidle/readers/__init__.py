@@ -91,7 +91,8 @@ def _expand(path: Path) -> list[Path]:
         if files := sorted(f for each in patterns for f in path.glob(each) if not _is_report(f)):
             return files
     raise InputError(
-        f"{path} holds no saved run and no .json, .json.gz, .xplane.pb or .sqlite trace."
+        f"{path} holds no saved run and no .json, .json.gz, .xplane.pb or .sqlite trace. "
+        "To read nvidia-smi's text or an archive, name the file itself."
     )
 
 

@@ -96,8 +96,8 @@ def ceiling_text(report: Report) -> str | None:
         parts.append(f"Without it, the GPU would be at most {busy:.0%} busy.")
     if ceiling.busy_at_most and ceiling.busy_at_most < NEARLY_FULL:
         parts.append(
-            f"With this model and batch size, {ceiling.busy_at_most:.0%} is the highest GPU "
-            "utilisation to expect."
+            "Even an infinitely fast CPU would keep the GPU only "
+            f"{ceiling.busy_at_most:.0%} busy, with this model and batch size."
         )
     return " ".join(parts)
 
@@ -116,7 +116,7 @@ def ledger_caption(report: Report, device: DeviceReport) -> str | None:
     is_ranked = len({each.rank for each in judged}) > 1
     who = f"Rank {device.rank}" if is_ranked else device.id
     over = "of the trace" if device.ledger.steps is None else "a step"
-    over += ", from its first work to its last" * (
+    over += ", from its first kernel to its last" * (
         device.ledger.per == "trace" and device.id != "cpu"
     )
     return f"{who}: {number(own_ms)} ms {over}"
@@ -255,7 +255,7 @@ def _finding(position: int, finding: Finding, ranks: int) -> Iterator[Text]:
     for place in timed + others[: 1 if timed else 2]:
         yield place_line(place)
     yield line(finding.message, indent=3)
-    for advice in finding.advice[: 2 if position == 1 else 1]:
+    for advice in finding.advice[: 3 if position == 1 else 1]:
         yield line(advice, indent=3)
 
 

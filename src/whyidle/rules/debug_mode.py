@@ -9,7 +9,8 @@ def check(context: DeviceContext) -> Claim | None:
     settings = context.settings
     if settings.anomaly_detection:
         message = "Anomaly detection is on: it records a traceback for every operator."
-        advice, where = "Switch it off.", context.setting(settings.anomaly_detection_at)
+        advice = "Switch it off: remove torch.autograd's set_detect_anomaly or detect_anomaly."
+        where = context.setting(settings.anomaly_detection_at)
         if len(where) > 1:  # A library has switched it on.
             advice = f"Switch it off, with {context.phrase('debug=off', 'the option that set it')}."
     elif settings.launch_blocking:

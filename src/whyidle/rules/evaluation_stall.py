@@ -68,6 +68,6 @@ RULE = Rule(
     problem="Training waits while the model is evaluated.",
     evidence="Time between steps in which the model runs without gradients or in eval mode, with "
     "its loader. A teacher or frozen part that does so on every step does not count.",
-    remedy=f"{REMEDY} Where most of the time is in the validation loader, mend that instead.",
+    remedy=f"{REMEDY} Where most of the time is in the validation loader, speed that up instead.",
     check=check,
 )

@@ -18,7 +18,7 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
     if share < LEAST_SHARE:
         return []
     ranks, first = len({each.account.process.rank for each in peers}), peers[0]
-    message = "Collectives run with no computing beside them."
+    message = "Collectives do not overlap with computing."
     if len(peers) == 1:
         message += " One rank's trace cannot rule out a straggler: this may be waiting for a peer."
     advice = "Give each rank more work between reductions: accumulate gradients under no_sync()."

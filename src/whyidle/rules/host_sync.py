@@ -15,7 +15,7 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     blocking = is_blocking(timeline)
     claim = Claim(
-        "The CPU waits here for the GPU, which is then idle until new work is launched.",
+        "The CPU waits for the GPU, which is then idle until new work is launched.",
         [
             "Keep values on the GPU, and read them later or once every many steps.",
             *["whyidle.feed.RunningMeans keeps metrics on the GPU."] * context.is_eager,
@@ -57,10 +57,11 @@ def _mostly_follows_uploads(context: DeviceContext, timeline: Timeline) -> bool:
 RULE = Rule(
     "host-sync",
     "recovering from CPU–GPU synchronisation",
-    problem="The host blocks on the GPU, in `.item()`, `.cpu()`, a copy or a print, and so loses "
-    "its lead. The GPU then idles until new work is launched.",
+    problem="The host blocks on the GPU, in `.item()`, `.cpu()`, a copy or a print, until its "
+    "queue is empty. The GPU then idles until new work is launched.",
     evidence="Idle time after a blocking call, up to the time that the call waited. The wait "
-    "itself is no loss: the GPU was busy. A replay without the wait must be faster.",
+    "itself is no loss: the GPU was busy. The recorded timeline, simulated without the wait, "
+    "must be shorter.",
     remedy="Read the value later, or once every many steps.",
     check=check,
     needs_replay=True,

@@ -95,8 +95,11 @@ def _advise_on_eager(context: DeviceContext, claim: Claim) -> None:
     if is_compiled and graphs:
         claim.advice.append(f"Compile{graphs}, for CUDA graphs.")
     elif graphs and not settings.inference:
-        # That takes a loop of the user's own.
-        way = context.phrase("compile=cuda-graphs", "whyidle.feed.GraphedStep")
+        # Both take a loop of the user's own, and GraphedStep only one rank.
+        way = "whyidle.feed.GraphedStep"
+        if (context.account.process.world_size or 1) > 1:
+            way = "torch.cuda.make_graphed_callables on the model, before DDP wraps it"
+        way = context.phrase("compile=cuda-graphs", way)
         claim.advice.insert(0, f"Replay the step as a CUDA graph, with {way}.")
         claim.fixes.insert(0, "cuda_graph=true")
     if is_recurrent:

@@ -27,7 +27,7 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     lines = launching_lines(timeline, is_pageable[timeline.device.name])
     return Claim(
-        "Copies of pageable memory hold the GPU up, with no computing beside them.",
+        "Copies of pageable memory hold the GPU up, and overlap no computing.",
         [
             pinning_advice(context),
             "whyidle.feed.Prefetch does both, and overlaps the copy with computing.",
@@ -43,7 +43,7 @@ RULE = Rule(
     "pageable-copy",
     "copying pageable memory",
     problem="Copies between the GPU and ordinary host memory are slow, and block the host.",
-    evidence="Copies that the trace marks pageable, with no computing beside them.",
+    evidence="Copies that the trace marks pageable, and that overlap no computing.",
     remedy="Pin the memory, and copy with `non_blocking=True`.",
     check=check,
 )

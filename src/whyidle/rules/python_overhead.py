@@ -13,7 +13,7 @@ def check(context: DeviceContext) -> Claim | None:
     hint = "To see the line, use whyidle run" + ", or profile with_stack=True" * context.is_eager
     if not where and context.run and context.profile.operators:
         return None  # Lines were traced, and none of the job's holds the time.
-    advice = "Vectorise the line, keep its result, or take it out of the step."
+    advice = "Vectorise the line, cache its result, or take it out of the step."
     return Claim(
         "Python runs between operators while the device has nothing to do.",
         [advice if where else f"{hint}."],
@@ -29,6 +29,6 @@ RULE = Rule(
     problem="Python code inside the step leaves the device with nothing to do.",
     evidence="At least 15% of the step lies between operators, beyond the fixed cost of calling "
     "them, and is not input, logging or saving.",
-    remedy="Vectorise the line, keep its result, or take it out of the step.",
+    remedy="Vectorise the line, cache its result, or take it out of the step.",
     check=check,
 )

@@ -50,7 +50,7 @@ def check(context: DeviceContext) -> Claim | None:
         advice.append("If the policy is small, let it act on the CPU: each call waits for the GPU.")
     return Claim(
         f"Updates wait while experience is collected: {calls / len(turns):,.0f} calls of the "
-        f"policy a turn, for {environments} environment{'s' * (environments != 1)}. The policy "
+        f"policy a rollout, for {environments} environment{'s' * (environments != 1)}. The policy "
         f"takes {policy:.0%} of that time, and the environment and its bookkeeping "
         f"{1 - policy:.0%}.",
         advice,

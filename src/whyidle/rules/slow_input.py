@@ -21,7 +21,7 @@ LEAST_CPU_HANDLING_SHARE = 0.3
 # Indexing and stacking alone cost up to this much a sample, whatever a few stack samples suggest.
 MOST_HANDLING_S = 20e-6
 LEAST_BULKY_BYTES, PASSING_BYTES_PER_S = 2**23, 1e9
-CHEAPER = "Make the work cheaper, or do it once before training and keep the result."
+CHEAPER = "Make the work cheaper, or do it once before training and cache the result."
 
 
 def check(context: DeviceContext) -> Claim | None:

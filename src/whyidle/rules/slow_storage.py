@@ -47,7 +47,7 @@ def check(context: DeviceContext) -> Claim | None:
     if not context.loses_real_time(share):
         return None
     return Claim(
-        f"Building a batch waits for reads: the CPU is idle for {waiting:.0%} of them.",
+        f"Building a batch waits for reads: the CPU is idle for {waiting:.0%} of that time.",
         [ADVICE],
         context.where(dict(sum_by(reads.stack, reads.weight_ns))),
         {

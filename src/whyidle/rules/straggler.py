@@ -23,7 +23,10 @@ DOING = {
     Cause.SYNC: ("waits for its own GPU", "Read values from the GPU less often."),
     Cause.ALLOCATOR: ("allocates memory", "Keep the allocator's cache."),
     Cause.COPY: ("copies", "Pin that rank's memory, and check its link to the GPU."),
-    Cause.DISPATCH: ("starts its operators more slowly", "Check what shares that rank's cores."),
+    Cause.DISPATCH: (
+        "starts its operators more slowly",
+        "Look in top for other work on that rank's cores.",
+    ),
     Cause.COMPUTE: (
         "computes for longer",
         "Check its batches' sizes, and whether its device is slower or shared.",

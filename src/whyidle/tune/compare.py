@@ -22,8 +22,8 @@ BETWEEN_RUNS = 0.075
 UNSEEN_SPREAD = 0.1
 
 ONE_RUN_EACH = (
-    "Two runs of one job often differ by 10%, which the interval allows for. To prove a smaller "
-    "gain, use whyidle tune, with --vary for a flag of the job's own."
+    "Two runs of one job differ by chance, so a change under about 20% cannot be shown. To prove "
+    "a smaller one, use whyidle tune, with --vary for a flag of the job's own."
 )
 
 
