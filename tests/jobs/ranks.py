@@ -23,7 +23,10 @@ class Rows(Dataset):
             time.sleep(0.06)  # blame
         if FAULT == "killed" and rank == 1 and index == 30:
             os.kill(os.getpid(), signal.SIGKILL)
-        return torch.randn(4096 if FAULT == "uneven" and index % 2 == rank else 768, 384)
+        if FAULT == "uneven":
+            # A rank has the large batches for longer than the profiled window lasts.
+            return torch.randn((4096 if index // 20 == rank else 768) + 8 * index, 384)
+        return torch.randn(768, 384)
 
 
 def train(rank=-1):

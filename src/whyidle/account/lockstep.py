@@ -27,6 +27,8 @@ class Lateness:
     caused_ns: dict[Cause, Floats] = field(default_factory=dict)
     # How far the mean batch is below a step's largest; None if their sizes are not known.
     unevenness: float | None = None
+    # By how much each one's batches exceeded their steps' mean, over the whole run.
+    extra_work: Floats | None = None
     steps_late: Counter[int] = field(default_factory=Counter)  # Among the profiled ones.
 
     def blame(self, cause: Cause, index: int | Ints, amount_ns: float | Floats) -> None:
@@ -117,5 +119,7 @@ def _from_hooks(accounts: list[Account], result: Lateness) -> Floats | None:
             result.blame(cause, late[rows], each_ns[rows])
     work = np.array([each.work[:count] for each in paces])
     if (known := (work > 0).all(0)).any():
-        result.unevenness = float(1 - work[:, known].mean() / work[:, known].max(0).mean())
+        work = work[:, known]
+        result.unevenness = float(1 - work.mean() / work.max(0).mean())
+        result.extra_work = np.maximum(work - work.mean(0), 0).sum(1)
     return held_ns

@@ -43,17 +43,20 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
     if late is None or not late.caused_ns:
         return []
     on_gpu, span_ns = peers[0].account.on_gpu, max(each.step_ns for each in peers)
-    blame_ns = sum(late.caused_ns.values(), 0 * late.waiting_ns)
-    worst = int(blame_ns.argmax())
-    is_fixed = blame_ns[worst] >= FIXED_BLAME * blame_ns.sum()
     cause = max(late.caused_ns, key=lambda each: late.caused_ns[each].sum())
+    has_uneven_batches = (late.unevenness or 0) >= LEAST_UNEVENNESS
+    blame = sum(late.caused_ns.values(), 0 * late.waiting_ns)
+    if cause in STEP_WORK and has_uneven_batches and late.extra_work is not None:
+        blame = late.extra_work  # In the window's few steps, one rank may draw the large ones.
+    worst = int(blame.argmax())
+    is_fixed = blame[worst] >= FIXED_BLAME * blame.sum()
     if is_fixed:
         waiting_ns = late.waiting_ns.sum() / (len(peers) - 1)
         cause = _own_cause(peers, worst, float(waiting_ns) / span_ns)
     else:
         worst, waiting_ns = int(late.caused_ns[cause].argmax()), late.waiting_ns.mean()
     share = min(float(waiting_ns) / span_ns, 1)
-    is_uneven = cause in STEP_WORK and (late.unevenness or 0) >= LEAST_UNEVENNESS
+    is_uneven = cause in STEP_WORK and has_uneven_batches
     is_plain = cause in STEP_WORK and not is_uneven
     least = (
         LEAST_COMPUTING_SHARE[on_gpu] if is_plain else LEAST_SHARE if on_gpu else LEAST_CPU_SHARE
@@ -63,7 +66,7 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
     ):
         return []
     doing, advice = UNEVEN if is_uneven else DOING[cause]
-    often = [n for n in blame_ns.argsort()[::-1].tolist() if blame_ns[n] >= blame_ns.max() / 2]
+    often = [n for n in blame.argsort()[::-1].tolist() if blame[n] >= blame.max() / 2]
     blamed = [
         peers[each]
         for each in ([worst] if is_fixed else [worst, *(n for n in often if n != worst)])
