@@ -6,6 +6,11 @@ import textwrap
 import pytest
 from planted import BY_HAND
 
+from whyidle.account.places import is_library_loop
+from whyidle.model.columns import ABSENT
+from whyidle.model.stacks import Frame, Stacks
+from whyidle.tune.result import another_batch_size
+
 SLOW = """
     import argparse, time
 
@@ -62,3 +67,42 @@ def test_a_relative_file_is_found_after_the_job_has_changed_folder(shell):
     shell.cold = True
     place = shell.script(job, "exec(code)", flags=["--light"]).report["findings"][0]["where"][0]
     assert (place["file"], place["code"]) == (str(shell.folder / "slow.py"), "time.sleep(0.004)")
+
+
+@pytest.mark.parametrize(
+    ("command", "varied"),
+    [
+        ("onmt_train -batch_size 4 -steps 4", "onmt_train -batch_size '{batch}' -steps 4"),
+        ("python t.py data.batch_size=4", "python t.py 'data.batch_size={batch}'"),
+        ("python t.py --batch-size 48 --steps 4", None),
+        ("python t.py --batch 4 --eval-batch 4", None),
+    ],
+)
+def test_a_tuning_without_a_gain_points_to_the_jobs_own_batch_size(command, varied):
+    step = another_batch_size(command.split(), 4.0)
+    if varied:
+        assert step == f"whyidle tune --vary batch=4,16 -- {varied}"
+    else:
+        assert step.startswith("try a setting")
+
+
+@pytest.mark.parametrize(
+    ("model", "backward", "expected"),
+    [
+        ("main train", "main train accelerator_backward", False),
+        (
+            "main trainer_fit trainer_closure training_step",
+            "main trainer_fit trainer_closure",
+            True,
+        ),
+    ],
+)
+def test_who_wrote_the_loop(model, backward, expected):
+    stacks, training = Stacks(), []
+    for line, path in enumerate((model, backward)):
+        node = ABSENT
+        for function in path.split():
+            origin = "library" if function.startswith(("trainer_", "accelerator_")) else "user"
+            node = stacks.push(node, Frame(f"{origin}.py", line, function, origin))
+        training.append(node)
+    assert is_library_loop(stacks, training) == expected

@@ -59,6 +59,23 @@ def test_texts_that_are_sorted_by_length_are_not_generated(shell):
     assert (rates["step"], rates["batch_size"]) == ("call", 6)
 
 
+@pytest.mark.parametrize(
+    ("sample", "size"), [("torch.randint(99, (1, 40))", 8), ("torch.randn(1, 16)", 32)]
+)
+def test_a_cpu_is_promised_little_from_batching_texts(shell, sample, size):
+    loop = f"""
+        sample = {sample}
+        layers = [each for _ in range(20) for each in (nn.Linear(16, 16), nn.ReLU())]
+        model = nn.Sequential(*parts[: not sample.is_floating_point()], *layers).eval()
+        for _ in range(300):
+            model(sample)
+    """
+    (finding, *_) = shell.script(ENCODER, loop).report["findings"]
+    assert finding["rule"] == "per-sample-loop" and f"such as {size}," in finding["advice"][0]
+    assert ("by length" in finding["advice"][-1]) == (size == 8)
+    assert not (size == 8 and finding["estimated"])
+
+
 def test_a_lazy_model_is_counted_and_can_be_traced_without_warnings(shell):
     job = """
         import warnings

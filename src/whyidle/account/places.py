@@ -55,6 +55,17 @@ def script_of(stacks: Stacks, training: list[int]) -> str:
     return own[-1] if own else ""
 
 
+def is_library_loop(stacks: Stacks, training: list[int]) -> bool:
+    """Whether a library wrote the innermost function that leads to both passes."""
+    is_library = False
+    for frames in zip(*([*stacks.walk(each)][::-1] for each in training), strict=False):
+        if len({(each.file, each.function) for each in frames}) > 1:
+            break
+        if frames[0].is_worth_naming:
+            is_library = frames[0].origin == "library"
+    return is_library
+
+
 def at(places: list[Place]) -> str:
     """Such as ' at train.py:58', for use in a sentence."""
     return f" at {PurePath(places[0].file).name}:{places[0].line}" if places else ""

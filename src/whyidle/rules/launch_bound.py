@@ -1,6 +1,6 @@
 from collections import Counter
 
-from whyidle.account.places import at
+from whyidle.account.places import at, is_library_loop
 from whyidle.account.track import union
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT
@@ -95,10 +95,11 @@ def _advise_on_eager(context: DeviceContext, claim: Claim) -> None:
     if is_compiled and graphs:
         claim.advice.append(f"Compile{graphs}, for CUDA graphs.")
     elif graphs and not settings.inference:
-        # Both take a loop of the user's own, and GraphedStep only one rank.
         way = "whyidle.feed.GraphedStep"
         if (context.account.process.world_size or 1) > 1:
             way = "torch.cuda.make_graphed_callables on the model, before DDP wraps it"
+        elif context.run and is_library_loop(context.recording.stacks, context.run.training_stacks):
+            way = "whyidle tune and then run --apply, since the loop is a library's"
         way = context.phrase("compile=cuda-graphs", way)
         claim.advice.insert(0, f"Replay the step as a CUDA graph, with {way}.")
         claim.fixes.insert(0, "cuda_graph=true")

@@ -91,15 +91,19 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
     fixed = sum(takes.values()) + (0 if run.loaders else context.share(Cause.INPUT))
     if fixed < LEAST_SHARE_OF_CALLS:
         return None
-    # A CPU reads all the weights for each sample, which the ledger counts as computing.
-    wasted = 0 if context.account.on_gpu else SHARED_COMPUTING * context.share(Cause.COMPUTE)
+    on_gpu, has_tokens = context.account.on_gpu, bool(context.account.throughput.tokens_per_s)
+    # A CPU reads all the weights for each call, which the ledger counts as computing. One text's
+    # tokens already share that cost, and a large batch of texts only adds padding.
+    fills_cpu = has_tokens and not (on_gpu or context.settings.generates)
+    wasted = 0 if on_gpu or fills_cpu else SHARED_COMPUTING * context.share(Cause.COMPUTE)
+    size = 8 if fills_cpu else 32
     # The loop is the job's own, however deep in a library the model is called.
     own = [n for n in stacks.nodes(run.training_stacks[-1]) if stacks.leaf(n).origin == "user"]
     where = context.where(dict.fromkeys(own[:1] or run.training_stacks[-1:], 1))[:1]
     verb = "Generate" if context.settings.generates else "Encode or predict"
     claim = Claim(
         "The model is called for one sample at a time, so each pays the fixed cost of a call.",
-        [f"{verb} in batches: pass a list of samples, such as 32, in one call."],
+        [f"{verb} in batches: pass a list of samples, such as {size}, in one call."],
         where,
         {"samples": 1},
         {cause: share for cause, share in takes.items() if share},
@@ -108,8 +112,10 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
     if run.loaders and run.loaders[0].batch_size == 1:
         built = context.setting(run.loaders[0].built_at)[:1]
         claim.where += built
-        claim.fixes = ["batch_size=32"]
+        claim.fixes = [f"batch_size={size}"]
         claim.advice = [f"Try {context.phrase(claim.fixes[0], claim.fixes[0] + at(built))}."]
+    if has_tokens:
+        claim.advice.append("Sort the texts by length first, or padding can undo the gain.")
     return claim
 
 

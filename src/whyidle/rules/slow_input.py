@@ -220,16 +220,15 @@ def _advise_on_loader(context: DeviceContext, claim: Claim, loader: Loader) -> N
         claim.fixes = [f"workers={workers}"]
         # A library that builds the loader has its own name for them.
         unnamed = f"num_workers={workers}" if len(built) < 2 else f"{workers} loader workers, set"
-        text = f"Try {context.phrase(claim.fixes[0], unnamed + at(built[:1]))}."
-        if (control := context.control("workers")) and control.caveat:
-            text += f" {control.caveat}"
+        setting = context.phrase(claim.fixes[0], unnamed + at(built[:1]))
+        caveat = control.caveat if (control := context.control("workers")) else ""
+        text = f"On a GPU, try {setting}. {caveat}" if caveat else f"Try {setting}."
         if context.control("cache"):
-            claim.advice[0] = (
-                f"Or read each picture only once, with {context.phrase('cache=true', '')}."
-            )
+            cache = context.phrase("cache=true", "")
+            claim.advice[0] = f"{'Read' if caveat else 'Or read'} each picture once, with {cache}."
         if loader.streams and not loader.workers:
             text += " An IterableDataset must then split its data by worker, or each repeats it."
-        claim.advice.insert(0, text)
+        claim.advice.insert(1 if caveat else 0, text)
 
 
 RULE = Rule(

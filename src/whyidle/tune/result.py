@@ -1,11 +1,14 @@
 """Puts a search, finished or not, into words and into the report."""
 
+import re
+
 import msgspec
 
 from whyidle.account.places import script_of
 from whyidle.fixes.edits import edits_for
 from whyidle.model.plan import Setup
 from whyidle.model.report import Finding, Report
+from whyidle.model.secrets import command_line
 from whyidle.model.tuning import RISKS, Edit, Trial, Tuning
 from whyidle.tune import budget
 from whyidle.tune.search import Search
@@ -50,6 +53,10 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
     notes += [NO_LOSS] * (not len(first.diagnosis.losses) and not first.run.settings.inference)
     summary = _summary(trials, best.trial if best else None)
     diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
+    rewrites, job = _uncured(search), first.recording.job
+    is_exhausted = is_final and not (best or untried or rewrites or search.request.only)
+    if job and is_exhausted and not (search.batch_curve or search.request.varied):
+        diagnosis.next = another_batch_size(job.command, first.report.throughput.batch_size)
     if best and best.trial:
         diagnosis = without_ceilings_below(diagnosis, best.trial.speedup or 1)
     work = first.diagnosis.work
@@ -62,7 +69,7 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         batch_curve=search.batch_curve,
         edits=edits,
         patch=patch,
-        rewrites=_uncured(search),
+        rewrites=rewrites,
         protection=protection,
         loss_curves=search.loss_curves,
         elapsed_s=round(runner.elapsed_s, 1),
@@ -71,6 +78,19 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         starts=runner.starts,
         start_s=round(runner.start_s, 1),
     )
+
+
+def another_batch_size(command: list[str], size: float | None) -> str:
+    """How to try what no switch has reached, as in a job that forms its own batches."""
+    flag = re.compile(rf"(?i)((?:batch[\w-]*|\bbs)[=\0]){size or 0:g}(?=\0|$)")
+    varied, count = flag.subn(r"\1{batch}", "\0".join(command))
+    if not size or count != 1:
+        return (
+            "try a setting of the job's own, such as its batch size: put {batch} for it in the "
+            "command, and give whyidle tune --vary batch=A,B"
+        )
+    values = f"batch={size:g},{4 * size:g}"
+    return command_line(["whyidle", "tune", "--vary", values, "--", *varied.split("\0")])
 
 
 def without_ceilings_below(report: Report, speedup: float) -> Report:
