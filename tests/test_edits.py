@@ -18,6 +18,8 @@ CASES = [
         "x = data.DataLoader(Set(a, b), 64, num_workers=2, persistent_workers=True)  # train",
     ),
     ("x = DataLoader(\n    data,\n    num_workers=0,\n)", {"workers": "4"}, 3, "num_workers=4,"),
+    ("x = DataLoader(\n    data,\n)", {"workers": "4"}, 2, "data,\n    num_workers=4,"),
+    ("x = DataLoader(\n    data,  # raw\n)", {"workers": "4"}, 2, "data, num_workers=4,  # raw"),
     (
         "o = optim.Adam(m.parameters())",
         {"fused_optimizer": "true"},

@@ -49,7 +49,8 @@ def with_arguments(
             splices.append((_start(call.args[how.position]), _end(call.args[how.position]), text))
         else:
             wanted.keywords.append(ast.keyword(how.keyword, new))
-            splices.append((_end(last or call), _end(last or call), f", {how.keyword}={text}"))
+            added = f"{_separator(source, call)}{how.keyword}={text}"
+            splices.append((_end(last or call), _end(last or call), added))
     # Splicing keeps the layout and comments. Where it goes wrong, the call is written anew.
     for attempt in (splices, [(_start(call), _end(call), ast.unparse(wanted))]):
         rewrite = _spliced(source, attempt)
@@ -90,6 +91,13 @@ def after_imports(source: str, statements: list[str]) -> Rewrite | None:
     line = imports[-1].end_lineno or 0
     before = source.split("\n")[line - 1]
     return Rewrite(line, before, "\n".join([before, *(f"import {n}" for n in needed), *statements]))
+
+
+def _separator(source: str, call: ast.Call) -> str:
+    """A call that has a line for each argument gets a new line."""
+    text = ast.get_source_segment(source, call) or ""
+    last_line = re.search(r"(\r?\n[ \t]+)[^\s#][^\n#]*,\s*\n\s*\)$", text)
+    return f",{last_line[1]}" if last_line else ", "
 
 
 def _start(node: ast.expr) -> Position:

@@ -48,7 +48,10 @@ def compute_lines(report: Report) -> list[str]:
 
 
 def share_name(share: Share) -> str:
-    name = share.name.removeprefix("void ")[:LONGEST_NAME]
+    name = share.name.removeprefix("void ")
+    if len(name) > LONGEST_NAME:  # Paths differ at their end, and kernels at their start.
+        is_path = share.kind or "/" in name
+        name = f"…{name[1 - LONGEST_NAME :]}" if is_path else f"{name[: LONGEST_NAME - 1]}…"
     return f"{name} ({share.kind})" if share.kind and share.kind != share.name else name
 
 

@@ -1,5 +1,7 @@
 """The terminal reports of tune and compare."""
 
+import re
+import textwrap
 from collections.abc import Iterator
 
 from rich.text import Text
@@ -88,6 +90,7 @@ def tuning_parts(tuning: Tuning) -> Iterator[Text]:
         yield from map(place_line, finding.where[:2])
         # Where there is a setting to try, that advice comes first, and has been tried.
         advice = finding.advice[bool(finding.fixes) :][:1]
+        advice = [re.sub(r"^Or (.)", lambda first: first[1].upper(), each) for each in advice]
         yield line(" ".join([finding.message, *advice]), indent=3)
     yield Text()
     yield from [line(f"Protection: {tuning.protection}", "dim")] * (not is_real_run)
@@ -121,7 +124,8 @@ def _edit(edit: Edit) -> Iterator[Text]:
         ("-" if edit.after else " ", edit.before, "red"),
         ("+", edit.after, "green"),
     ):
-        for each in (text or "").splitlines():
+        first, _, rest = (text or "").partition("\n")  # Only the first has lost its indentation.
+        for each in f"{first}\n{textwrap.dedent(rest)}".strip().splitlines():
             yield line(f"{mark} {each}", style if edit.after else "dim", 4)
 
 

@@ -51,11 +51,12 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
     notes += [UNREAD_FLAGS] * bool(search.request.varied)
     notes += [SHORT_RUN] * any(t.risk == "optimisation" and t.outcome == "faster" for t in trials)
     notes += [NO_LOSS] * (not len(first.diagnosis.losses) and not first.run.settings.inference)
-    summary = _summary(trials, best.trial if best else None)
+    is_exhausted = is_final and not untried
+    summary = _summary(trials, best.trial if best else None, is_exhausted)
     diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
     rewrites, job = _uncured(search), first.recording.job
-    is_exhausted = is_final and not (best or untried or rewrites or search.request.only)
-    if job and is_exhausted and not (search.batch_curve or search.request.varied):
+    was_varied = search.batch_curve or search.request.varied or search.request.only
+    if job and is_exhausted and not (best or rewrites or was_varied):
         diagnosis.next = another_batch_size(job.command, first.report.throughput.batch_size)
     if best and best.trial:
         diagnosis = without_ceilings_below(diagnosis, best.trial.speedup or 1)
@@ -104,7 +105,7 @@ def without_ceilings_below(report: Report, speedup: float) -> Report:
     return msgspec.structs.replace(report, findings=findings, ceiling=None)
 
 
-def _summary(trials: list[Trial], best: Trial | None) -> str:
+def _summary(trials: list[Trial], best: Trial | None, is_exhausted: bool) -> str:
     if best and best.interval:
         low, high = best.interval
         return (
@@ -115,6 +116,8 @@ def _summary(trials: list[Trial], best: Trial | None) -> str:
         return "No fix is recommended: what ran faster was not shown to learn as well in that time."
     if trials:
         return f"No fix was proven faster, of {len(trials)} tried."
+    if is_exhausted:
+        return "The job was diagnosed, and there was no fix to try."
     return "The job was diagnosed, but no trial of a fix was completed."
 
 
