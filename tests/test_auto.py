@@ -103,6 +103,16 @@ def test_ranks_switch_together_and_end_with_the_same_weights(shell):
 
 
 @pytest.mark.slow
+def test_a_job_that_ends_during_a_trial_shows_the_gain_as_unconfirmed(shell):
+    ending = 'is_done = lambda orders: sum(len(each["blocks"]) == 2 for each in orders) > 2'
+    outcome = shell.script(START.replace("% 20", "% 1"), ending, LOOP, flags=FLAGS)
+    (trial,) = outcome.report["trials"]
+    assert outcome.report["best"] is None and trial["speedup"] > 1 and trial["rounds"] >= 2
+    shown = outcome.stderr + outcome.stdout
+    assert shown.index("not yet confirmed") < shown.index("Next:")
+
+
+@pytest.mark.slow
 def test_a_fix_that_is_well_ahead_stays_on_trial_until_it_is_proven(shell, monkeypatch):
     monkeypatch.setattr(search, "MOST_PAIRS", 2)
     said, job = [], [sys.executable, str(shell.write(START, LOOP))]

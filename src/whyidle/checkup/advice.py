@@ -36,11 +36,11 @@ def machine_problem(environment: Environment) -> Problem | None:
         return Problem("no-gpu", message, ["srun --gres=gpu:1 ..."])
     if environment.container:
         message = (
-            "This container was started without its host's GPU. Start it again with that"
+            "This container was started without its host's GPU. Start it again with --gpus"
             if environment.has_nvidia_hardware
-            else "This container has no GPU. If its host has one, start it again with that"
+            else "This container has no GPU. If its host has one, start it again with --gpus"
         )
-        message += ", which takes the NVIDIA Container Toolkit on the host."
+        message += ", which needs the NVIDIA Container Toolkit on the host."
         return Problem("container-without-gpu", message, ["docker run --gpus all ..."])
     if environment.has_nvidia_hardware:
         message = f"The machine has an NVIDIA GPU and no working driver: {error}. On Ubuntu:"

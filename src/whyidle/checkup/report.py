@@ -14,7 +14,8 @@ def judge_environment(environment: Environment) -> Checkup:
     failing = [each for each in installed if not each.on_gpu]
     # A ROCm build computes on a GPU that NVIDIA's driver knows nothing of.
     obstacle = machine_problem(environment) if len(failing) == len(installed) else None
-    titles = " and ".join(TITLES[each.name] for each in failing or installed)
+    names = [TITLES[each.name] for each in failing or installed]
+    titles = " and ".join(names).replace(" and ", ", ", max(len(names) - 2, 0))
     if not installed:
         verdict = "unknown"
         summary = "This Python has no PyTorch, TensorFlow or JAX. Name another with --python."

@@ -118,7 +118,7 @@ def watch(
                 output.write_whole(saved.ready() / setups.FILE_NAME, setups.encode(kept))
             if kept.fixes:
                 applied = ["whyidle", "run", "--apply", str(save), "--", *without_secrets(command)]
-                report.next = command_line(applied) if saved else None
+                report.next = command_line(applied) if saved else "make that edit, or keep --auto"
             output.tell_of_patch(report, outputs)
         with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.
             print(file=sys.stderr)

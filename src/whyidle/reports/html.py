@@ -12,7 +12,7 @@ from whyidle.model.cause import MEANINGS, Cause
 from whyidle.model.checkup import Checkup
 from whyidle.model.encoding import plain_number
 from whyidle.model.report import DeviceReport, Report
-from whyidle.model.tuning import RISK_MEANINGS, Result, Trial, Tuning
+from whyidle.model.tuning import RISK_MEANINGS, AutoRun, Result, Trial, Tuning
 from whyidle.reports import GetDetail, run_facts, screen, terminal, text, trials
 
 PAGE = Path(__file__).with_name("page")
@@ -50,6 +50,8 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
     if not isinstance(result, Report) or isinstance(result, Checkup):
         return _template().render(values, lines=screen.plain_text(result).splitlines()).encode()
     detail, tuning = get_detail(), result if isinstance(result, Tuning) else None
+    if detail and isinstance(result, AutoRun) and result.trials:  # Trials change the pace.
+        detail.stalls, detail.stall_count = [], 0
     shown = terminal.shown_device(result)
     data = {
         "causes": [each.label for each in Cause],
@@ -77,6 +79,7 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         sensors=terminal.sensor_lines(result),
         ceiling=terminal.ceiling_text(result),
         outcome_of=trials.outcome_of,
+        code_lines=trials.code_lines,
         widest=max([2, *(max(t.interval or [t.speedup or 0]) for t in tuning.trials)])
         if tuning
         else 2,

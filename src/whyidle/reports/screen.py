@@ -1,7 +1,6 @@
 """Any result as the lines of a terminal."""
 
 import io
-import itertools
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -18,7 +17,7 @@ def parts_of(result: Result, bar: str = "█░") -> Iterator[Text]:
     if isinstance(result, Checkup):
         return checkup.checkup_parts(result)
     if isinstance(result, AutoRun) and not result.best:
-        return itertools.chain(terminal.report_parts(result, bar), trials.trial_parts(result))
+        return terminal.report_parts(result, bar, trials.trial_parts(result))
     if isinstance(result, Tuning):
         return trials.tuning_parts(result)
     return terminal.report_parts(result, bar)

@@ -1,6 +1,6 @@
 """The one-screen diagnosis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
@@ -28,7 +28,7 @@ UNFAMILIAR = ("dispatch", "queued", "sync", "allocator", "rollout", "unexplained
 RATE_NAMES = ("environment step", "sequence")
 
 
-def report_parts(report: Report, bar: str) -> Iterator[Text]:
+def report_parts(report: Report, bar: str, trials: Iterable[Text] = ()) -> Iterator[Text]:
     yield line(report.summary, "bold")
     if report.files:
         yield line(
@@ -59,6 +59,7 @@ def report_parts(report: Report, bar: str) -> Iterator[Text]:
     for position, finding in enumerate(report.findings[:MOST_FINDINGS], 1):
         yield Text()
         yield from _finding(position, finding, len({device.rank for device in devices}))
+    yield from trials
     footer = [f"Note: {note}" for note in report.notes]
     footer += [
         f"Another job, in {files_text(each)}: {each.summary}"

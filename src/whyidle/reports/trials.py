@@ -117,6 +117,11 @@ def _curve(curve: BatchCurve) -> Iterator[Text]:
     yield from (line(f"{p.fix}  {p.failure}", indent=2) for p in curve.points if p.failure)
 
 
+def code_lines(text: str | None) -> list[str]:
+    first, _, rest = (text or "").partition("\n")  # Only the first has lost its indentation.
+    return f"{first}\n{textwrap.dedent(rest)}".strip().splitlines()
+
+
 def _edit(edit: Edit) -> Iterator[Text]:
     where = f"{short_path(edit.file)}:{edit.line}  " if edit.file else ""
     yield line(where + edit.advice, indent=2)
@@ -124,8 +129,7 @@ def _edit(edit: Edit) -> Iterator[Text]:
         ("-" if edit.after else " ", edit.before, "red"),
         ("+", edit.after, "green"),
     ):
-        first, _, rest = (text or "").partition("\n")  # Only the first has lost its indentation.
-        for each in f"{first}\n{textwrap.dedent(rest)}".strip().splitlines():
+        for each in code_lines(text):
             yield line(f"{mark} {each}", style if edit.after else "dim", 4)
 
 

@@ -183,20 +183,20 @@ class OnlineSearch:
         while not (own.obstacles or outcome) and _is_worth_a_pair(entry):
             plain, own = pair = self._pair(rhythm, entry, base, (plain, own))
             entry.rounds.append(pair)
+            if len(entry.rounds) > 1:  # The job may end in the next pair.
+                _show_gain(entry)
             outcome = _decide(entry.pairs(entry.rounds), chance)
             trial.risk = riskiest(trial.risk, "numerics" if own.result.redraws else "exact")
         if own.obstacles:
             entry.drop("rejected", "; ".join(own.obstacles.values()))
+            trial.speedup = trial.interval = None
             return None
-        pairs, entry.latest = entry.pairs(entry.rounds), own
-        gain, began_s = proof.gain_of(pairs), self.periods[-1][0]
+        entry.latest, gain, began_s = own, _show_gain(entry), self.periods[-1][0]
         # The trial's own steps would have taken this long in the plain job.
         plain_s = (progress.steps - steps_before) * median(each.step_s for each, _ in entry.rounds)
         plain_s *= self.kept.gain.speedup if base.fixes else 1
         self.periods[-1] = began_s, plain_s / max(progress.stepping_s - began_s, 1e-3)
         trial.outcome, trial.reason = outcome or "no-difference", None if outcome else UNSETTLED
-        trial.speedup, trial.rounds, trial.unit = round(gain.speedup, 3), len(pairs), "steps"
-        trial.interval = gain.interval if len(pairs) >= proof.FEWEST_PAIRS else None
         trial.rate_per_s = 1 / entry.step_s
         return gain if outcome == "faster" else None
 
@@ -249,6 +249,14 @@ class OnlineSearch:
             if is_restarting and KEPT_WORKERS.labels[0] not in self.kept.setup.labels:
                 self._try(KEPT_WORKERS, "worker-restart", recording)
             unusual = 0 if usual_s / NEW_PACE < step_s < usual_s * NEW_PACE else unusual + 1
+
+
+def _show_gain(entry: Entry) -> proof.Gain:
+    pairs, trial = entry.pairs(entry.rounds), entry.trial
+    gain = proof.gain_of(pairs)
+    trial.speedup, trial.rounds, trial.unit = round(gain.speedup, 3), len(pairs), "steps"
+    trial.interval = gain.interval if len(pairs) >= proof.FEWEST_PAIRS else None
+    return gain
 
 
 def _is_worth_a_pair(entry: Entry) -> bool:
