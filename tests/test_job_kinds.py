@@ -236,6 +236,33 @@ def test_start_up_is_divided(shell):
     assert min(parts_s[each] for each in ("imports", "data", "model")) > 0.3
 
 
+def test_a_call_that_holds_the_gil_is_sampled_on_its_own_line(shell):
+    """The sampler dawdles over each line of its Python, so the job takes the GIL back."""
+    job = """
+        import _thread, sys
+        from functools import partial
+        from whyidle.probe.core.stacks import look_after
+        halt, main = _thread.allocate_lock(), _thread.get_ident()
+        lines, numbers = [], [0.5] * 2000000
+        def dawdle(*_):
+            sum(range(2000))
+            return dawdle
+        def sample():
+            sys.settrace(dawdle)
+            while True:
+                lines.append(look_after(partial(halt.acquire, True, 0.003), main)[1][0][2])
+        halt.acquire()
+        sys.setswitchinterval(1e-6)
+        _thread.start_new_thread(sample, ())
+        while len(lines) < 30:
+            total, line = sum(numbers), sys._getframe().f_lineno
+            for _ in range(10000):
+                total += 1
+        print(lines[:30].count(line))
+    """
+    assert int(shell.execute(sys.executable, shell.write(job)).stdout) >= 18
+
+
 def test_memory_that_keeps_growing(shell):
     job = """
         import time

@@ -62,17 +62,22 @@ def _drift(run: Run, times: StepTimes, stacks: Stacks, scale: Floats | float) ->
         return None
     last_ns = float(np.median(total_ns[parts[-1][len(parts[-1]) // 2 :]]))
     drift = Drift(float(pace_ns[0]), max(last_ns, float(pace_ns[-1])), len(numbers), {})
-    early_ns = float(pace_ns[:2].mean())
-    risen = [part for part, ns in zip(parts, pace_ns, strict=True) if ns >= RISEN * early_ns]
+    first = 1 if len(_sampled_closely(run, parts[0])) else 2  # The line may soon take most of it.
+    early_ns = float(pace_ns[:first].mean())
+    risen = [parts[n] for n in range(2, PARTS) if pace_ns[n] >= RISEN * pace_ns[:2].mean()]
     later = _sampled_closely(run, np.concatenate(risen or parts[-1:]))
     later = later if len(later) else np.concatenate(parts[-3:])
-    (early, _), (late, count) = (
-        _shares(run, n, stacks) for n in (np.concatenate(parts[:2]), later)
+    (early, early_count), (late, late_count) = (
+        _shares(run, n, stacks) for n in (np.concatenate(parts[:first]), later)
     )
     if not (early and late):
         return drift
     late_ns = float(_by_part(own_ns, [later])[0])
-    grown = {site: n for site, n in late.items() if _has_grown(early.get(site, 0), n, count)}
+    grown = {
+        site: share
+        for site, share in late.items()
+        if _has_grown(early.get(site, 0), early_count, share, late_count)
+    }
     rest = 1 - sum(grown.values())
     grown_ns = (1 - rest) * late_ns - sum(early.get(site, 0) for site in grown) * early_ns
     if grown_ns >= (late_ns - early_ns) / 2:
@@ -88,9 +93,10 @@ def _drift(run: Run, times: StepTimes, stacks: Stacks, scale: Floats | float) ->
     return drift
 
 
-def _has_grown(before: float, share: float, count: int) -> bool:
+def _has_grown(before: float, early_count: int, share: float, count: int) -> bool:
     """Against the other lines, since a slower machine slows them all, and beyond chance."""
-    least = share - math.sqrt(share * max(1 - share, 0) / count) - 0.03
+    variance = before * (1 - before) / early_count + share * (1 - share) / count
+    least = share - math.sqrt(max(variance, 0)) - 0.03
     return least * (1 - before) > LEAST_RISE * before * (1 - least)
 
 

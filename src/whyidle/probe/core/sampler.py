@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from types import FrameType
 from typing import Any, Callable, Dict, Optional, Tuple
 
@@ -13,7 +14,7 @@ from . import records
 from .clock import now_ns, own_cpu_clock
 from .journal import Journal
 from .lines import is_standard
-from .stacks import Stacks, files_on_stack, frames_of_all_threads, walk_other
+from .stacks import Stacks, files_on_stack, look_after, walk_other
 from .transparent import PROBE_FOLDER
 
 DEVICE_AT_WORK = 2  # Beside 1, for a thread that a hook is timing.
@@ -128,16 +129,12 @@ class Sampler:
             # Random waits cannot fall into step with the job.
             wait_s = self._interval_s() * self._random.uniform(0.5, 1.5)
             due_ns = now_ns() + int(wait_s * 1e9)
-            if halt.acquire(timeout=wait_s):
+            frames, places = look_after(partial(halt.acquire, True, wait_s), target)
+            if not places or self._journal.broken:
                 return
-            self.on_waking()
-            frames = frames_of_all_threads()
-            if target not in frames or self._journal.broken:
-                return
-            # At once, since the job soon takes the GIL back and moves on to its next line.
-            places = walk_other(frames[target])
             timed, gc_ns = self._status()
             after = (now_ns(), cpu_ns(), gc_ns)
+            self.on_waking()
             if self.is_quiet:
                 earlier, latest_place = latest_place, places[0]
                 if earlier != latest_place or (self.skips_untimed and not timed):

@@ -5,9 +5,9 @@ import gc
 import itertools
 import sys
 from collections import deque
-from operator import attrgetter, methodcaller
+from operator import attrgetter, methodcaller, not_
 from types import CodeType, FrameType
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from . import records
 from .journal import Journal
@@ -15,6 +15,8 @@ from .transparent import PROBE_FOLDER
 
 NO_STACK = -1
 MOST_STACKS = 20000
+
+Place = Tuple[CodeType, int, int]  # A frame's code, instruction and line.
 
 _call = methodcaller("__call__")
 
@@ -33,7 +35,7 @@ class Stacks:
         number = self._stacks.get(key)
         return self._add(key, _lines(leaf)) if number is None else number
 
-    def number_of(self, places: List[Tuple[CodeType, int, int]]) -> int:
+    def number_of(self, places: List[Place]) -> int:
         """Of another thread's, from `walk_other`."""
         key = tuple(part for code, instruction, _ in places for part in (id(code), instruction))
         if key in self._stacks:
@@ -93,39 +95,56 @@ def _line_before(code: CodeType, instruction: int) -> int:
     return earlier[-1] if earlier else code.co_firstlineno
 
 
-def frames_of_all_threads() -> Dict[int, FrameType]:
+def look_after(wait: Callable[[], bool], thread: int) -> Tuple[Dict[int, FrameType], List[Place]]:
+    """All threads' frames, and that thread's stack, as `wait` returns. Nothing if it gives True.
+
+    `wait` must be a built-in. A line of Python between it and the look would let the job take the
+    GIL back, and the sample of a long call would show the line after it.
+    """
+    ended: List[bool] = []
     found: List[Dict[int, FrameType]] = []
-    _without_collections(map(found.append, map(_call, [sys._current_frames])))
-    return found[0]
+    places: List[Place] = []
+    looks = map(_call, itertools.compress([sys._current_frames], map(not_, ended)))
+    leaves = filter(None, map(methodcaller("get", thread), found))
+    looking = itertools.chain(map(found.append, looks), _walking(leaves, places))
+    _run(map(ended.append, map(_call, [wait])), _without_collections(looking))
+    return found.pop() if found else {}, places
 
 
 def files_on_stack(leaf: FrameType) -> List[str]:
     return [code.co_filename for code, _, _ in walk_other(leaf)]
 
 
-def walk_other(leaf: FrameType) -> List[Tuple[CodeType, int, int]]:
-    """The code, instruction and line of each frame, all from one moment."""
-    frames: List[FrameType] = [leaf]
-    places: List[Tuple[CodeType, int, int]] = []
-    callers = itertools.takewhile(bool, map(attrgetter("f_back"), frames))
-    described = map(attrgetter("f_code", "f_lasti", "f_lineno"), frames)
-    _without_collections(
-        itertools.chain(map(frames.append, callers), map(places.append, described))
-    )
+def walk_other(leaf: FrameType) -> List[Place]:
+    """All from one moment."""
+    places: List[Place] = []
+    _run(_without_collections(_walking([leaf], places)))
     return places
 
 
-def _without_collections(work: Iterator[Any]) -> None:
+def _walking(leaves: Iterable[FrameType], places: List[Place]) -> Iterator[None]:
+    frames: List[FrameType] = []
+    callers = itertools.takewhile(bool, map(attrgetter("f_back"), frames))
+    described = map(attrgetter("f_code", "f_lasti", "f_lineno"), frames)
+    return itertools.chain(
+        map(frames.append, leaves), map(frames.append, callers), map(places.append, described)
+    )
+
+
+def _run(*steps: Iterator[Any]) -> None:
+    deque(itertools.chain(*steps), maxlen=0)
+
+
+def _without_collections(work: Iterator[Any]) -> Iterator[Any]:
     """Before 3.12, looking at another thread's frames can start a collection in mid-call.
 
     That thread then runs on, and the call deadlocks or reads a frame that has been freed. `work`
     is made of built-ins alone, so no other thread runs, or sees that collection is off.
     """
     was_on: List[bool] = []
-    steps = itertools.chain(
+    return itertools.chain(
         map(was_on.append, map(_call, [gc.isenabled])),
         map(_call, [gc.disable]),
         work,
         map(_call, itertools.compress([gc.enable], was_on)),
     )
-    deque(steps, maxlen=0)
