@@ -58,6 +58,21 @@ def test_healthy_job_is_at_most_told_about_precision(shell, job):
     assert outcome.report["verdict"] in ("healthy", "no-tensor-cores"), outcome.stderr
 
 
+def test_the_frameworks_own_python_is_part_of_launching(shell):
+    job = """
+        import torch
+        from common import batch, train_step
+        model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(8))).cuda()
+        optimizer, (x, y) = torch.optim.SGD(model.parameters(), lr=0.01), batch()
+        for _ in range(300):
+            train_step(model, optimizer, x, y)
+    """
+    outcome = shell.python(shell.write(job), "--cuda")
+    causes_ms = outcome.report["devices"][0]["ledger"]["causes_ms"]
+    assert outcome.report["verdict"] == "launch-bound", outcome.stderr
+    assert causes_ms.get("python", 0) < causes_ms["dispatch"] / 2, outcome.stderr
+
+
 def test_launch_blocking_is_a_debug_mode(shell):
     shell.env["CUDA_LAUNCH_BLOCKING"] = "1"
     assert "debug-mode" in shell.python(HEALTHY[0], "--cuda").rules

@@ -59,10 +59,12 @@ def evidence(
         plain_share = min(sampled.ordinary_ns(plain_python) / all_python_ns, 1)
         seen[Cause.PYTHON] = seen.get(Cause.PYTHON, 0) * plain_share
 
+    if window.traced_ns:
+        _limit_python(seen, sampled, plain_python)
     if on_gpu:
         return Evidence(_exposed(sampled, window, hooked, ordinary, stalled), seen, lines)
     if window.traced_ns:
-        ordinary[Cause.PYTHON] = _settle_python(seen, sampled, plain_python)
+        ordinary[Cause.PYTHON] = _take_sure_python(seen, sampled, plain_python)
     return Evidence(added(hooked, ordinary, stalled), seen, lines)
 
 
@@ -105,15 +107,19 @@ def _exposed(
     return added(hooked, exposed, scaled(stalled, lost_ns))
 
 
-def _settle_python(seen: Amounts, sampled: Sampled, extent: Floats) -> float:
-    """Takes out of `seen`, and returns, the Python time that unprofiled samples vouch for."""
-    least_ns, most_ns = sampled.ordinary_bounds_ns(extent)
-    between_ns = seen.get(Cause.PYTHON, 0)
+def _limit_python(seen: Amounts, sampled: Sampled, extent: Floats) -> None:
+    """To what unprofiled samples allow the job's own lines."""
+    (_, most_ns), between_ns = sampled.ordinary_bounds_ns(extent), seen.get(Cause.PYTHON, 0)
     if math.isinf(most_ns) and not sampled.lines(extent):
         most_ns = UNSEEN_PYTHON * between_ns
-    python_ns = min(between_ns, most_ns)
+    seen[Cause.PYTHON] = min(between_ns, most_ns)
     # The rest of the time between operators is the framework's own, such as freeing tensors.
-    seen[Cause.DISPATCH] = seen.get(Cause.DISPATCH, 0) + between_ns - python_ns
+    seen[Cause.DISPATCH] = seen.get(Cause.DISPATCH, 0) + between_ns - seen[Cause.PYTHON]
+
+
+def _take_sure_python(seen: Amounts, sampled: Sampled, extent: Floats) -> float:
+    """Takes out of `seen`, and returns, the Python time that unprofiled samples vouch for."""
+    (least_ns, _), python_ns = sampled.ordinary_bounds_ns(extent), seen[Cause.PYTHON]
     sure_ns = max(min(python_ns, least_ns), sampled.surely_ordinary_ns(extent))
     seen[Cause.PYTHON] = max(python_ns - sure_ns, 0)
     return sure_ns
