@@ -62,13 +62,15 @@ def _drift(run: Run, times: StepTimes, stacks: Stacks, scale: Floats | float) ->
         return None
     last_ns = float(np.median(total_ns[parts[-1][len(parts[-1]) // 2 :]]))
     drift = Drift(float(pace_ns[0]), max(last_ns, float(pace_ns[-1])), len(numbers), {})
-    first = 1 if len(_sampled_closely(run, parts[0])) else 2  # The line may soon take most of it.
-    early_ns = float(pace_ns[:first].mean())
-    risen = [parts[n] for n in range(2, PARTS) if pace_ns[n] >= RISEN * pace_ns[:2].mean()]
+    # One part if it has samples enough: by the second, a growing line may take most of a step.
+    early_parts = 1 if len(_sampled_closely(run, parts[0])) else 2
+    early_ns = float(pace_ns[:early_parts].mean())
+    risen_ns = RISEN * pace_ns[:2].mean()
+    risen = [parts[n] for n in range(2, PARTS) if pace_ns[n] >= risen_ns]
     later = _sampled_closely(run, np.concatenate(risen or parts[-1:]))
     later = later if len(later) else np.concatenate(parts[-3:])
     (early, early_count), (late, late_count) = (
-        _shares(run, n, stacks) for n in (np.concatenate(parts[:first]), later)
+        _shares(run, n, stacks) for n in (np.concatenate(parts[:early_parts]), later)
     )
     if not (early and late):
         return drift

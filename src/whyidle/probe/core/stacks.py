@@ -36,7 +36,7 @@ class Stacks:
         return self._add(key, _lines(leaf)) if number is None else number
 
     def number_of(self, places: List[Place]) -> int:
-        """Of another thread's, from `walk_other`."""
+        """Of another thread's, from `look_after` or `walk_other`."""
         key = tuple(part for code, instruction, _ in places for part in (id(code), instruction))
         if key in self._stacks:
             return self._stacks[key]
