@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import preloaded
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -68,6 +69,11 @@ class Outcome:
     def per_step(self, rate):
         throughput = self.report["throughput"]
         return throughput[rate] * throughput["step_ms"] / 1000
+
+
+def running_commands():
+    """A process that has ended, but has not been reaped, has no command line."""
+    return [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])]
 
 
 class Shell:

@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+from conftest import running_commands
 from planted import REPLICAS
 
 from whyidle.model.plan import Setup
@@ -181,8 +182,4 @@ def test_a_hang_a_crash_and_a_lack_of_memory_are_recorded(screen, monkeypatch):
     for trial, words in zip(trials, ("hung", "boom", "out of memory"), strict=True):
         assert words in trial.reason
     assert set(psutil.Process().children(recursive=True)) <= others
-    assert not [
-        p
-        for p in psutil.process_iter(["cmdline"])
-        if (p.info["cmdline"] or [])[1:] == ["job.py", "hang"]
-    ]
+    assert not [each for each in running_commands() if each[1:] == ["job.py", "hang"]]

@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
-from conftest import WHYIDLE, kernel_offers
+from conftest import WHYIDLE, kernel_offers, running_commands
 
 from whyidle.fixes import setup as setups
 
@@ -110,7 +109,7 @@ def test_ctrl_c_keeps_the_trials_and_an_earlier_result_and_leaves_no_process(pro
     assert (project.folder / "tuned/whyidle.toml").read_bytes() == earlier
     (kept,) = project.folder.glob("tuned/earlier-*")
     assert {each.read_bytes() for each in kept.iterdir()} == {earlier, b"{}"}
-    assert not [p for p in psutil.process_iter(["cmdline"]) if job[-1] in p.info["cmdline"]]
+    assert not [each for each in running_commands() if job[-1] in each]
 
 
 def test_with_no_protection_it_names_the_flag(project):
