@@ -55,6 +55,12 @@ def test_a_slowdown_shows_through_other_load():
     assert report.verdict == "slowdown" and "# blame" in report.findings[0].where[0].code
 
 
+def test_a_burst_of_load_on_a_brief_run_is_no_slowdown():
+    """Its steps do the same work, and train for a fraction of a second between evaluations."""
+    report = explained(RECORDINGS / "steady__beside_load.whyidle")
+    assert [finding.rule for finding in report.findings] == ["evaluation-stall"]
+
+
 @each(HEALTHY)
 def test_a_recorded_healthy_job_gets_no_finding(job):
     assert replayed(job).report["verdict"] == "healthy"

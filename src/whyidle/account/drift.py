@@ -16,6 +16,7 @@ from whyidle.model.recording import Run
 from whyidle.model.stacks import Stacks
 
 PARTS, FEWEST_STEPS_IN_PART = 8, 5
+SHORTEST_RUN_NS = 10**9  # Over less, one burst of other load looks like a trend.
 LEAST_RISE, RISEN = 1.3, 1.2
 LEAST_RISING_PARTS = 4
 # One jump is a new phase, or another speed of the machine.
@@ -26,7 +27,8 @@ LEAST_BUSY, MOST_BUSY = 0.2, 0.95  # The share of the time that the job had a co
 
 
 def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
-    if times.steady.sum() < PARTS * FEWEST_STEPS_IN_PART:
+    own_ns = (times.total_ns - times.paused_ns)[times.steady]
+    if len(own_ns) < PARTS * FEWEST_STEPS_IN_PART or own_ns.sum() < SHORTEST_RUN_NS:
         return None
     drift = _drift(run, times, stacks, 1.0)
     if not (drift and drift.lines) and (scale := _without_load(run, times)) is not None:

@@ -84,10 +84,10 @@ RULE = Rule(
     "slowdown",
     "running a line whose cost keeps growing",
     problem="Steps take longer, or memory rises, as the run goes on, with the same batches.",
-    evidence="Step time rises by 30% or more, bit by bit, and stack samples show a line that takes "
-    "a growing share of it. Waits for a core are evened out first, if need be. The ceiling is "
-    "for the pace at the run's end. Or memory rises in every eighth of the run, by 512 MiB in "
-    "all.",
+    evidence="Step time rises by 30% or more, bit by bit, over a second of steps or more, and "
+    "stack samples show a line that takes a growing share of it. Waits for a core are evened out "
+    "first, if need be. The ceiling is for the pace at the run's end. Or memory rises in every "
+    "eighth of the run, by 512 MiB in all.",
     remedy="Stop the line from going over all earlier steps, and keep no tensors that have a "
     "graph.",
     check=check,
