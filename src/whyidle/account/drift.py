@@ -27,8 +27,8 @@ LEAST_BUSY, MOST_BUSY = 0.2, 0.95  # The share of the time that the job had a co
 
 
 def drift_of(run: Run, times: StepTimes, stacks: Stacks) -> Drift | None:
-    own_ns = (times.total_ns - times.paused_ns)[times.steady]
-    if len(own_ns) < PARTS * FEWEST_STEPS_IN_PART or own_ns.sum() < SHORTEST_RUN_NS:
+    unpaused_ns = times.unpaused_ns[times.steady]
+    if len(unpaused_ns) < PARTS * FEWEST_STEPS_IN_PART or unpaused_ns.sum() < SHORTEST_RUN_NS:
         return None
     drift = _drift(run, times, stacks, 1.0)
     if not (drift and drift.lines) and (scale := _without_load(run, times)) is not None:
@@ -54,8 +54,11 @@ def _without_load(run: Run, times: StepTimes) -> Floats | None:
 def _drift(run: Run, times: StepTimes, stacks: Stacks, scale: Floats | float) -> Drift | None:
     numbers = np.flatnonzero(times.steady)
     parts, steps = np.array_split(numbers, PARTS), run.steps
-    total_ns, own_ns = scale * times.total_ns, scale * (times.total_ns - times.paused_ns)
-    pace_ns = _by_part(own_ns, parts)
+    total_ns, unpaused_ns = (
+        np.multiply(scale, times.total_ns),
+        np.multiply(scale, times.unpaused_ns),
+    )
+    pace_ns = _by_part(unpaused_ns, parts)
     for counts in (steps.samples, steps.positions, steps.backward_passes):
         work = _by_part(filled_in(counts, steps.counted == 1), parts)
         if work[-2:].mean() > SAME_WORK * work[:2].mean():
@@ -76,7 +79,7 @@ def _drift(run: Run, times: StepTimes, stacks: Stacks, scale: Floats | float) ->
     )
     if not (early and late):
         return drift
-    late_ns = float(_by_part(own_ns, [later])[0])
+    late_ns = float(_by_part(unpaused_ns, [later])[0])
     grown = {
         site: share
         for site, share in late.items()

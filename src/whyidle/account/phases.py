@@ -48,7 +48,7 @@ def _starts(run: Run) -> dict[int, str]:
     """By the number of the first step."""
     times, steps = step_times(run), run.steps
     passes = np.maximum(filled_in(steps.backward_passes, steps.counted == 1), 1)
-    pace = np.log(np.maximum((times.total_ns - times.paused_ns) / passes, 1))
+    pace = np.log(np.maximum(times.unpaused_ns / passes, 1))
     starts = {0: "process"}
     for change in run.changes[: MOST_PHASES if len(run.changes) <= MOST_PHASES else 0]:
         step = int(np.searchsorted(steps.end_ns, change.at_ns, "right"))

@@ -44,6 +44,10 @@ class StepTimes:
         timed = self.hooked_ns
         return timed[Cause.EVALUATION] + timed[Cause.CHECKPOINT] + timed[Cause.ROLLOUT]
 
+    @property
+    def unpaused_ns(self) -> Ints:
+        return self.total_ns - self.paused_ns
+
 
 def step_at(steps: Steps, times_ns: Ints) -> Ints:
     """Which step each time falls in, or ABSENT."""

@@ -81,18 +81,12 @@ class Rhythm:
 def steady_step_s(run: Run) -> float | None:
     """Without evaluation and saves."""
     times = step_times(run)
-    paused_ns = times.paused_ns
-    return (
-        float((times.total_ns - paused_ns)[times.steady].mean()) / 1e9
-        if times.steady.any()
-        else None
-    )
+    return float(times.unpaused_ns[times.steady].mean()) / 1e9 if times.steady.any() else None
 
 
 def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
     times = step_times(run)
-    paused_ns = times.paused_ns
-    lengths_ns = times.total_ns - paused_ns - times.hooked_ns[Cause.INPUT]
+    lengths_ns = times.unpaused_ns - times.hooked_ns[Cause.INPUT]
     if (step_s := steady_step_s(run)) is None:
         return Rhythm(diagnosis.step_s, 1, False)
     usual_ns = np.median(lengths_ns[times.steady])
