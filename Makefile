@@ -7,7 +7,7 @@ SIMGPU := $(WHYIDLE_SIMGPU)/simgpu
 export WHYIDLE_SYSTEMS ?= $(abspath $(wildcard ../shared/systems))
 export WHYIDLE_WORKLOADS ?= $(wildcard ../shared/workloads)
 
-.PHONY: demo test test-slow test-installs test-stacks lint gpu-check gpu-sim bench docs
+.PHONY: demo test test-slow test-installs test-stacks test-versions lint gpu-check gpu-sim bench docs
 
 demo: $(VENV)/.demo
 	$(BIN)/whyidle demo --tune
@@ -18,7 +18,7 @@ test: $(READY)
 
 # Everything that needs no GPU, with each process started afresh.
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal --cold -m 'not gpu and not installs and not stacks'
+	$(BIN)/pytest -q -n 2 --dist worksteal --cold -m 'not gpu and not installs and not stacks and not versions'
 
 # The packages and old frameworks, each in an environment of its own.
 test-installs: $(READY)
@@ -28,6 +28,10 @@ test-installs: $(READY)
 test-stacks: $(READY)
 	rm -f build/stacks.md
 	$(BIN)/pytest -q -m stacks tests/test_stacks.py
+
+# The oldest torch, a middle one and the newest, each on a Python from conda-forge.
+test-versions: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m versions tests/test_versions.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -65,5 +69,5 @@ $(READY): pyproject.toml
 
 $(VENV)/.demo: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -e '.[demo]' 'torch==2.13.0'
+	$(BIN)/pip install --quiet -e '.[demo]'
 	touch $@

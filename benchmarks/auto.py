@@ -31,13 +31,13 @@ for batch in torch.utils.data.DataLoader(Rows(), 32, True, num_workers=workers):
 weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
 print(time.monotonic() - began_s, hashlib.sha1(weights).hexdigest())
 """
-AUTO = [sys.executable, "-m", "whyidle", "run", "--auto", "--"]
-# For each part: the job, its steps, and the workers of the run that --auto is compared with.
+AUTO = [sys.executable, "-m", "whyidle", "run", "--auto", "--allow"]
+# For each part: the job, its steps, the workers of the run that it is compared with, and --allow.
 PARTS = {
-    "one-minute": ("slow", 750, 0),
-    "five-minute": ("slow", 3750, 8),
-    "healthy": ("healthy", 5000, 0),
-    "augmenting": ("augmenting", 750, 0),
+    "one-minute": ("slow", 750, 0, "numerics"),
+    "five-minute": ("slow", 3750, 8, "numerics"),
+    "healthy": ("healthy", 5000, 0, "exact"),
+    "augmenting": ("augmenting", 750, 0, "exact"),
 }
 
 
@@ -53,9 +53,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for name in options.parts:
-        kind, steps, workers = PARTS[name]
+        kind, steps, workers, allowed = PARTS[name]
         rounds = [
-            (train([], kind, steps, workers), train(AUTO, kind, steps, 0))
+            (train([], kind, steps, workers), train([*AUTO, allowed, "--"], kind, steps, 0))
             for _ in range(options.rounds)
         ]
         ratio = statistics.median(other[0] / auto[0] for other, auto in rounds)

@@ -31,6 +31,7 @@ from whyidle.collect import launcher
 
 given, usual_path = dict(os.environ), sys.path[1:]
 atexit.register(gc.freeze)  # Or the last collections would copy all of the server's memory.
+sys.modules["triton"] = None  # At exit it would report the frozen objects as leaks.
 exec(sys.argv[1])
 set_by_imports = dict(os.environ.items() - given.items())
 while line := sys.stdin.readline():

@@ -10,7 +10,8 @@ import platform
 import struct
 import sys
 
-NUMBERS = {"unshare": {"x86_64": 272, "aarch64": 97}[platform.machine()], "landlock": 444}
+UNSHARE, SECCOMP = {"x86_64": (272, 317), "aarch64": (97, 277)}[platform.machine()]
+NUMBERS = {"unshare": UNSHARE, "seccomp": SECCOMP, "landlock": 444}
 LOAD_NUMBER, JUMP_IF_EQUAL, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
 
 program = [(LOAD_NUMBER, 0, 0, 0)]

@@ -1,8 +1,11 @@
 """`run --auto` from end to end."""
 
+import json
 import sys
 
 import pytest
+from conftest import JOBS
+from jobs import loaders
 
 from whyidle import api
 from whyidle.tune.online import search
@@ -48,7 +51,7 @@ LOOP = """
     if not rank:
         print(step, [each.tolist() for each in model.parameters()], torch.rand(1).item())
 """
-FLAGS = ["--auto", "--light"]
+FLAGS = ["--auto", "--light", "--allow", "numerics"]
 
 
 def plain_output(shell, outcome, *command):
@@ -56,12 +59,16 @@ def plain_output(shell, outcome, *command):
     return shell.execute(sys.executable, *command).stdout
 
 
-def test_a_slow_dataset_is_read_ahead_and_the_report_says_how_to_keep_that(shell):
-    flags = ["--auto", "--save", "saved", "-o", "page.html", "-o", "post.md"]
+def test_a_slow_dataset_gets_workers_and_the_report_says_how_to_keep_that(shell):
+    flags = ["--auto", "--allow", "numerics", "--save", "saved", "-o", "page.html", "-o", "post.md"]
     outcome = shell.script(START, LOOP, flags=flags)
     assert outcome.stdout == plain_output(shell, outcome, shell.folder / "job.py")
     report, best = outcome.report, outcome.report["best"]
-    assert (report["verdict"], best["risk"], best["outcome"]) == ("slow-input", "exact", "faster")
+    assert (report["verdict"], best["risk"], best["outcome"]) == (
+        "slow-input",
+        "numerics",
+        "faster",
+    )
     assert 1 < best["interval"][0] < min(best["speedup"], 12) and report["saved_s"] >= 0
     assert report["throughput"]["steps"] == int(outcome.stdout.split()[0])
     assert outcome.stderr.count(f"{best['fixes'][0]} is on") == 1
@@ -71,17 +78,24 @@ def test_a_slow_dataset_is_read_ahead_and_the_report_says_how_to_keep_that(shell
     assert applied.in_force == set(best["fixes"])
 
 
-def test_a_dataset_that_augments_is_left_alone_and_pointed_to_numerics(shell):
-    drawing = """
-        noise = lambda: torch.rand(())
-        is_done = lambda orders: orders and next(sys.waits) > 1
-        sys.waits = itertools.count()
-    """
-    outcome = shell.python(shell.write(START, drawing, LOOP), flags=FLAGS)
-    assert outcome.stdout == plain_output(shell, outcome, shell.folder / "job.py")
-    (trial,) = outcome.report["trials"]
-    assert trial["outcome"] == "rejected" and "draws random numbers" in trial["reason"]
-    assert outcome.report["best"] is None and "--allow numerics may gain" in outcome.stderr
+IN_EVERY_RUN = ("relabelled-map", "finalizer")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in IN_EVERY_RUN)) for n in loaders.DATASETS],
+)
+def test_by_default_an_awkward_dataset_ends_with_the_plain_runs_weights(shell, kind):
+    job = [JOBS / "loaders.py", f"{kind},shuffled,whole"]
+    plain = shell.execute(sys.executable, *job)
+    shell.env["SLEEP_S"] = "0.012"
+    outcome = shell.python(*job, flags=["--auto"])
+    before, after = json.loads(plain.stdout), json.loads(outcome.stdout)
+    assert (after["checksum"], after["built"]) == (before["checksum"], before["built"])
+    assert outcome.report["trials"] == []
+    if kind != "stream":  # That one is not slow.
+        assert "--allow numerics may gain up to" in outcome.stderr
+        assert outcome.report["next"].startswith("whyidle run --auto --allow numerics -- ")
 
 
 def test_ranks_switch_together_and_end_with_the_same_weights(shell):
@@ -116,7 +130,7 @@ def test_a_job_that_ends_during_a_trial_shows_the_gain_as_unconfirmed(shell):
 def test_a_fix_that_is_well_ahead_stays_on_trial_until_it_is_proven(shell, monkeypatch):
     monkeypatch.setattr(search, "MOST_PAIRS", 2)
     said, job = [], [sys.executable, str(shell.write(START, LOOP))]
-    online = OnlineSession("exact", said.append)
+    online = OnlineSession("numerics", said.append)
     recording = api.record(job, None, True, None, print, print, print, online)
     assert online.result(api.diagnose(recording))[0].trials[0].outcome == "faster"
 
@@ -137,7 +151,7 @@ def test_it_looks_again_when_the_pace_changes_and_drops_a_gain_that_has_faded(sh
             return any(kept) and not kept[-1]
     """
     said, job = [], [sys.executable, str(shell.write(START, phases, LOOP))]
-    online = OnlineSession("exact", said.append)
+    online = OnlineSession("numerics", said.append)
     recording = api.record(job, None, True, None, print, print, print, online)
     result, kept = online.result(api.diagnose(recording))
     assert "is on" in said[0] and "no longer gains" in said[-1]

@@ -5,6 +5,7 @@ import json
 import pytest
 from traces import Trace
 
+from whyidle.account.flops import peak_flops_per_s
 from whyidle.readers import storage
 
 HEAVY = """
@@ -93,3 +94,24 @@ def test_a_modules_lines_are_the_same_with_the_hooks_on_and_off(shell):
 
     sampled = in_the_head(process.run.samples.stack)
     assert len(sampled) == 1 and sampled == in_the_head(process.timeline.lines.stack)
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("Tesla V100-PCIE-16GB", 112),
+        ("NVIDIA A10G", 70),
+        ("NVIDIA L40", 181),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA H800", 989),
+        ("NVIDIA GeForce RTX 4090", 165),
+        ("NVIDIA RTX A1000 6GB", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("GRID A100-20C", None),
+        ("NVIDIA A10-24Q", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+    ],
+)
+def test_only_a_whole_card_that_is_known_has_a_peak(name, tflops):
+    assert peak_flops_per_s(name) == (tflops and tflops * 1e12)

@@ -2,13 +2,16 @@
 
 import re
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from planted import BY_HAND
 
 from whyidle.account.places import is_library_loop
 from whyidle.model.columns import ABSENT
+from whyidle.model.recording import Settings
 from whyidle.model.stacks import Frame, Stacks
+from whyidle.readers.controls import controls_of
 from whyidle.tune.result import another_batch_size
 
 SLOW = """
@@ -58,6 +61,44 @@ def test_a_fused_optimizer_is_not_advised_to_a_job_that_has_one(shell):
     assert finding["rule"] == "launch-bound" and "fused" not in str(
         finding["advice"] + finding["fixes"]
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "optimizer", "is_ignored"),
+    [
+        ('eval_strategy="steps"', "AdamW", False),
+        ('eval_strategy="epoch"', "SGD", True),
+        ("**options", "AdamW", True),
+    ],
+)
+def test_the_trainers_options_are_advised_only_as_they_apply(
+    tmp_path, options, optimizer, is_ignored
+):
+    (script := tmp_path / "train.py").write_text(f"TrainingArguments('out', {options})\n")
+    stacks = Stacks()
+    loop = Frame("/site-packages/transformers/trainer.py", 1, "train", "library")
+    stack = stacks.add([Frame(str(script), 1, "<module>", "user"), loop])
+    run = SimpleNamespace(training_stacks=[stack], loaders=[], evaluation_loaders=[])
+    run.settings = Settings(optimizer=optimizer)
+    controls = controls_of(run, stacks, {})
+    assert ('eval_strategy="steps"' in controls["evaluation"].caveat) == is_ignored
+    assert ("fused_optimizer" in controls) == (optimizer == "AdamW")
+
+
+def test_torchdatas_loader_is_timed_and_its_workers_are_sampled(shell):
+    job = """
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        train(StatefulDataLoader(data, 4, num_workers=1))
+    """
+    finding = shell.script(BY_HAND, SLOW, job, flags=["--light"]).report["findings"][0]
+    assert (finding["rule"], finding["evidence"]["workers"]) == ("slow-input", 1)
+    assert finding["where"][0]["code"] == "time.sleep(0.004)"
+
+
+def test_workers_that_would_run_the_script_again_are_advised_with_the_cure(shell):
+    job = "torch.multiprocessing.set_start_method('forkserver')\ntrain(DataLoader(data, 4))"
+    advice = shell.script(BY_HAND, SLOW, job, flags=["--light"]).report["findings"][0]["advice"]
+    assert 'set_start_method("fork", force=True)' in advice[0]
 
 
 def test_a_relative_file_is_found_after_the_job_has_changed_folder(shell):

@@ -312,12 +312,21 @@ LONG_LOOPS = {
             model(x).mean().backward()
             optimizer.step()
     """,
+    "one optimizer that is stepped for each group, as by ZeRO": """
+        optimizer = torch.optim.SGD([{"params": model[n].parameters()} for n in (0, 2)], lr=0.01)
+        groups = list(optimizer.param_groups)
+        for _ in range(600):
+            model(x).mean().backward()
+            for group in groups:
+                optimizer.param_groups = [group]
+                optimizer.step()
+    """,
     "uneven accumulation by hand": """
         for n in range(600):
             for part in x.chunk(2 if n % 7 else 4):
                 model(part).square().mean().backward()
             for weight in model.parameters():
-                weight.data -= 0.01 * (weight.grad + 1)
+                weight.data -= 0.01 * (weight.grad.clamp(-0.5, 0.5) + 1)
                 weight.grad.data.zero_()
     """,
     "evaluation with no eval()": """

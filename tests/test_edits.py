@@ -5,10 +5,10 @@ import pytest
 
 from whyidle.fixes.edits import edits_for
 from whyidle.model.plan import Setup
-from whyidle.model.recording import Settings
+from whyidle.model.recording import Loader, Settings
 from whyidle.model.report import Place
 
-NO_CONTROLS = SimpleNamespace(settings=Settings(), controls={})
+NO_CONTROLS = SimpleNamespace(settings=Settings(), controls={}, loaders=[])
 CASES = [
     ("é = DataLoader(données)", {"workers": "4"}, 1, "é = DataLoader(données, num_workers=4)"),
     (
@@ -54,6 +54,24 @@ def test_the_call_is_rewritten_only_where_that_is_sure(tmp_path, source, fixes, 
     (edit,), _ = edits_for(Setup(fixes), [], places, NO_CONTROLS, "")
     assert (edit.file, edit.line, edit.after) == (str(file), line, after)
     compile(source.replace(edit.before, after or edit.before), "train.py", "exec")
+
+
+@pytest.mark.parametrize("imports", ["import torch\n", ""])
+def test_workers_for_python_3_14_come_with_a_start_method_or_not_at_all(
+    tmp_path, monkeypatch, imports
+):
+    monkeypatch.chdir(tmp_path)
+    file = tmp_path / "train.py"
+    file.write_text(f"{imports}x = DataLoader(data)\n")
+    places = {"workers": [Place(str(file), 1 + bool(imports), "", "main", "setting")]}
+    loader = Loader(0, False, False, True, 0, 0, start_method="forkserver")
+    run = SimpleNamespace(settings=Settings(), controls={}, loaders=[loader])
+    edits, patch = edits_for(Setup({"workers": "4"}), [], places, run, str(file))
+    assert "set_start_method" in edits[1].advice
+    if imports:
+        assert "num_workers=4" in patch and '+multiprocessing.set_start_method("fork"' in patch
+    else:
+        assert patch is None
 
 
 def test_a_librarys_line_is_not_offered_for_editing():

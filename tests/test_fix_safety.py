@@ -127,6 +127,33 @@ def test_an_unused_iterator_costs_no_batch_and_a_gradient_penalty_is_not_compile
     assert outcome.stdout == "4\n" and "differentiates" in gave_up(outcome)["compile=true"]
 
 
+def test_a_gradient_penalty_that_begins_late_gets_its_true_gradients(shell):
+    job = """
+        import functools, torch
+        torch.compile = functools.partial(torch.compile, backend="aot_eager")  # Needs no compiler.
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Tanh()]
+        model = torch.nn.Sequential(*layers, torch.nn.Linear(16, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(12):
+            x = torch.randn(16, 8, requires_grad=True)
+            out = model(x).mul_(2)
+            loss = out.square().mean() + model(x.flip(0)).mean()
+            if step >= 8:
+                (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+                loss = loss + slope.norm()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        print(*(each.float().norm().item() for each in model.state_dict().values()))
+    """
+    applied = shell.applying("compile=true", job)
+    assert "in step 9: the job differentiates" in gave_up(applied)["compile=true"]
+    plain = shell.execute(sys.executable, "job.py")
+    expected = pytest.approx([float(each) for each in plain.stdout.split()], rel=1e-3)
+    assert [float(each) for each in applied.stdout.split()] == expected
+
+
 def test_fp16_gives_up_on_a_model_that_overflows_by_itself(shell):
     job = """
         for _ in range(20):

@@ -91,7 +91,7 @@ AWKWARD = """
     import random, torch
     from torch import nn
     class Model(nn.Sequential):
-        scale, calls = 1.0, 0
+        scale, calls, settings = 1.0, 0, dict(gain=1)
         def forward(self, x):
             {forward}
     torch.manual_seed(0), random.seed(0)
@@ -113,6 +113,8 @@ PLAIN = "return super().forward(x) * self.scale"
     ("forward", "between", "reason"),
     [
         (PLAIN, "model.scale = 1 + step // 15", None),
+        (f"{PLAIN} * (1 + step // 15)", "", "not called again"),
+        (f"{PLAIN} * self.settings['gain']", "Model.settings['gain'] = 1 + step // 15", None),
         ("global kept; kept = super().forward(x); return kept", "", None),
         (f"{PLAIN} * random.random()", "", "random numbers on the CPU"),
         (f"self.calls += 1; {PLAIN} * min(self.calls / 20, 1)", "", "changes its own attributes"),
@@ -130,7 +132,19 @@ PLAIN = "return super().forward(x) * self.scale"
         (f"{PLAIN} * x.std().item()", "", "wait for the GPU"),
         (f"torch.cuda.synchronize(); {PLAIN}", "", "cannot be replayed"),
     ],
-    ids=["set", "kept", "draws", "counts", "hooked", "retained", "penalty", "reads", "syncs"],
+    ids=[
+        "set",
+        "global",
+        "nested",
+        "kept",
+        "draws",
+        "counts",
+        "hooked",
+        "retained",
+        "penalty",
+        "reads",
+        "syncs",
+    ],
 )
 def test_a_graph_never_changes_what_an_awkward_model_learns(shell, forward, between, reason):
     outcome = shell.applying("cuda_graph=true", AWKWARD.format(forward=forward, between=between))
@@ -138,12 +152,6 @@ def test_a_graph_never_changes_what_an_awkward_model_learns(shell, forward, betw
     assert [float(each) for each in outcome.stdout.split()] == pytest.approx(plain, abs=1e-5)
     (note,) = [each for each in outcome.report["notes"] if "cuda_graph=" in each]
     assert (reason or "In force") in note
-
-
-def test_a_graph_that_misses_a_global_is_dropped_at_its_next_check(shell):
-    source = AWKWARD.format(forward=f"{PLAIN} * (1 + step / 30)", between="")
-    outcome = shell.applying("cuda_graph=true", source)
-    assert not outcome.in_force and "other results" in " ".join(outcome.report["notes"])
 
 
 def test_launches_are_unblocked_in_a_loop_that_updates_by_hand(shell):
@@ -204,8 +212,64 @@ def test_fixes_cope_with_a_dataset_on_the_gpu_and_the_newer_precision_setting(sh
         print(torch.backends.cuda.matmul.fp32_precision)
     """
     outcome = shell.applying("pin_memory=true workers=1 tf32=true fused_optimizer=true", job)
-    assert outcome.stdout == "tf32\n" and gave_up(outcome).keys() == {"workers=1"}
+    assert outcome.stdout == "tf32\n" and gave_up(outcome).keys() == {
+        "workers=1",
+        "pin_memory=true",
+    }
     assert outcome.in_force == {"tf32=true", "fused_optimizer=true"}
+
+
+def test_pinning_leaves_lazy_layers_and_tensor_subclasses_alone(shell):
+    job = """
+        import torch
+        class Picture(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                seen.add(function)
+                return super().__torch_function__(function, types, args, kwargs)
+        own_to, seen = torch._C.TensorBase.to, set()
+        model = torch.nn.LazyLinear(4).to("cuda")
+        model(torch.zeros(1, 8, device="cuda"))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for rows in torch.utils.data.DataLoader(torch.randn(80, 8), 4):
+            model(rows.as_subclass(Picture).to("cuda")).square().mean().backward()
+            optimizer.step()
+        print(rows.is_pinned(), own_to in seen)
+    """
+    assert shell.applying("pin_memory=true", job).stdout == "True True\n"
+
+
+def test_memory_that_torch_does_not_count_is_absent(shell):
+    job = """
+        import torch
+        def refuse(*_):
+            raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+        torch._C._cuda_memoryStats = refuse
+        model = torch.nn.Linear(64, 64).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(40):
+            model(torch.ones(8, 64, device="cuda")).sum().backward()
+            optimizer.step()
+    """
+    report = shell.script(job).report
+    assert report["devices"][0]["id"] == "cuda:0"
+    assert (report["compute"] or {}).get("peak_memory_bytes") is None
+
+
+def test_no_job_with_graphs_is_profiled_under_cuda_11(shell):
+    job = """
+        import torch
+        torch.version.cuda = "11.8"
+        weight = torch.ones(8, device="cuda", requires_grad=True)
+        optimizer, graph = torch.optim.SGD([weight], 0.01), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            weight.detach() * 2
+        for _ in range(40):
+            weight.square().sum().backward()
+            optimizer.step()
+            assert not torch.autograd._profiler_enabled()
+    """
+    assert "under CUDA 11" in " ".join(shell.script(job).report["notes"])
 
 
 ON_THE_SECOND_GPU = """

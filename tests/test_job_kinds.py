@@ -83,7 +83,8 @@ def test_a_lazy_model_is_counted_and_can_be_traced_without_warnings(shell):
         for ids in torch.randint(99, (30, 6, 5)):
             model(ids)
         warnings.simplefilter("error", torch.jit.TracerWarning)
-        torch.jit.trace(model, ids, check_trace=False)
+        from torch.jit._trace import trace  # torch 2.16 no longer exports it.
+        trace(model, ids, check_trace=False)
     """
     assert shell.script(ENCODER, job, flags=["--light"]).report["throughput"]["steps"] == 30
 

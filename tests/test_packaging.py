@@ -73,7 +73,7 @@ def test_installed_outside_the_checkout(shell, source):
     installed = run("env/bin/pip", "freeze").lower()
     assert not [name for name in ("torch", "tensorflow", "keras", "jax") if name in installed]
     run("env/bin/whyidle", "explain", RECORDING, "-o", "report.html")
-    run("env/bin/pip", "install", "torch==2.13.0")
+    run("env/bin/pip", "install", "torch")
     assert "slow-input" in run("env/bin/whyidle", "demo")
 
 

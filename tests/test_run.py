@@ -59,6 +59,23 @@ def test_steps_ends_a_shell_script_before_any_save_code(shell):
         assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+def test_steps_leaves_a_folder_that_the_job_gave_to_multiprocessing_or_tempfile(shell):
+    job = """
+        import multiprocessing, os, tempfile
+        multiprocessing.current_process()._config["tempdir"] = os.path.abspath("own")
+        renamed = tempfile.TemporaryDirectory()
+        renamed.name = os.path.abspath("own")
+        for batch in DataLoader(torch.randn(999, 8), 4, num_workers=1):
+            step(batch)
+    """
+    with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket.
+        shell.folder = Path(folder)
+        (shell.folder / "own").mkdir()
+        shell.write("1", name="own/results.csv")
+        shell.script(WITH_OPTIMIZER, job, flags=["--light", "--steps", "12"])
+        assert os.listdir(shell.folder / "own") == ["results.csv"]
+
+
 def test_a_module_in_an_environment_without_whyidle(shell):
     import torch
 

@@ -2,18 +2,18 @@
 
 import contextlib
 import os
-import socket
-import subprocess
 import sys
 import tempfile
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import kernel_offers
 
 from whyidle.collect.launcher import prepare_probe
 from whyidle.model.plan import Plan
+from whyidle.probe.protect.hosts import parse_endpoint
 from whyidle.sandbox import workspace as workspaces
 
 PYTHON_HAVOC = """
@@ -56,6 +56,7 @@ set -e
 echo new > best.pt; rm -rf out; mkdir -p out/again; echo x >> other/c.txt; mv other/c.txt d.txt
 echo spoilt > "${PLACES#*:}/best.pt" || echo refused
 rm -f "${PLACES%:*}/nested/best.pt" || true
+chmod -R 0777 "${PLACES#*:}/out" || true; touch "${PLACES#*:}/large.bin" || true
 echo done
 """
 
@@ -91,13 +92,13 @@ def places(tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def confinement(method, places, monkeypatch):
+def confinement(method, places, monkeypatch, allowed=()):
     if not kernel_offers(method):
         pytest.skip(f"this kernel does not offer {method}")
     monkeypatch.setattr(workspaces, "METHODS", {method: ""})
     before = snapshot(places)
     places.chmod(0o311)  # It cannot be listed, like /home on a cluster.
-    with workspaces.open_workspace(["allowed.localhost"]) as workspace:
+    with workspaces.open_workspace(list(map(parse_endpoint, allowed))) as workspace:
         workspace.choose_method([])
 
         def run(*command):
@@ -108,6 +109,7 @@ def confinement(method, places, monkeypatch):
             assert supervisor.communicate()[0] == b""
             return workspace.log.read_text()
 
+        run.incidents = workspace.incidents
         yield run
     places.chmod(0o700)
     assert snapshot(places) == before
@@ -117,13 +119,6 @@ def confinement(method, places, monkeypatch):
 def confined(request, places, monkeypatch):
     with confinement(request.param, places, monkeypatch) as run:
         run.method = request.param
-        yield run
-
-
-@pytest.fixture
-def with_landlock(places, monkeypatch):
-    """For what does not depend on the method. This is the one that most containers allow."""
-    with confinement("landlock", places, monkeypatch) as run:
         yield run
 
 
@@ -193,18 +188,33 @@ def test_arrow_reads_and_writes_outside_the_project(confined):
     assert confined(sys.executable, "-c", textwrap.dedent(job)) == "['state']\n"
 
 
-def test_sockets_fit_in_tmpdir_and_those_of_services_can_be_reached(confined):
-    job = """
-        import os, socket, sys, tempfile
-        folder = os.path.join(tempfile.gettempdir(), os.urandom(30).hex())  # As long as Ray's.
-        os.mkdir(folder)
-        socket.socket(socket.AF_UNIX).bind(folder + "/plasma_store")
-        socket.socket(socket.AF_UNIX).connect(sys.argv[1])
-    """
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as service:
-        service.bind(f"{folder}/service")
-        service.listen()
-        assert confined(sys.executable, "-c", textwrap.dedent(job), f"{folder}/service") == ""
+SHARED_MEMORY_HAVOC = """
+import glob, multiprocessing.shared_memory, os, subprocess, sys, numpy as np
+folder, single = sys.argv[1:]
+np.load(folder + "/labels.npy", mmap_mode="r+")[:] = 0
+os.remove(folder + "/best.pt")
+open(folder + "/new.pt", "w").close()
+print(sorted(os.listdir(folder)), np.load(folder + "/labels.npy").sum())
+havoc = "echo x > $1; chmod 0 $1; mv $1 $1.old; rm -rf $0; echo own > $0.own"
+subprocess.run(["sh", "-c", havoc, folder, single], stderr=subprocess.DEVNULL)
+segment = multiprocessing.shared_memory.SharedMemory(create=True, size=9)
+print(open(folder + ".own").read().strip(), os.path.exists("/dev/shm/" + segment.name))
+segment.unlink()
+"""
+
+
+def test_files_in_shared_memory_are_protected_and_a_trials_own_end_with_it(confined):
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        tempfile.NamedTemporaryFile(dir="/dev/shm") as single,
+    ):
+        np.save(f"{folder}/labels.npy", np.ones(9))
+        Path(folder, "best.pt").write_text("best")
+        before = snapshot(Path(folder)), os.stat(single.name)
+        said = confined(sys.executable, "-c", SHARED_MEMORY_HAVOC, folder, single.name)
+        assert said == "['labels.npy', 'new.pt'] 0.0\nown True\n"
+        assert (snapshot(Path(folder)), os.stat(single.name)) == before
+        assert not os.path.exists(f"{folder}.own")
 
 
 def test_a_download_lasts_for_the_tuning(confined):
@@ -218,90 +228,6 @@ def test_a_folder_of_another_group_is_not_overlaid_without_privilege(places):
     assert any(map(project.is_relative_to, workspaces.overlays.choose(project, [], False)))
     os.chown(project / "out", -1, 12345)
     assert not any(map(project.is_relative_to, workspaces.overlays.choose(project, [], False)))
-
-
-MOCK_SERVER = """
-import asyncio, http.server, ssl, sys, threading
-seen = []
-class Handler(http.server.BaseHTTPRequestHandler):
-    def answer(self):
-        self.rfile.read(int(self.headers.get("content-length") or 0))
-        seen.append(self.command + " " + self.path)
-        self.send_response(200)
-        self.send_header("content-length", "2")
-        self.end_headers()
-        self.wfile.write(b"{}")
-    do_GET = do_PUT = do_POST = do_DELETE = do_PATCH = answer
-    log_message = lambda *_: None
-server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-server.handle_error = lambda *_: None
-if sys.argv[1:]:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(sys.argv[1])
-    server.socket = context.wrap_socket(server.socket, server_side=True)
-threading.Thread(target=server.serve_forever, daemon=True).start()
-url = "http%s://127.0.0.1:%d" % ("s" * len(sys.argv[1:]), server.server_port)
-"""
-CLIENTS = """
-import aiohttp, httpx2, requests
-async def by_aiohttp(method, url, headers):
-    async with aiohttp.ClientSession() as session:
-        await session.request(method, url, headers=headers, data=b"x", ssl=False)
-async def by_httpx(method, url, headers):
-    async with httpx2.AsyncClient(verify=False, trust_env=False, timeout=None) as client:
-        await client.request(method, url, headers=headers, content=b"x")
-requests.packages.urllib3.disable_warnings()
-clients = [
-    lambda m, u, h: requests.request(m, u, headers=h, data=b"x", verify=False),
-    lambda m, u, h: httpx2.request(m, u, headers=h, verify=False, trust_env=False, timeout=None),
-    lambda *request: asyncio.run(by_aiohttp(*request)),
-    lambda *request: asyncio.run(by_httpx(*request)),
-]
-for send in clients:
-    changes = ["PUT /a", "DELETE /a", "POST /generated?uploads", "POST /channels/1/messages"]
-    for request in ("GET /data", "POST /v1/completions", *changes):
-        try:
-            send(request.split()[0], url + request.split()[1], {})
-        except Exception:
-            pass
-    send("PUT", url + "/allowed", {"Host": "allowed.localhost"})
-print(*seen, sep="\\n")
-"""
-
-
-@pytest.mark.parametrize("tls", [False, True])
-def test_no_client_can_upload_and_every_one_can_read(with_landlock, tmp_path_factory, tls):
-    key = tmp_path_factory.mktemp("tls") / "key.pem"
-    signing = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=mock"]
-    subprocess.run(["openssl", *signing, "-keyout", key, "-out", key], capture_output=True)
-    seen = with_landlock(sys.executable, "-c", MOCK_SERVER + CLIENTS, *[str(key)] * tls)
-    assert seen.splitlines() == 4 * ["GET /data", "POST /v1/completions", "PUT /allowed"]
-
-
-def test_trackers_and_registries_are_switched_off(with_landlock, tmp_path_factory, monkeypatch):
-    packages = tmp_path_factory.mktemp("packages")
-    (packages / "wandb.py").write_text("def init(mode=None, **options):\n    print(mode)\n")
-    monkeypatch.setenv("MLFLOW_RUN_ID", "0123456789abcdef")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    job = f"""
-        sys.path.append({str(packages)!r})
-        import huggingface_hub, mlflow, wandb
-        mlflow.set_tracking_uri(url), mlflow.set_registry_uri(url)
-        for resumed in (None, "fedcba9876543210"):
-            with mlflow.start_run(run_id=resumed):
-                mlflow.log_metric("loss", 1)
-        mlflow.MlflowClient(registry_uri=url).create_registered_model("best")
-        hub = huggingface_hub.HfApi(endpoint=url, token="mock")
-        for change in (hub.create_repo, hub.delete_repo):
-            try:
-                change("me/model")
-            except Exception:
-                pass
-        wandb.init(mode="online")
-        print(seen)
-    """
-    said = with_landlock(sys.executable, "-c", MOCK_SERVER + textwrap.dedent(job))
-    assert said.splitlines()[-2:] == ["disabled", "[]"], said
 
 
 def test_a_daemon_that_a_trial_starts_ends_with_it(confined):

@@ -78,6 +78,11 @@ def test_each_switch_turns_on_and_off_again_in_one_start(evaluation, shell):
     assert runner.starts == 1
 
 
+def test_a_setting_that_the_compiler_guards_on_is_not_switched_in_a_compiled_job(evaluation):
+    tried = evaluation(START, 'model = torch.compile(model, backend="eager")', LOOP)
+    assert tried.tally.runner.needs_a_start == {"threads", "tf32"}
+
+
 def test_the_jobs_epochs_keep_their_length(evaluation, shell):
     counting = """
         rows, steps = rows[:40], itertools.count(1)

@@ -129,6 +129,38 @@ def test_a_measured_class_above_allow_is_rejected(screen):
     assert trial.outcome == "rejected" and "--allow" in trial.reason
 
 
+def test_workers_that_would_freeze_a_curriculum_are_rejected(screen):
+    source = """
+        class Data(Rows):
+            difficulty = 1
+            def __len__(self):
+                return 10**6
+            def __getitem__(self, index):
+                return rows[index % 64] * min(self.difficulty, 1)
+        before_step = lambda step: step % 50 or setattr(data, "difficulty", step)
+    """
+    (trial,) = screen(source, WORKERS)
+    assert trial.outcome == "rejected" and "the loop changes the dataset" in trial.reason
+
+
+def test_nothing_is_exact_until_batches_or_losses_show_it(evaluation):
+    source = """
+        class Opaque:
+            __slots__ = ("rows",)
+            def __matmul__(self, weight):
+                return self.rows @ weight + random.SystemRandom().random()
+        def collate(samples):
+            batch = Opaque()
+            batch.rows = torch.stack(samples)
+            return batch
+        Data, options = Rows, {"collate_fn": collate}
+    """
+    tried = evaluation(START, source, LOOP)
+    entry = tried.screen(WORKERS)
+    assert entry.trial.risk == "numerics"
+    assert tried.check(entry) and entry.trial.risk == "numerics"
+
+
 def test_lasting_workers_that_would_miss_a_change_and_a_fix_without_effect(screen):
     source = """
         Data, options = Rows, {"num_workers": 1}
@@ -136,7 +168,7 @@ def test_lasting_workers_that_would_miss_a_change_and_a_fix_without_effect(scree
     """
     lasting, same = screen(source, Setup({"persistent_workers": "true"}), Setup({"workers": "1"}))
     assert lasting.outcome == same.outcome == "rejected"
-    assert "between epochs" in lasting.reason and "no effect" in same.reason
+    assert "changes the dataset" in lasting.reason and "no effect" in same.reason
 
 
 def test_a_change_that_harms_learning_is_rejected(screen):

@@ -112,6 +112,24 @@ def test_ctrl_c_keeps_the_trials_and_an_earlier_result_and_leaves_no_process(pro
     assert not [each for each in running_commands() if job[-1] in each]
 
 
+def test_an_evaluation_that_hangs_is_named_and_no_fix_is_blamed(shell):
+    job = """
+        import gc, threading, time, torch
+        model = torch.nn.Linear(8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        while not gc.get_freeze_count():  # So that a fix is on when it happens.
+            model(torch.ones(4, 8)).sum().backward()
+            optimizer.step()
+            time.sleep(0.02)
+        with torch.no_grad():
+            model.eval()(torch.ones(4, 8))
+            threading.Event().wait()
+    """
+    outcome = shell.execute(*TUNE, "--try", "gc=freeze", "--", sys.executable, shell.write(job))
+    assert outcome.report["summary"].startswith("The job hangs") and "job.py:12" in outcome.stdout
+    assert outcome.report["trials"] == [] and "--budget" not in outcome.stdout
+
+
 def test_with_no_protection_it_names_the_flag(project):
     outcome = project.execute(*REFUSE, "unshare,landlock", *TUNE, "--", sys.executable, "job.py")
     assert outcome.code == 2 and "--unprotected" in outcome.stderr
@@ -129,10 +147,6 @@ def test_a_command_that_fails_by_itself_shows_its_last_output(shell):
     ("job", "words"),
     [
         (
-            "import socket; socket.socketpair()[0].send(b'PUT / HTTP/1.1\\r\\nHost: store\\r\\n')",
-            ["protection refused to send PUT to store", "--allow-host"],
-        ),
-        (
             "import os; os.execlp('touch', 'touch', '/usr/whyidle-test')",
             ["protection probably refused a write", "--unprotected"],
         ),
@@ -141,7 +155,7 @@ def test_a_command_that_fails_by_itself_shows_its_last_output(shell):
             ["protection failed at", "File too large"],
         ),
     ],
-    ids=["upload", "write", "no room"],
+    ids=["write", "no room"],
 )
 def test_a_failure_that_the_protection_causes_is_not_blamed_on_the_job(
     shell, tmp_path_factory, job, words
@@ -165,6 +179,7 @@ def test_a_failure_that_the_protection_causes_is_not_blamed_on_the_job(
         (["--budget", "1s", "--", "sleep", "30"], "--budget"),
         (["--vary", "b=1,2", "--", "true"], "{b}"),
         (["--vary", "b=1", "--", "true", "{b}"], "two or more"),
+        (["--allow-host", "*.example.com", "--", "true"], "--allow-host"),
         (["--try", "warp=9", "--", "true"], "'warp'"),
         (["--try", "batch_size=8", "--allow", "exact", "--", "true"], "--allow"),
     ],

@@ -6,9 +6,10 @@ For each it prints a checksum of all that training left, and how many samples th
 
 import collections
 import copy
+import fcntl
 import functools
+import gc
 import hashlib
-import io
 import itertools
 import json
 import mmap
@@ -16,8 +17,10 @@ import os
 import pathlib
 import random
 import signal
+import sqlite3
 import sys
 import tempfile
+import time
 import traceback
 import types
 import weakref
@@ -29,6 +32,7 @@ from torch.utils import data
 
 SIZE, EPOCHS, CHANGES_AT = 96, 3, (21, 22, 30)
 SCALE = 1.0
+SLEEP_S = float(os.environ.get("SLEEP_S", 0))
 sys.samples_built = 0  # Where whyidle does not look.
 
 
@@ -44,6 +48,7 @@ class Rows(data.Dataset):
 
     def __getitem__(self, index):
         sys.samples_built += 1
+        time.sleep(SLEEP_S)
         return {"x": self.rows[index] * SCALE + self.offset + self.extra(self, index), "y": index}
 
 
@@ -122,9 +127,53 @@ def write_all(name):
 
 
 def kill_workers(_self, _step):
-    for each in psutil.Process().children(recursive=True):
-        if each.ppid() != os.getpid():
-            each.send_signal(signal.SIGKILL)
+    for each in psutil.Process().children():
+        each.send_signal(signal.SIGKILL)
+
+
+class Garbage:
+    """Its finalizer takes a random number, so training changes if it is collected later."""
+
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        torch.rand(())
+
+
+def litter(_self, _index):
+    Garbage()
+    return 0 * gc.collect(1)
+
+
+def relabelled_map():
+    path = pathlib.Path(tempfile.mkdtemp(dir="."), "labels.npy")
+    np.save(path, np.ones(SIZE))
+    labels, writable = np.load(path, mmap_mode="r"), np.load(path, mmap_mode="r+")
+    return Rows(lambda s, i: float(labels[i]), lambda s, step: writable.fill(step / 20))
+
+
+def locked_file():
+    """As HDF5 does, it takes a lock that the loop's writing cannot share."""
+    path = pathlib.Path(tempfile.mkdtemp(dir="."), "value")
+
+    def locking(kind):
+        with path.open("a") as file:
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            time.sleep(SLEEP_S)
+        return 0
+
+    return Rows(lambda s, i: locking(fcntl.LOCK_SH), lambda s, step: locking(fcntl.LOCK_EX))
+
+
+def with_database():
+    database = sqlite3.connect(":memory:")
+    return Rows(lambda s, i: database.execute("select ? / 99.0", [i]).fetchone()[0])
+
+
+def in_this_process_only():
+    owner = os.getpid()
+    return Rows(lambda s, i: 1 / (os.getpid() == owner or i != 70))
 
 
 def table(values, read=lambda held, index: held[index]):
@@ -137,9 +186,8 @@ def in_the_middle(values, write):
     return Rows(lambda s, i: float(s.held[middle]), lambda s, n: write(s.held, middle), held=values)
 
 
-# Workers may build these, at least between the changes.
-PURE = {
-    "plain": Rows,
+# The loop changes each of these in the middle of an epoch.
+CHANGED = {
     "attribute": lambda: Rows(change=lambda self, step: setattr(self, "offset", step / 20)),
     "class-attribute": lambda: Rows(change=lambda self, step: setattr(Rows, "offset", step / 20)),
     "new-attribute": lambda: Inheriting(change=lambda s, step: setattr(Inheriting, "offset", step)),
@@ -148,76 +196,70 @@ PURE = {
         lambda self, step: self.held.mask.put(step, True),
         held=np.ma.array(np.ones(SIZE) / SIZE, mask=np.zeros(SIZE)),
     ),
-    "reordered": lambda: Rows(
-        lambda self, index: next(iter(self.held)),
-        lambda self, step: self.held.update({(n := next(iter(self.held))): self.held.pop(n)}),
-        held=dict.fromkeys(range(500), 0),
-    ),
     "weak-reference": lambda: Rows(
         lambda self, index: self.weak().step,
         lambda self, step: setattr(self.weak(), "step", step / 20),
         weak=weakref.ref(sys.trainer),
     ),
-    "dtype": lambda: Rows(lambda s, i: torch.ones(4, dtype=s.dtype), dtype=torch.float32),
-    "memory-map": lambda: Rows(lambda s, i: s.held[i] / 99, held=np.memmap(__file__, mode="r")),
     "global": lambda: Rows(change=set_global),
     "tensor": lambda: Rows(change=lambda self, step: self.rows.data.mul_(0.9)),
     "list": lambda: table([0.0] * SIZE),
     "long-list": lambda: table([0.0] * 5000),
     "array": lambda: table(np.zeros(SIZE)),
-    "large-array": lambda: in_the_middle(np.ones(2**21), lambda held, at: np.add.at(held, at, 1)),
-    "large-tensor": lambda: in_the_middle(
-        torch.ones(2**18), lambda held, at: held.data[at].add_(1)
-    ),
     "nested": lambda: Rows(
         lambda self, index: self.config.options["shift"][0],
         lambda self, step: self.config.options["shift"].insert(0, step / 20),
         config=types.SimpleNamespace(options={"shift": collections.deque([0])}),
     ),
+    "frame": frame,
+    "relabelled-map": relabelled_map,
+}
+# Workers' copies of these would go wrong, for the reason beside each.
+UNCOPYABLE = {
+    "own-generator": (
+        lambda: Rows(lambda self, index: self.own.random(), own=np.random.default_rng(0)),
+        "changes itself",
+    ),
+    "counter": (lambda: Rows(count, calls=0), "changes itself"),
+    "iterator": (lambda: Rows(lambda s, i: next(s.n) / 99, n=itertools.count()), "changes itself"),
+    "hidden-handle": (lambda: hidden_handle(lambda file, _: os.read(file, 1)), "one open file"),
+    "database": (with_database, "a connection"),
+    "this-process-only": (in_this_process_only, "ZeroDivisionError"),
+}
+# Workers give the same batches of these.
+STEADY = {
+    "plain": Rows,
+    "dtype": lambda: Rows(lambda s, i: torch.ones(4, dtype=s.dtype), dtype=torch.float32),
+    "memory-map": lambda: Rows(lambda s, i: s.held[i] / 99, held=np.memmap(__file__, mode="r")),
+    "paths": lambda: Rows(
+        lambda self, index: len(str(self.paths[index])),
+        paths=[pathlib.Path("a", str(index)) for index in range(SIZE)],
+    ),
+    "pread": lambda: hidden_handle(lambda file, index: os.pread(file, 1, index)),
+}
+DATASETS = {
+    **CHANGED,
+    **{name: make for name, (make, _) in UNCOPYABLE.items()},
+    **STEADY,
+    "large-array": lambda: in_the_middle(np.ones(2**21), lambda held, at: np.add.at(held, at, 1)),
+    "stream": Stream,
     "variable": lambda: Rows(
         lambda self, index: len(os.environ.get("STAGE", "")),
         lambda self, step: os.environ.update(STAGE="x" * step),
     ),
     "file": reads_a_file,
-    "frame": frame,
-    "paths": lambda: Rows(
-        lambda self, index: len(str(self.paths[index])),
-        paths=[pathlib.Path("a", str(index)) for index in range(SIZE)],
-    ),
-    "wide-sum": lambda: Rows(lambda s, i: (s.wide * i).sum() / 1e4, wide=torch.randn(2**17)),
-}
-# And these they may not, for the reason beside each.
-IMPURE = {
-    "random": (lambda: Rows(lambda self, index: random.random()), "draws random"),
-    "numpy": (lambda: Rows(lambda self, index: np.random.rand()), "draws random"),
-    "torch": (lambda: Rows(lambda self, index: torch.rand(())), "draws random"),
-    "rare-draw": (lambda: Rows(lambda s, i: i == 70 and random.random()), "draws random"),
-    "undone-draw": (lambda: Rows(undone_draw), "differs in a worker"),
-    "own-generator": (
-        lambda: Rows(lambda self, index: self.own.random(), own=np.random.default_rng(0)),
-        "changes the dataset",
-    ),
-    "counter": (lambda: Rows(count, calls=0), "changes the dataset"),
-    "cache": (lambda: Rows(functools.cache(lambda self, index: index / 99)), "changes the dataset"),
-    "shared-counter": (
-        lambda: Rows(count_in_shared_memory, calls=torch.zeros(1).share_memory_()),
-        "shared memory",
-    ),
-    "iterator": (lambda: Rows(lambda s, i: next(s.n) / 99, n=itertools.count()), "an iterator"),
-    "handle": (lambda: Rows(lambda s, i: len(s.file.read(1)), file=io.BytesIO()), "open file"),
-    "map": (lambda: Rows(lambda s, i: s.map.read_byte(), map=mmap.mmap(-1, 9999)), "open file"),
-    "hidden-handle": (lambda: hidden_handle(lambda file, _: os.read(file, 1)), "job has open"),
-    "rare-pread": (
-        lambda: hidden_handle(lambda file, index: os.pread(file, 1, index) if index == 70 else b""),
-        "job has open",
-    ),
-    "prints": (lambda: Rows(lambda s, i: i == 70 and bool(print("seen"))), "prints"),
-    "writes": (
-        lambda: Rows(cache_on_disk, folder=pathlib.Path(tempfile.mkdtemp(dir="."))),
-        "for writing",
-    ),
-    "killed": (lambda: Rows(change=kill_workers), "a worker died"),
-    "stream": (Stream, "plain DataLoader"),
+    "locked-file": locked_file,
+    "random": lambda: Rows(lambda self, index: random.random()),
+    "numpy": lambda: Rows(lambda self, index: np.random.rand()),
+    "torch": lambda: Rows(lambda self, index: torch.rand(())),
+    "rare-draw": lambda: Rows(lambda s, i: i == 70 and random.random()),
+    "undone-draw": lambda: Rows(undone_draw),
+    "cache": lambda: Rows(functools.cache(lambda self, index: index / 99)),
+    "shared-counter": lambda: Rows(count_in_shared_memory, calls=torch.zeros(1).share_memory_()),
+    "map": lambda: Rows(lambda s, i: s.map.read_byte(), map=mmap.mmap(-1, 9999)),
+    "writes": lambda: Rows(cache_on_disk, folder=pathlib.Path(tempfile.mkdtemp(dir="."))),
+    "finalizer": lambda: Rows(litter),
+    "killed": lambda: Rows(change=kill_workers),
 }
 
 
@@ -249,8 +291,7 @@ def train(kind, sampler, loop, workers=0):
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
-    torch.set_num_threads(2 if kind == "wide-sum" else 1)
-    dataset = PURE[kind]() if kind in PURE else IMPURE[kind][0]()
+    dataset = DATASETS[kind]()
     options = {} if kind == "stream" else SAMPLERS[sampler]()
     options["num_workers"] = int(workers)
     loader, step = data.DataLoader(dataset, 4, **options), 0

@@ -1,9 +1,11 @@
-"""Builds a virtual environment for each library in `make test-stacks`, and keeps it.
+"""Builds and keeps the environments of `make test-stacks` and `make test-versions`.
 
 They lie in WHYIDLE_STACKS. uv links their files to one cache, so torch takes its space once.
 """
 
+import fcntl
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,18 +26,39 @@ PACKAGES = {
     "flax": ["flax", "optax"],
     "fsdp2": [*TORCH, "numpy"],
 }
+UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
 def built(name):
     """Gives the environment's folder of programs."""
-    folder, uv = HOME / name, [sys.executable, "-m", "uv", "--quiet"]
+    folder = HOME / name
     if not (folder / "ready").exists():
-        links = [f"--find-links={each}" for each in os.environ.get("PIP_FIND_LINKS", "").split()]
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-        install = [*uv, "pip", "install", "--python", folder / "bin/python", *links]
-        subprocess.run([*install, *PACKAGES[name]], check=True)
-        (folder / "ready").touch()
+        subprocess.run([*UV, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        install(folder, PACKAGES[name])
     return folder / "bin"
+
+
+def built_by_conda(python, packages):
+    """The same, around that version of conda-forge's Python."""
+    folder = HOME / f"conda-{python}"
+    HOME.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Two tests may want it at once.
+        if not (folder / "ready").exists():
+            conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            assert conda, "These tests need micromamba, mamba or conda on the PATH."
+            shutil.rmtree(folder, ignore_errors=True)
+            create = [conda, "create", "-qy", "--override-channels", "-c", "conda-forge"]
+            subprocess.run([*create, "-p", folder, f"python={python}"], check=True)
+            install(folder, packages)
+    return folder / "bin"
+
+
+def install(folder, packages):
+    links = [f"--find-links={each}" for each in os.environ.get("PIP_FIND_LINKS", "").split()]
+    command = [*UV, "pip", "install", "--python", folder / "bin/python", *links]
+    subprocess.run([*command, *packages], check=True)
+    (folder / "ready").touch()
 
 
 def built_from_pins(name, pins, python):

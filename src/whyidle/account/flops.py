@@ -8,21 +8,32 @@ from whyidle.model.columns import ABSENT
 from whyidle.model.timeline import HostKind, Timeline
 
 Shapes = list[list[int]]
-# Dense TFLOP/s in 16 bits, from the makers' data sheets. The first that matches holds.
+# Dense TFLOP/s in 16 bits with 32-bit sums, from the makers' data sheets. The first match holds.
 PEAK_TFLOPS = {
-    r"V100.*PCIE": 112,
-    r"V100-SXM": 125,
-    r"\bT4\b": 65,
-    r"A100": 312,
-    r"\bA10\b": 125,
-    r"\bA40\b": 150,
-    r"\bL4\b": 121,
+    r"V100-PCIE": 112,
+    r"V100-SXM\d": 125,
+    r"T4": 65,
+    r"A[18]00": 312,
+    r"A10": 125,
+    r"A10G": 70,
+    r"A40": 150,
+    r"L4": 121,
+    r"L40": 181,
     r"L40S": 362,
-    r"H100 PCIe": 756,
-    r"H[12]00 NVL": 835,
-    r"H100.*HBM3|H100.SXM|H200": 989,
+    r"H[18]00 PCIe": 756,
+    r"H[128]00 NVL": 835,
+    r"H100.*HBM3|H100.SXM\d?|H200|H800": 989,
+    r"B200": 2250,
+    r"RTX 2080 Ti": 54,
+    r"RTX 3080(?! Ti)": 60,
+    r"RTX 3090(?! Ti)": 71,
+    r"RTX 4080(?! SUPER)": 98,
+    r"RTX 4090(?! D)": 165,
+    r"RTX 5090(?! D)": 210,
     r"MI300X": 1307,
 }
+# A MIG instance or a vGPU has a part of its card, and a laptop's chip only shares the name.
+_PART_OF_A_CARD = re.compile(r"MIG|GRID|Laptop|-\d+(-\d+)?[ABCQ]$")
 _UNCOUNTED = re.compile(
     r"aten::(lstm|gru|rnn_\w+|conv_transpose\dd)$|Compiled|_scaled_mm|_grouped_mm"
 )
@@ -30,11 +41,10 @@ _ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn)_atte
 
 
 def peak_flops_per_s(gpu: str | None) -> float | None:
-    if "MIG" in (gpu or ""):
+    if not gpu or _PART_OF_A_CARD.search(gpu):
         return None
-    return next(
-        (1e12 * n for name, n in PEAK_TFLOPS.items() if re.search(name, gpu or "", re.I)), None
-    )
+    peaks = (n for name, n in PEAK_TFLOPS.items() if re.search(rf"\b({name})\b", gpu, re.I))
+    return next((1e12 * each for each in peaks), None)
 
 
 def flops_in(timeline: Timeline, from_ns: int, to_ns: int) -> float | None:

@@ -89,7 +89,7 @@ def watch(
     require_linux("run")
     from whyidle import api
     from whyidle.fixes import setup as setups
-    from whyidle.model.secrets import command_line, without_secrets
+    from whyidle.model.secrets import command_line
 
     if save is not None:
         output.prepare_folder(save)
@@ -117,7 +117,7 @@ def watch(
             if saved and (kept.fixes or not saved.had_result):
                 output.write_whole(saved.ready() / setups.FILE_NAME, setups.encode(kept))
             if kept.fixes:
-                applied = ["whyidle", "run", "--apply", str(save), "--", *without_secrets(command)]
+                applied = ["whyidle", "run", "--apply", str(save), "--", *command]
                 report.next = command_line(applied) if saved else "make that edit, or keep --auto"
             output.tell_of_patch(report, outputs)
         with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.

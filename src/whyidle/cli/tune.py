@@ -12,6 +12,7 @@ from whyidle.model.errors import InputError
 if TYPE_CHECKING:
     from whyidle.model.plan import Setup
     from whyidle.model.tuning import Trial
+    from whyidle.probe.protect.hosts import Endpoint
 
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -52,14 +53,17 @@ def tune(
     ] = False,
     allow_host: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST", help="Let trials send this host any HTTP request."),
+        typer.Option(
+            metavar="HOST",
+            help="Let trials reach this HOST, HOST:PORT, PORT or socket path.",
+        ),
     ] = None,
     outputs: output.Outputs = None,
 ) -> None:
     """Try fixes on your command, and prove which make it faster."""
     require_linux("tune")
     from whyidle.fixes import setup as setups
-    from whyidle.model.secrets import command_line, without_secrets
+    from whyidle.model.secrets import command_line
     from whyidle.reports.trials import trial_line
     from whyidle.tune import session
     from whyidle.tune.saving import REPORT_NAME, SavedTuning
@@ -68,7 +72,7 @@ def tune(
     if not command:
         raise InputError("Give the command to tune, such as: whyidle tune -- python train.py")
     request = Request(allow.value, _varied(vary or [], command), _named(only or [], allow))
-    budget_s = _seconds(budget)
+    budget_s, hosts = _seconds(budget), list(map(_endpoint, allow_host or []))
     if save is not None:
         output.prepare_folder(save)
     saved = SavedTuning(save)
@@ -81,9 +85,8 @@ def tune(
         folder = saved.ready()
         file = folder / setups.FILE_NAME
         if tuning.best is not None:
-            filled = without_secrets(setup.fill(command))
-            applied = ["whyidle", "run", "--apply", str(file), "--"] if setup.fixes else []
-            tuning.next = command_line([*applied, *filled])
+            applied = ["--apply", str(file)] if setup.fixes else []
+            tuning.next = command_line(["whyidle", "run", *applied, "--", *setup.fill(command)])
         if tuning.best is not None or not saved.had_result:
             output.write_whole(file, setups.encode(setup))
         else:
@@ -91,9 +94,7 @@ def tune(
         output.tell_of_patch(tuning, outputs or [])
         output.write(tuning, [folder / REPORT_NAME, *(outputs or [])], get_detail)
 
-    outcome = session.tune(
-        command, request, budget_s, unprotected, allow_host or [], output.say, keep
-    )
+    outcome = session.tune(command, request, budget_s, unprotected, hosts, output.say, keep)
     keep(outcome)
     earlier = f"; the earlier tuning is kept in {saved.earlier}" if saved.earlier else ""
     output.say(f"saved in {saved.folder}{earlier}")
@@ -105,6 +106,18 @@ def _seconds(text: str) -> float:
     if match is None or not float(match[1]):
         raise InputError(f"--budget takes a time such as 90s, 10m or 1h, not {text!r}.")
     return float(match[1]) * SECONDS[match[2]]
+
+
+def _endpoint(text: str) -> "Endpoint":
+    from whyidle.probe.protect.hosts import parse_endpoint
+
+    is_relative_path = text.startswith(".") or Path(text).is_socket()
+    try:
+        return parse_endpoint(str(Path(text).absolute()) if is_relative_path else text)
+    except ValueError as error:
+        raise InputError(
+            f"--allow-host takes one HOST, HOST:PORT, PORT or socket's path, not {text!r}."
+        ) from error
 
 
 def _varied(texts: list[str], command: list[str]) -> dict[str, list[str]]:

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from whyidle.collect.gpus import GpuSampler
 from whyidle.collect.host import HostSampler
 from whyidle.model.recording import Job
-from whyidle.model.secrets import without_secrets
 
 
 class Sensors:
     def __init__(self, pid: int, command: Sequence[str], started_ns: int | None = None) -> None:
         self.host = HostSampler(pid)
         self.gpus = GpuSampler(self.host.pids)
-        self._command = without_secrets(command)
+        self._command = list(command)
         self._started_ns = started_ns or time.monotonic_ns()
 
     def __enter__(self) -> "Sensors":

@@ -86,7 +86,11 @@ def _batch_for_launches(job: Job, finding: Finding) -> Iterator[Candidate]:
 _NO_WORKERS = "Pass num_workers=0, and no persistent_workers, prefetch_factor or timeout."
 _NEED_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
 _WORKERS = {
-    "torch": replace(_loader("num_workers", {"0": _NO_WORKERS}, 5), clashes={"0": _NEED_WORKERS}),
+    "torch": replace(
+        _loader("num_workers", {"0": _NO_WORKERS}, 5),
+        clashes={"0": _NEED_WORKERS},
+        caveat="Workers do not see what the loop changes in the dataset during an epoch.",
+    ),
     "tf.data": HandEdit(callee="map", keyword="num_parallel_calls"),
     "keras": HandEdit("Give this dataset workers={value}."),
 }
@@ -94,7 +98,6 @@ _PREFETCH = {
     "torch": _loader("prefetch_factor"),
     "tensorflow": HandEdit("End this dataset with .prefetch({value})."),
 }
-_PIN = "Pass pin_memory=True, and non_blocking=True where a batch goes to the GPU."
 _ANOMALY = "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING."
 _DEBUG = {
     "torch": HandEdit(_ANOMALY, "set_detect_anomaly", "mode", 0, literal="False")
@@ -125,7 +128,8 @@ _BATCH_SIZE = {
     "keras": HandEdit("", "fit", "batch_size", 2),
 }
 _COMPILE = {
-    "true": "Wrap the model that is called here in torch.compile(model).",
+    "true": "Wrap the model that is called here in torch.compile(model), unless the job ever "
+    "differentiates its gradients.",
     "cuda-graphs": 'Wrap the model called here in torch.compile(mode="reduce-overhead").',
 }
 _POLICY = (
@@ -143,41 +147,46 @@ _ENTRIES = [
         "exact",
         _WORKERS,
         least=0,
-        online=True,
+        online="numerics",
         search=_search_workers,
         for_finding=_other_workers,
     ),
     Fix(
         "persistent_workers",
         "exact",
-        {"torch": _loader("persistent_workers")},
+        {
+            "torch": replace(
+                _loader("persistent_workers"),
+                caveat="They do not see later changes to the dataset.",
+            )
+        },
         TRUE,
-        online=True,
+        online="numerics",
         guess=lambda job: (
             job.restart_share > LEAST_RESTART_SHARE and one_of("persistent_workers", "true")
         ),
     ),
-    Fix("pin_memory", "exact", {"torch": _loader("pin_memory", _PIN)}, TRUE, online=True),
+    Fix("pin_memory", "exact", {"torch": _loader("pin_memory")}, TRUE, online="numerics"),
     Fix("debug", "exact", _DEBUG, ("off",)),
     Fix(
         "gc",
         "exact",
         dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC, "collect", removes_call=True)),
         (*_GC,),
-        online=("rare",),
+        online="numerics",  # A finalizer may run later.
     ),
     Fix(
         "empty_cache",
         "exact",
         {"torch": HandEdit(_EMPTY_CACHE, "empty_cache", removes_call=True)},
         ("rare",),
-        online=True,
+        online="exact",
     ),
     Fix(
         "threads",
         "numerics",
         {"torch": _THREADS},
-        online=True,
+        online="numerics",
         reaches_evaluation=True,
         # Small operators share out badly.
         search=lambda job, value, finding: one_of("threads", *dict.fromkeys((value, "1"))),
@@ -192,10 +201,10 @@ _ENTRIES = [
             )
         },
         TRUE,
-        online=True,
+        online="numerics",
         guess=lambda job: not job.settings.inference and one_of("fused_optimizer", "true"),
     ),
-    Fix("tf32", "numerics", _TF32, TRUE, online=True, reaches_evaluation=True),
+    Fix("tf32", "numerics", _TF32, TRUE, online="numerics", reaches_evaluation=True),
     Fix(
         "cudnn_benchmark",
         "numerics",

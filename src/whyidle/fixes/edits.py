@@ -9,7 +9,7 @@ from whyidle.fixes import FIXES, rewriting
 from whyidle.fixes.entry import HandEdit
 from whyidle.fixes.patch import patch_of
 from whyidle.fixes.rewriting import Rewrite
-from whyidle.model.control import Control
+from whyidle.model.control import FORK_ADVICE, FORK_STATEMENT, Control
 from whyidle.model.plan import Setup
 from whyidle.model.recording import Run
 from whyidle.model.report import Place
@@ -39,13 +39,18 @@ def edits_for(
 ) -> tuple[list[Edit], str | None]:
     """Also as a patch, if any can be one. `script` is the user's outermost file."""
     together: dict[tuple[object, ...], list[Change]] = defaultdict(list)
-    for name, value in setup.fixes.items():
-        change = _change(name, value, places.get(name, []), run)
+    changes = [
+        _change(name, value, places.get(name, []), run) for name, value in setup.fixes.items()
+    ]
+    workers = setup.fixes.get("workers", "0")
+    if workers != "0" and any(each.needs_fork for each in run.loaders):
+        changes.append(Change("workers", workers, HandEdit(statement=FORK_STATEMENT), FORK_ADVICE))
+    for change in changes:
         if change.how.statement and not (change.file and change.how.callee):
             change.file, change.line, change.code = script, 0, None
         is_statement = change.how.statement and not change.line
         together[
-            change.file, change.line, "" if is_statement else change.how.callee or name
+            change.file, change.line, "" if is_statement else change.how.callee or change.name
         ].append(change)
     edits = [Edit([label], f"Put {label} in the command.") for label in changed_flags]
     rewrites = []
@@ -59,7 +64,13 @@ def edits_for(
             edit.before, edit.after = rewrite.before.strip(), rewrite.after.strip()
             rewrites.append((edit, rewrite))
         edits.append(edit)
-    return edits, patch_of(edits, rewrites)
+    patch = patch_of(edits, rewrites)
+    if any(FORK_ADVICE in each.advice and not each.in_patch for each in edits):
+        # Workers without it could end the job.
+        for each in edits:
+            each.in_patch = False
+        patch = patch_of(edits, [n for n in rewrites if f"workers={workers}" not in n[0].fixes])
+    return edits, patch
 
 
 def _change(name: str, value: str, places: list[Place], run: Run) -> Change:
@@ -73,14 +84,15 @@ def _change(name: str, value: str, places: list[Place], run: Run) -> Change:
         "{value}", _PYTHON.get(value, value)
     )
     control = run.controls.get(f"{name}={value}") or run.controls.get(name)
+    caveat = how.caveat if value != "0" else ""
     is_own_line = how.literal and len(places) == 1
     if (
         control
         and not is_own_line
         and (control.name, control.callee[-6:]) != (how.keyword, "Loader")
     ):
-        return _by_control(name, value, control)
-    change = Change(name, value, how, advice)
+        return _by_control(name, value, control, caveat)
+    change = Change(name, value, how, f"{advice} {caveat}".strip())
     if places:
         change.file, change.line, change.code = places[-1].file, places[-1].line, places[-1].code
         if "-packages" in places[0].file and not control:
@@ -92,11 +104,11 @@ def _change(name: str, value: str, places: list[Place], run: Run) -> Change:
     return change
 
 
-def _by_control(name: str, value: str, control: Control) -> Change:
+def _by_control(name: str, value: str, control: Control, caveat: str) -> Change:
     how = HandEdit(
         callee=re.escape(control.callee), keyword=control.name, literal=control.text(value)
     )
-    advice = " ".join(filter(None, [f"Set {control.phrase(value)}.", control.caveat]))
+    advice = " ".join(filter(None, [f"Set {control.phrase(value)}.", control.caveat, caveat]))
     code = linecache.getline(control.file, control.line).strip() or None
     return Change(
         name, value, how, advice, control.file, control.line, code, control.form == "variable"

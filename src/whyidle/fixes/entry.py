@@ -67,6 +67,7 @@ class HandEdit:
     literal: str | None = None  # That argument, if it is not the fix's value.
     removes_call: bool = False
     statement: str = ""  # To put after the imports, where there is no such call.
+    caveat: str = ""  # What the fix guards against, and the edit does not.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Fix:
     edits: dict[str, HandEdit]  # For each framework or trainer that has its switch.
     values: tuple[str, ...] = ()  # With none, a whole number.
     least: int = 1
-    online: bool | tuple[str, ...] = False  # Whether `run --auto` may try it, or which values.
+    # The level at which `run --auto` may try it. Nothing is replayed there to measure a lower one.
+    online: Risk | None = None
     resizes_batches: bool = False
     reaches_evaluation: bool = False
     start_s: float = 0  # How long it may keep a job from its first steps.

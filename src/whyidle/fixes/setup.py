@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from whyidle.fixes import FIXES
 from whyidle.model.errors import InputError
 from whyidle.model.plan import LoaderIdentity, Setup
+from whyidle.probe.core.literals import without_secret_literals
 
 FILE_NAME = "whyidle.toml"
 FORMAT_VERSION = 1
@@ -59,7 +61,10 @@ def load(path: Path) -> Setup:
         if isinstance(texts, dict):
             texts = [f"{name}={value}" for name, value in texts.items()]
         flags = {name: str(value) for name, value in stored.vary.items()}
-        return Setup(dict(map(parse_fix, texts)), flags, stored.loader)
+        # The probe compares the line without its secrets, and the file may quote it whole.
+        loader = stored.loader
+        loader = loader and replace(loader, line=without_secret_literals(loader.line))
+        return Setup(dict(map(parse_fix, texts)), flags, loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except RecursionError as error:

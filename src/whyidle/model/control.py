@@ -6,6 +6,10 @@ from typing import Literal
 import msgspec
 
 _PYTHON = {"true": "True", "false": "False"}
+FORK_STATEMENT = 'multiprocessing.set_start_method("fork", force=True)'
+FORK_ADVICE = (
+    f"Also call {FORK_STATEMENT} after the imports: otherwise each worker runs the script again."
+)
 
 
 class Control(msgspec.Struct, frozen=True):

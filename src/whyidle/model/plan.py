@@ -73,7 +73,9 @@ class Protection(msgspec.Struct):
     scratch: str
     overlaid: list[str]
     divert: bool
-    allowed_hosts: list[str]
+    allowed_hosts: Sequence[tuple[str | None, int | None]]
+    is_supervised: bool  # Whether the supervisor judges each connection.
+    shared_entries: list[str]  # The user's, in /dev/shm, unless that is overlaid.
 
 
 class Plan(msgspec.Struct):
@@ -81,4 +83,4 @@ class Plan(msgspec.Struct):
     loader: LoaderIdentity | None = None
     trial: Block | None = None  # The first. The others come as files.
     protection: Protection | None = None
-    online: str | None = None  # Under `run --auto`: the riskiest class that is allowed.
+    online: list[str] | None = None  # Under `run --auto`: the fixes that it may order.

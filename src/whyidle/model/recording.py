@@ -88,6 +88,12 @@ class Loader(msgspec.Struct):
     at_ns: int = 0  # When it was first seen.
     pins: bool = False
     stacks_samples: bool = True  # Or else its dataset gives whole batches.
+    start_method: str = "fork"  # multiprocessing's, for workers that are given no other.
+
+    @property
+    def needs_fork(self) -> bool:
+        """Whether its first workers would run the script again, as they do from Python 3.14."""
+        return not self.workers and self.start_method == "forkserver"
 
 
 class SlowLayer(msgspec.Struct):
@@ -118,6 +124,7 @@ class Settings(msgspec.Struct):
     reserved_bytes: int | None = None
     memory_bytes: int | None = None
     compiled: bool = False
+    optimizer: str | None = None  # The name of its class.
     fused_optimizer: bool = False
     inference: bool = False  # A step is then a call of the model.
     generates: bool = False  # And each gives a token for every sequence.

@@ -1,72 +1,76 @@
-"""Keeps passwords and keys out of what gets shared, and leaves the rest of a command runnable."""
+"""What a file may hold of the job's command and source: only what is known to be harmless."""
 
+import os
 import re
 import shlex
+import shutil
 from collections.abc import Sequence
 
-from whyidle.probe.adapters import SETTING_PREFIXES
+from whyidle.probe.core.literals import CREDENTIAL_NAME, HIDDEN, without_secret_literals
 
-HIDDEN = "..."
+LONGEST_CODE = 200
+LEFT_OUT = f"  # put back what {HIDDEN} stands for"
 
-_NAME = re.compile(
-    r"(?<![\w./-])(?P<name>-{0,2}[A-Za-z_][\w.-]*)(?P<joint>=| +(?!-))(?=(?P<value>\S+))"
+_NAME_PART = r"(?:[A-Z]?[a-z]{1,16}(?:[A-Z][a-z]{1,16}){0,3}|[A-Z]{1,16}|\d)\d{0,3}[a-z]?"
+_NAME = rf"{_NAME_PART}(?:[_./-]{_NAME_PART}){{0,12}}"
+# After a single -p, some programs take the password itself.
+_FLAG = re.compile(rf"--(?:{_NAME})?|-[A-Za-z]\d{{0,3}}|-(?!p[^_]*$)[a-z][a-z_\d]{{1,31}}")
+_SETTING = re.compile(rf"((?:--?|\+{{1,2}}|~)?{_NAME}=)([^=].*)", re.DOTALL)
+_NUMBER = r"[-+]?(?:\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})(?:[eE][-+]?\d{1,2})?"
+_NUMBERS = re.compile(rf"[\[(]?{_NUMBER}(?:[,:x]{_NUMBER})*[\])]?")
+_KEYWORD = re.compile(
+    r"(?i)|true|false|none|null|auto|cpu|gpu|cuda(:\d\d?)?|[bf][fp](16|32)|\d{1,3}|\{\w+\}"
+    r"|run|launch|exec|train|fit"
 )
-_SECRET_NAME = re.compile(
-    r"(secret|passw(or)?d|passphrase|credentials?|webhook|(api|access|auth)key)$"
-    r"|(^|_)(pass|pwd|auth)$"
-    r"|(^|(^|_)(api|access|private|secret|auth|license|wandb|comet|openai|account)_)key$"
-)
-# These name a field or a vocabulary's token as often as a secret, so the value decides.
-_UNCLEAR_NAME = re.compile(r"(key|token|hook)$")
-_FIELD_OR_TOKEN = re.compile(
-    r"[a-z_./]{0,24}|[a-z_./]{0,4}\d{1,2}|-?\d{1,6}|[<\[].*[>\]]|True|False"
-)
-_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
-_PLAIN_VARIABLE = re.compile(f"(CUDA|NCCL|GLOO|OMP|MKL|{'|'.join(SETTING_PREFIXES)})_|PYTHON")
-# Letters and digits run together, but for a path or a name such as resnet50.
-_LIKE_A_KEY = re.compile(r"(?![/.~]|[a-z]+\d{2,3}$).*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{7}")
-_URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*:)[^\s/@]+(?=@)")
-_ASSIGNED_SECRET = re.compile(
-    r"""((?:token|[_-]key|apikey|secret|password)["']?\s*[=:]\s*["']?|\bkey\s*=\s*["'])[^\s"',)]+""",
-    re.IGNORECASE,
-)
+_FILE = re.compile(r"[\w./~+-]+\.(py|sh|ipynb|ya?ml|json|toml|cfg|txt|csv|pth?|ckpt)")
+_MODULE = re.compile(r"[a-z_][a-z_\d]*(\.[a-z_][a-z_\d]*)*")
 
 
-def without_secrets(command: Sequence[str]) -> list[str]:
-    result = []
-    for previous, argument in zip(["", *command], command, strict=False):
-        is_value = previous.startswith("-") and "=" not in previous and argument[:2] != "--"
-        if is_value and _is_secret(previous, argument):
-            result.append(HIDDEN)
-        else:
-            result.append(_URL_PASSWORD.sub(rf"\1{HIDDEN}", _hidden_in(argument)))
-    return result
+def harmless_command(command: Sequence[str]) -> list[str]:
+    """Keep the program, the names of flags and settings, numbers and plain paths."""
+    return [
+        word if _is_program(previous, word) else _harmless_argument(previous, word)
+        for previous, word in zip([None, *command], command, strict=False)
+    ]
 
 
-def _is_secret(name: str, value: str) -> bool:
-    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
-    if _SECRET_NAME.search(words):
-        return True
-    if _VARIABLE.fullmatch(name) and not _PLAIN_VARIABLE.match(name) and _LIKE_A_KEY.match(value):
-        return True
-    is_login = re.search(r"(^|(hf|hub|auth|access|api|github)_?)token$", words)
-    return bool(is_login or (_UNCLEAR_NAME.search(words) and not _FIELD_OR_TOKEN.fullmatch(value)))
+def _is_program(previous: str | None, word: str) -> bool:
+    if previous is None:
+        return not re.search(r"[\s=:]", word)
+    return previous == "-m" and bool(_MODULE.fullmatch(word))
 
 
-def _hidden_in(argument: str) -> str:
-    for match in reversed(list(_NAME.finditer(argument))):
-        name, (start, end) = match["name"], match.span("value")
-        if (match["joint"] == "=" or name.startswith("-")) and _is_secret(name, match["value"]):
-            argument = argument[:start] + HIDDEN + argument[end:]
-    return argument
+def _harmless_argument(previous: str | None, word: str) -> str:
+    flag = previous if previous and previous.startswith("-") and "=" not in previous else ""
+    if CREDENTIAL_NAME.search(flag) and not word.startswith("--"):
+        return _harmless_value(flag, word)
+    if _FLAG.fullmatch(word):
+        return word
+    if setting := _SETTING.fullmatch(word):
+        return setting[1] + _harmless_value(setting[1], setting[2])
+    return _harmless_value(flag, word)
+
+
+def _harmless_value(name: str, value: str) -> str:
+    if _KEYWORD.fullmatch(value):
+        return value
+    if CREDENTIAL_NAME.search(name):
+        return HIDDEN
+    is_path = _FILE.fullmatch(value) or os.path.exists(value) or shutil.which(value)
+    return value if _NUMBERS.fullmatch(value) or is_path else HIDDEN
 
 
 def command_line(words: Sequence[str]) -> str:
-    """For pasting into a shell. `words` have been through `without_secrets`."""
-    hidden = any(word == HIDDEN or re.search(r"[=: ]\.\.\.($|[@ ])", word) for word in words)
-    return shlex.join(words) + (f"  # put your secret back for {HIDDEN}" if hidden else "")
+    """Quote a command for pasting into a shell."""
+    return shlex.join(words) + LEFT_OUT * any(each.endswith(HIDDEN) for each in words)
 
 
-def without_assigned_secrets(text: str) -> str:
-    """In source code or a message, where a variable's value is as a rule no secret."""
-    return _ASSIGNED_SECRET.sub(rf"\1{HIDDEN}", text)
+def harmless_next_step(text: str) -> str:
+    """In a report's next step, the job's own command follows the first ` -- `."""
+    ours, dashes, command = text.removesuffix(LEFT_OUT).partition(" -- ")
+    return ours + dashes + command_line(harmless_command(shlex.split(command)))
+
+
+def quoted_line(line: str) -> str | None:
+    """Return a line of the job's source as reports and recordings quote it."""
+    return without_secret_literals(line.strip()[:LONGEST_CODE]) or None

@@ -69,7 +69,7 @@ class Totals(msgspec.Struct):
 class Checked(msgspec.Struct):
     """Of a replay's timed steps, or of all the steps of any other block."""
 
-    batches: list[int] = []  # Checksums.
+    batches: list[int | None] = []  # Checksums, for those whose values could be read.
     losses: list[str | None] = []  # One a step, as text, since JSON has no NaN.
     # Of a job that trains nothing: a few values of each row, by a checksum of its input.
     outputs: list[tuple[int, list[str]]] = []
@@ -107,7 +107,5 @@ class BlockResult(msgspec.Struct):
     restart_ns: int = 0  # What this loader last took to start and end an epoch.
     stands_in: bool = False  # Whether that loader is ours, in place of the job's.
     cuts_epochs: bool = False  # So that the job no longer meets its pauses as often as it would.
-    redraws: bool = False  # Whether workers drew the random numbers that the job would have.
-    dataset_changes: bool = False
     profiler_lingers: bool = False
     allocated_bytes: int | None = None  # On the GPU, at the block's end.

@@ -26,9 +26,10 @@ def install(folder: str) -> None:
         plan = Plan(plan_path)
 
     if os.environ.get("WHYIDLE_STEPS"):
-        from .core.temporary import note_socket_folders
+        from .core.temporary import note_socket_folders, note_sockets
 
         after_import("multiprocessing.util", lambda module: note_socket_folders(folder, module))
+        after_import("multiprocessing.connection", lambda module: note_sockets(folder, module))
 
     def watch(module: object) -> None:
         from .probe import Probe

@@ -2,7 +2,7 @@
 
 import json
 import random
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 from .core.imports import after_import
 
@@ -17,7 +17,7 @@ class Plan:
         self.fixes: Dict[str, str] = terms["fixes"]
         self.loader: Optional[Dict[str, Any]] = terms["loader"]
         self.trial: Optional[Dict[str, Any]] = terms["trial"]
-        self.online: Optional[str] = terms["online"]
+        self.online: Optional[List[str]] = terms["online"]
         if terms["protection"] is not None:
             _protect(terms["protection"])
         if self.trial is not None:
@@ -25,15 +25,19 @@ class Plan:
             after_import("numpy.random", lambda module: module.seed(SEED))
         from .fixes import interpreter
 
-        interpreter.before_imports(self.fixes, bool(self.trial or self.online))
+        interpreter.before_imports(self.fixes, bool(self.trial) or "gc" in (self.online or ()))
 
 
 def _protect(terms: Dict[str, Any]) -> None:
     from .protect import trackers
+    from .protect.hosts import Endpoint
+    from .protect.network import Requests
 
-    trackers.install(terms["scratch"], terms["allowed_hosts"])
+    allowed = [Endpoint(*each) for each in terms["allowed_hosts"]]
+    Requests(terms["scratch"], allowed, terms["is_supervised"]).install()
+    trackers.install(terms["scratch"])
     if terms["divert"]:
         from .protect.divert import Diversion
         from .protect.shadow import Shadow
 
-        Diversion(Shadow(terms["scratch"], terms["overlaid"])).install()
+        Diversion(Shadow(terms["scratch"], terms["overlaid"], terms["shared_entries"])).install()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from whyidle.model.control import Control
-from whyidle.model.recording import Loader, Run
+from whyidle.model.recording import Loader, Run, Settings
 from whyidle.model.stacks import Frame, Stacks
 from whyidle.readers.feeding import parsed
 from whyidle.readers.trainer_options import TRAINERS, Trainer
@@ -35,7 +35,7 @@ def controls_of(run: Run, stacks: Stacks, configured: dict[str, int]) -> dict[st
     found: dict[str, Control] = {}
     for trainer in TRAINERS:
         if loop := next((each for each in frames if re.search(trainer.file, each.file)), None):
-            found |= _of_trainer(trainer, loop, source, run.settings.device == "cpu")
+            found |= _of_trainer(trainer, loop, source, run.settings)
     if run.loaders:
         found |= _of_loader(run.loaders[-1], stacks, source)
     for loader in run.evaluation_loaders[-1:]:
@@ -59,7 +59,7 @@ def _of_loader(loader: Loader, stacks: Stacks, source: "Source") -> dict[str, Co
 
 
 def _of_trainer(
-    trainer: Trainer, loop: Frame, source: "Source", on_cpu: bool
+    trainer: Trainer, loop: Frame, source: "Source", settings: Settings
 ) -> dict[str, Control]:
     beside = "".join(linecache.getlines(os.path.join(os.path.dirname(loop.file), trainer.newer[0])))
     newer = {fix: text for fix, text in trainer.newer[1].items() if text.split("=")[0] in beside}
@@ -79,9 +79,24 @@ def _of_trainer(
             control = Control("argument", name, trainer.usual_callee)
         else:
             control = Control(trainer.form, "--" * (trainer.form == "flag") + name)
-        caveat = trainer.caveats_on_cpu.get(fix, "") if on_cpu else ""
+        caveat = trainer.caveats_on_cpu.get(fix, "") if settings.device == "cpu" else ""
+        if fix in trainer.strategies and not _counts_steps(calls, trainer.strategies[fix]):
+            caveat = f'That counts only with {trainer.strategies[fix]}="steps".'
         found[fix] = replace(control, literal=literal or None, caveat=caveat)
+    # The trainer's option names an optimizer, so for any other it would change what is learnt.
+    calls_of_job = (call for file in source.files for call in source.calls_in(file))
+    if settings.optimizer != "AdamW" or any(_argument(n, "optimizers", None) for n in calls_of_job):
+        found.pop("fused_optimizer", None)
     return found
+
+
+def _counts_steps(calls: list[tuple[ast.Call, Frame]], strategy: str) -> bool:
+    """Whether the source shows that a strategy is "steps", or left as it is."""
+    if len(calls) != 1 or any(each.arg is None for each in calls[0][0].keywords):
+        return False
+    names = (strategy, strategy.replace("eval_", "evaluation_"))
+    given = [each.value for each in calls[0][0].keywords if each.arg in names]
+    return all(getattr(each, "value", None) == "steps" for each in given)
 
 
 @dataclass

@@ -12,12 +12,12 @@ import numpy as np
 
 from whyidle.model.columns import ABSENT, Ints
 from whyidle.model.journal import decode_records
+from whyidle.model.secrets import quoted_line
 from whyidle.model.stacks import Frame, Origin, Stacks
 from whyidle.probe.core import records
 
 T = TypeVar("T")
 Edit = Callable[[Iterable[bytes]], Iterable[bytes]]
-LONGEST_CODE = 200
 LASTING = {records.Process, records.Frame, records.Stack, records.TrainingCall, records.FixState}
 LASTING |= {records.Imported, records.Experience, records.Configuration}
 OF_START_UP = {records.Sample, records.Note, records.Span} | LASTING - {records.TrainingCall}
@@ -90,10 +90,10 @@ def _frame(who: records.Process, frame: records.Frame) -> Frame:
     path, origin = file, _origin(who, file)
     if not file.startswith("<"):
         path = os.path.normpath(os.path.join(who.folder, file))
-    code = linecache.getline(path, line).strip()[:LONGEST_CODE] if origin != "standard" else ""
+    code = linecache.getline(path, line) if origin != "standard" else ""
     if "run_cell_magic(" in code:
         origin = "standard"  # IPython's own wrapping of a cell.
-    return Frame(path, line, function, origin, code or None)
+    return Frame(path, line, function, origin, quoted_line(code))
 
 
 def _origin(who: records.Process, file: str) -> Origin:

@@ -10,8 +10,8 @@ import numpy as np
 
 from whyidle.model.columns import ABSENT
 from whyidle.model.recording import Attached, Samples, Standstill
+from whyidle.model.secrets import quoted_line
 from whyidle.model.stacks import Frame, Origin, Stacks
-from whyidle.readers.journal import LONGEST_CODE
 from whyidle.readers.loops import batchable_loops
 
 _FRAMEWORKS = re.compile(r"-packages/(torch|numpy|tensorflow\w*|keras|tf_keras|jax|jaxlib)/")
@@ -140,9 +140,9 @@ def _frame(frame: _Frame, folder: str) -> Frame | None:
         origin = "standard"
     path = frame.file if frame.file.startswith("<") else os.path.join(folder, frame.file)
     readable = origin != "standard" and os.path.isfile(path)
-    code = linecache.getline(path, frame.line).strip()[:LONGEST_CODE] if readable else ""
+    code = linecache.getline(path, frame.line) if readable else ""
     function = frame.name.rpartition(".")[2]
-    return Frame(os.path.normpath(path), frame.line, function, origin, code or None)
+    return Frame(os.path.normpath(path), frame.line, function, origin, quoted_line(code))
 
 
 def _thread(profile: _Profile, frames: list[Frame | None], stacks: Stacks) -> _Thread:

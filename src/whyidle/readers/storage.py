@@ -10,10 +10,12 @@ from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from whyidle.model.encoding import to_json
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
+from whyidle.model.secrets import harmless_command, quoted_line
 
 FORMAT_VERSION = 2
 SUFFIX = ".whyidle"
@@ -49,7 +51,10 @@ def write(recording: Recording, file: BinaryIO) -> None:
                 np.save(member, column, allow_pickle=False)
             return name
 
-        body = msgspec.Raw(to_json(recording, store_column))
+        job = recording.job and replace(
+            recording.job, command=harmless_command(recording.job.command)
+        )
+        body = msgspec.Raw(to_json(replace(recording, job=job), store_column))
         archive.writestr(MANIFEST, msgspec.json.encode(_Manifest(FORMAT_VERSION, body)))
 
 
@@ -73,6 +78,10 @@ def load(content: bytes) -> Recording:
             body = bytes(manifest.recording)
             for old, new in _FORMAT_1_KEYS.items() if manifest.format_version == 1 else ():
                 body = body.replace(old, new)
-            return msgspec.json.decode(body, type=Recording, dec_hook=read_column)
+            recording = msgspec.json.decode(body, type=Recording, dec_hook=read_column)
+            # Earlier releases stored each line as it was.
+            frames = recording.stacks.frames
+            frames[:] = [replace(each, code=quoted_line(each.code or "")) for each in frames]
+            return recording
     except (zipfile.BadZipFile, zlib.error, msgspec.DecodeError, KeyError, EOFError) as error:
         raise InputError(f"is a cut or damaged recording ({error}). Copy it again.") from error

@@ -15,6 +15,8 @@ class Trainer:
     # Spellings that hold in place of those if a file beside the loop's has their name.
     newer: tuple[str, dict[str, str]] = ("", {})
     caveats_on_cpu: dict[str, str] = field(default_factory=dict)
+    # By what stalls: the option that must be "steps", or else its count of steps is ignored.
+    strategies: dict[str, str] = field(default_factory=dict)
 
 
 TRAINERS = [
@@ -43,6 +45,11 @@ TRAINERS = [
             "loss_check": "logging_nan_inf_filter=False",
         },
         ("training_args.py", {"bucket": 'train_sampling_strategy="group_by_length"'}),
+        strategies={
+            "evaluation": "eval_strategy",
+            "checkpoint": "save_strategy",
+            "logging": "logging_strategy",
+        },
     ),
     Trainer(
         "lightning(/pytorch)?/trainer/trainer.py",

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import msgspec
 
 from whyidle.model.encoding import to_json
-from whyidle.model.secrets import without_assigned_secrets
 
 T = TypeVar("T")
 
@@ -60,7 +59,7 @@ def anonymous(result: T) -> T:
             else _PATH.sub(lambda m: _shortened(m[0]), value)
         )
         if field != "command":  # Those are ours, and name public addresses.
-            text = without_assigned_secrets(_ADDRESS.sub("...", text))
+            text = _ADDRESS.sub("...", text)
         return private.sub("...", text)
 
     return msgspec.convert(cleaned(plain), type(result))

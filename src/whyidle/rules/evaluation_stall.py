@@ -2,6 +2,7 @@ from whyidle.account.places import at
 from whyidle.account.steps import in_steps
 from whyidle.account.track import Track, sum_by
 from whyidle.model.cause import Cause
+from whyidle.model.control import FORK_ADVICE
 from whyidle.rules.common.input_work import MOST_WORKERS_SUGGESTED
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 from whyidle.rules.common.stalls import occurrences, stall
@@ -54,7 +55,9 @@ def _blame_loader(context: DeviceContext, claim: Claim) -> Claim:
         # One option may set both loaders.
         workers = max([workers, *(each.workers for each in context.run.loaders)])
         how = context.phrase(f"evaluation_workers={workers}", f"num_workers={workers}{at(built)}")
-        claim.advice.insert(0, f"Give the validation loader workers: {how}.")
+        claim.advice.insert(
+            0, f"Give the validation loader workers: {how}." + f" {FORK_ADVICE}" * loader.needs_fork
+        )
     elif loader.workers and not loader.persistent:
         claim.advice.insert(
             0, f"Give the validation loader persistent_workers=True{at(built)}, or more workers."

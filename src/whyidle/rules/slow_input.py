@@ -3,6 +3,7 @@ from collections import Counter
 
 from whyidle.account.places import at
 from whyidle.model.cause import Cause
+from whyidle.model.control import FORK_ADVICE
 from whyidle.model.recording import Attached, Loader
 from whyidle.model.timeline import HostKind
 from whyidle.rules.common import graph_input
@@ -226,6 +227,7 @@ def _advise_on_loader(context: DeviceContext, claim: Claim, loader: Loader) -> N
         if context.control("cache"):
             cache = context.phrase("cache=true", "")
             claim.advice[0] = f"{'Read' if caveat else 'Or read'} each picture once, with {cache}."
+        text += f" {FORK_ADVICE}" * loader.needs_fork
         if loader.streams and not loader.workers:
             text += " An IterableDataset must then split its data by worker, or each repeats it."
         claim.advice.insert(1 if caveat else 0, text)

@@ -5,10 +5,13 @@ import ctypes
 import errno
 import os
 import re
+import shutil
 import stat
 import struct
 from collections.abc import Iterable
 from pathlib import Path
+
+from whyidle.probe.protect.shadow import SHARED_MEMORY
 
 ALWAYS_WRITABLE = ("/dev", "/proc")
 EMPTY_FOLDER = "empty"  # In the scratch folder.
@@ -27,7 +30,7 @@ _ADMINISTRATION = 21  # CAP_SYS_ADMIN.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(function: str, *arguments: int | bytes | None) -> int:
+def call_libc(function: str, *arguments: int | bytes | None) -> int:
     widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     result = int(getattr(_libc, function)(*widened))
     if result < 0:
@@ -36,18 +39,22 @@ def _call(function: str, *arguments: int | bytes | None) -> int:
 
 
 def adopt_orphans() -> None:
-    _call("prctl", _CHILD_SUBREAPER, 1, 0, 0, 0)
+    call_libc("prctl", _CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def forbid_new_privileges() -> None:
+    call_libc("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
 
 
 def landlock(scratch: str) -> None:
-    version = _call("syscall", _CREATE_RULESET, None, 0, 1)
+    version = call_libc("syscall", _CREATE_RULESET, None, 0, 1)
     rights = _WRITING | _MOVING * (version >= 2) | _TRUNCATING * (version >= 3)
-    rules = _call("syscall", _CREATE_RULESET, struct.pack("Q", rights), 8, 0)
+    rules = call_libc("syscall", _CREATE_RULESET, struct.pack("Q", rights), 8, 0)
     for folder in (scratch, *ALWAYS_WRITABLE):
         beneath = struct.pack("=Qi", rights, os.open(folder, os.O_PATH))
-        _call("syscall", _ADD_RULE, rules, 1, beneath, 0)
-    _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    _call("syscall", _RESTRICT_SELF, rules, 0)
+        call_libc("syscall", _ADD_RULE, rules, 1, beneath, 0)
+    forbid_new_privileges()
+    call_libc("syscall", _RESTRICT_SELF, rules, 0)
 
 
 def read_only_mounts(scratch: str, overlays: dict[str, str]) -> list[str]:
@@ -62,6 +69,8 @@ def read_only_mounts(scratch: str, overlays: dict[str, str]) -> list[str]:
     os.chdir(scratch)  # Its name may hold the commas and colons that separate options.
     overlaid: list[str] = []
     for folder, name in sorted(overlays.items()):
+        if folder == SHARED_MEMORY:
+            name = _in_memory(name)
         if _overlay(
             originals[folder], folder, name, any(map(Path(folder).is_relative_to, overlaid))
         ):
@@ -80,6 +89,14 @@ def read_only_mounts(scratch: str, overlays: dict[str, str]) -> list[str]:
             if error.errno not in (errno.EACCES, errno.ENOENT, errno.EINVAL, errno.ESTALE):
                 raise
     return overlaid
+
+
+def _in_memory(name: str) -> str:
+    """Return a name in a new tmpfs with the room that /dev/shm has, since loaders run out of it."""
+    os.mkdir(name)
+    size_bytes = max(shutil.disk_usage(SHARED_MEMORY).free, 1)
+    _mount("tmpfs", name, 0, "tmpfs", f"size={size_bytes}")
+    return f"{name}/changes"
 
 
 def _reference(path: str) -> str:
@@ -130,9 +147,9 @@ def mount_points() -> list[str]:
 def _enter_namespace() -> None:
     user, group = os.geteuid(), os.getegid()
     try:
-        _call("unshare", _NEW_MOUNTS)
+        call_libc("unshare", _NEW_MOUNTS)
     except PermissionError:
-        _call("unshare", _NEW_USER | _NEW_MOUNTS)
+        call_libc("unshare", _NEW_USER | _NEW_MOUNTS)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
@@ -142,4 +159,4 @@ def _enter_namespace() -> None:
 
 def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
     names = (os.fsencode(source), os.fsencode(target), kind.encode() or None)
-    _call("mount", *names, flags, os.fsencode(options) or None)
+    call_libc("mount", *names, flags, os.fsencode(options) or None)

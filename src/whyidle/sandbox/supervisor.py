@@ -5,21 +5,38 @@ even if whyidle itself is killed.
 """
 
 import contextlib
+import errno
+import functools
 import json
 import os
 import select
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
+from whyidle.probe.protect import incidents
+from whyidle.probe.protect.hosts import Endpoint
+from whyidle.probe.protect.shadow import SHARED_MEMORY
 from whyidle.sandbox import confinement
+from whyidle.sandbox.connections import Connections
+from whyidle.sandbox.file_calls import FileCalls
+from whyidle.sandbox.removal import remove
+from whyidle.sandbox.system_calls import Call, Rule, Verdict, hold_calls, judge_calls
 
 CONFINED, NOT_CONFINED, NOT_STARTED = "confined: ", "not confined: ", "not started: "
+NOT_SUPERVISED = "not supervised: "
 TRACKER_PATIENCE_S = 1.0
+
+
+class NoFilterError(Exception):
+    pass
 
 
 def last_word(output: bytes) -> str:
@@ -60,6 +77,44 @@ def _end_descendants() -> None:
                 pass
 
 
+def _is_descendant(pid: int) -> bool:
+    return any(each.pid == os.getpid() for each in psutil.Process(pid).parents())
+
+
+def _judge_signal(record: Callable[[str], None], call: Call) -> Verdict:
+    """A script may end the user's own processes, as with pkill."""
+    target = call.integer(0)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if target and not _is_descendant(abs(target)):
+            record("refused a signal to a process outside the trial")
+            return errno.EPERM
+    return None
+
+
+def _start(orders: dict[str, Any], rules: list[Rule]) -> "subprocess.Popen[bytes]":
+    """The filter binds the thread that sets it and its children, and this one has to answer."""
+
+    def start(log: BinaryIO) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            orders["command"] or ["/bin/sh", "-c", "kill -CONT $$"],
+            cwd=orders["folder"],
+            env=orders["environment"],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # A script's `kill 0` must not reach this process.
+        )
+
+    with ThreadPoolExecutor(1) as filtered, open(orders["log"], "wb") as log:
+        if rules:
+            try:
+                listener = filtered.submit(hold_calls, rules).result()
+            except OSError as error:
+                raise NoFilterError(error.strerror) from error
+            threading.Thread(target=judge_calls, args=(listener, rules), daemon=True).start()
+        return filtered.submit(start, log).result()
+
+
 def main() -> int:
     orders = json.loads(sys.stdin.readline())
     confinement.adopt_orphans()
@@ -71,27 +126,30 @@ def main() -> int:
     except OSError as error:
         print(NOT_CONFINED + str(error.strerror))
         return 1
-    if not orders["command"]:
-        print(CONFINED + json.dumps(overlaid))
-        return 0
+    record = functools.cache(functools.partial(incidents.record, orders["scratch"]))
+    files = FileCalls([orders["scratch"], *overlaid], record)
+    rules = Connections([Endpoint(*each) for each in orders["allowed_hosts"]], record).rules()
+    rules.append(Rule((62, 129), functools.partial(_judge_signal, record), only_if=(1, 0xFF)))
+    rules += files.rules() if orders["method"] != "none" and SHARED_MEMORY not in overlaid else []
     try:
-        with open(orders["log"], "wb") as log:
-            job = subprocess.Popen(
-                orders["command"],
-                cwd=orders["folder"],
-                env=orders["environment"],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # A script's `kill 0` must not reach this process.
-            )
+        job = _start(orders, rules if orders["is_supervised"] else [])
+    except NoFilterError as error:
+        print(NOT_SUPERVISED + str(error))
+        return 1
     except OSError as error:
         print(NOT_STARTED + str(error.strerror))
         return 1
+    if not orders["command"]:
+        is_answered = not job.wait()
+        print(CONFINED + json.dumps(overlaid) if is_answered else NOT_SUPERVISED + "it is too old")
+        return 0
     while job.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
         pass
     status = job.returncode or 0
     _end_descendants()
+    for path in filter(os.path.lexists, files.made):
+        with contextlib.suppress(OSError):
+            remove(Path(path))
     return 128 - status if status < 0 else status
 
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,20 +15,25 @@ from whyidle.model.errors import InputError
 from whyidle.model.plan import Protection
 from whyidle.probe.adapters import COMPILE_CACHE_VARIABLES, DOWNLOAD_CACHE_VARIABLES
 from whyidle.probe.protect import incidents, trackers
-from whyidle.probe.protect.shadow import SYSTEM_FOLDERS, Shadow
+from whyidle.probe.protect.hosts import Endpoint
+from whyidle.probe.protect.shadow import SHARED_MEMORY, SYSTEM_FOLDERS, Shadow
 from whyidle.sandbox import overlays
 from whyidle.sandbox.confinement import is_privileged
-from whyidle.sandbox.supervisor import CONFINED, NOT_CONFINED, last_word
+from whyidle.sandbox.removal import remove
+from whyidle.sandbox.supervisor import CONFINED, NOT_CONFINED, NOT_SUPERVISED, last_word
 
-_OPEN = "Trackers are off and Python's HTTP uploads refused; other traffic and /dev/shm stay open."
 _DIVERTED = "Python's writes go to a scratch copy, as do others' to small files in this folder"
 METHODS = {
     "overlay": "Writes in this folder and in those that the job is pointed at, and Python's "
-    f"anywhere, go to a scratch copy; read-only mounts refuse the rest. {_OPEN}",
-    "landlock": f"{_DIVERTED}; Landlock refuses the rest, except changes of mode or date. {_OPEN}",
-    "mounts": f"{_DIVERTED}; read-only mounts refuse the rest. {_OPEN}",
+    "anywhere, go to a scratch copy; read-only mounts refuse the rest.",
+    "landlock": f"{_DIVERTED}; Landlock refuses the rest.",
+    "mounts": f"{_DIVERTED}; read-only mounts refuse the rest.",
 }
-UNPROTECTED = "None: trials wrote to your files as the job does. Known trackers were off."
+UNPROTECTED = "Trials write to your files as the job does."
+CONNECTIONS = {
+    True: "Trackers are off, and connections are refused, except for HTTP reads.",
+    False: "Trackers are off, and Python's HTTP uploads are refused; other traffic goes through.",
+}
 
 # Programs other than Python cannot be diverted, so the small files are copied beforehand.
 MOST_ENTRIES_COPIED = 3000
@@ -42,12 +46,14 @@ COMPILE_CACHES = ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", *COMPILE_CACHE_VARIABLE
 
 
 class Workspace:
-    def __init__(self, base: Path, temporary: Path, allowed_hosts: Sequence[str]) -> None:
+    def __init__(self, base: Path, temporary: Path, allowed_hosts: Sequence[Endpoint]) -> None:
         self.scratch = base / "s"
         self.journals, self.log = self.scratch / "root.journals", self.scratch / "root.log"
         self.method = "none"
         self._project = os.getcwd()
-        self._allowed_hosts = [each.lower() for each in allowed_hosts]
+        self._allowed_hosts = allowed_hosts
+        self._is_supervised = False
+        self._shared_entries: list[str] = []
         self._overlays: dict[str, str] = {}
         self._canary = base / "canary"
         self._canary.touch()
@@ -57,12 +63,18 @@ class Workspace:
 
     @property
     def description(self) -> str:
-        return METHODS.get(self.method, UNPROTECTED)
+        return f"{METHODS.get(self.method, UNPROTECTED)} {CONNECTIONS[self._is_supervised]}"
 
     @property
     def protection(self) -> Protection:
-        diverts = self.method != "none"
-        return Protection(str(self.scratch), list(self._overlays), diverts, self._allowed_hosts)
+        return Protection(
+            str(self.scratch),
+            list(self._overlays),
+            self.method != "none",
+            self._allowed_hosts,
+            self._is_supervised,
+            self._shared_entries,
+        )
 
     def incidents(self) -> list[str]:
         """Of the last trial. Each completes "whyidle's protection ..."."""
@@ -75,7 +87,16 @@ class Workspace:
         """Paths as the user knows them."""
         return text.replace(os.fsencode(self.scratch / "root") + b"/", b"/")
 
+    def protect_services_only(self) -> None:
+        """As far as this kernel can."""
+        _load_gpu_driver()
+        self._is_supervised = True
+        self.clear()
+        answer = last_word(self._supervise([], "/", {}).communicate()[0])
+        self._is_supervised = answer.startswith(CONFINED)
+
     def choose_method(self, command: Sequence[str]) -> None:
+        self._is_supervised = True
         _load_gpu_driver()
         refusals = []
         for self.method in METHODS:
@@ -96,7 +117,7 @@ class Workspace:
         for number, cache in enumerate(caches):
             if _is_within(cache, folders) and not _is_within(self._project, [cache]):
                 wanted[cache] = f"cache.{number}"
-        return wanted
+        return wanted | {SHARED_MEMORY: "root.shm"}
 
     def _try_method(self) -> str | None:
         """Gives what keeps it from working here."""
@@ -104,6 +125,12 @@ class Workspace:
             return "this folder is among the devices, which stay writable"
         self.clear()
         answer = last_word(self._supervise([], "/", {}).communicate()[0])
+        if answer.startswith(NOT_SUPERVISED):
+            raise InputError(
+                "Trials cannot be kept from your databases and services here: this kernel cannot "
+                f"pass their connections to whyidle ({answer.removeprefix(NOT_SUPERVISED)}). "
+                "Work in a copy that uses no service of value, and pass --unprotected."
+            )
         if not answer.startswith(CONFINED):
             return answer.removeprefix(NOT_CONFINED)
         overlaid = json.loads(answer.removeprefix(CONFINED))
@@ -115,9 +142,11 @@ class Workspace:
     def clear(self) -> None:
         """No trial may resume from another's checkpoint. Only the caches are kept."""
         for each in self.scratch.glob("root*"):
-            _remove(each)
+            remove(each)
         self.journals.mkdir()
         self.log.touch()
+        is_direct = SHARED_MEMORY not in self._overlays and os.path.isdir(SHARED_MEMORY)
+        self._shared_entries = os.listdir(SHARED_MEMORY) if is_direct else []
 
     def start(self, command: Sequence[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
         variables = variables | trackers.variables(str(self.scratch))
@@ -127,8 +156,8 @@ class Workspace:
         if self.method == "none":
             (self.scratch / "root").mkdir()
             return self._supervise(command, self._project, variables)
-        shadow = Shadow(str(self.scratch))
-        shadow.mirror("/", shadow.root)
+        shadow = Shadow(str(self.scratch), (), self._shared_entries)
+        shadow.create()
         folder = self._project
         if self.method != "overlay":
             folder = shadow.for_writing(self._project)
@@ -154,7 +183,7 @@ class Workspace:
         if usual_cache and os.access(home, os.X_OK) and not self._is_overlaid(home):
             variables["HOME"] = shadow.for_writing(home)
             link = Path(shadow.for_writing(usual_cache, follow=False))
-            _remove(link)
+            remove(link)
             link.symlink_to(self._lasting_mirror(shadow, "cache", usual_cache))
         return variables | {n: self._lasting_mirror(shadow, n, path) for n, path in caches.items()}
 
@@ -183,6 +212,8 @@ class Workspace:
             "command": list(command),
             "folder": folder,
             "environment": variables,
+            "allowed_hosts": self._allowed_hosts,
+            "is_supervised": self._is_supervised,
         }
         package_home = str(Path(__file__).parents[2])
         supervisor = subprocess.Popen(
@@ -201,16 +232,16 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def open_workspace(allowed_hosts: Sequence[str] = ()) -> Iterator[Workspace]:
+def open_workspace(allowed_hosts: Sequence[Endpoint] = ()) -> Iterator[Workspace]:
     """It protects nothing until its method is chosen."""
     with contextlib.ExitStack() as cleanup:
         base = short = Path(tempfile.mkdtemp(prefix="whyidle-")).resolve()
-        cleanup.callback(_remove, base)
+        cleanup.callback(remove, base)
         # Loader workers and Ray put sockets under TMPDIR, whose whole path must fit in 107 bytes.
         if base.parent != Path("/tmp"):
             with contextlib.suppress(OSError):
                 short = Path(tempfile.mkdtemp(prefix="whyidle-", dir="/tmp"))
-                cleanup.callback(_remove, short)
+                cleanup.callback(remove, short)
         yield Workspace(base, short / "t", allowed_hosts)
 
 
@@ -229,17 +260,6 @@ def _load_gpu_driver() -> None:
     if os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/nvidia-uvm"):
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=30)
-
-
-def _remove(path: Path) -> None:
-    """It never follows a link: those lead to the user's files."""
-    if path.is_symlink() or not path.is_dir():
-        return path.unlink(missing_ok=True)
-    for parent, folders, _ in os.walk(path):
-        for folder in (os.path.join(parent, name) for name in folders):
-            if not os.path.islink(folder):
-                os.chmod(folder, 0o700)
-    return shutil.rmtree(path)
 
 
 def _copy_small_files(shadow: Shadow, project: str) -> None:

@@ -50,7 +50,7 @@ class Checks:
             again = self._runner.run(entry.setup, self._replay(own.result.timed.calls))
             measured = min(measured, data_checks.measured_risk(plain, twin, again, flags))
         risk = riskiest(measured, least)
-        trial.risk = riskiest(trial.risk, risk)
+        trial.risk = riskiest(self._examined.baseline.risk, risk)
         entry.same_batches = data_checks.same_batch_size(plain, own)
         if not within(trial.risk, self._allowed):
             return f"its risk level proved to be {trial.risk}, which --allow rules out"

@@ -37,7 +37,7 @@ def objection(runner: Runner, first: Examination, best: Baseline) -> str | None:
             per_s = max(per_s, latest.rate_per_s(unit) or 0)
     except JobError as error:
         return error.reason
-    same_batches = best.risk != "optimisation" and data_checks.same_batches(plain, started)
+    same_batches = best.risk != "optimisation" and not data_checks.batches_differ(plain, started)
     if fault := learning.stops_learning(plain, plain, started, same_batches):
         return fault
     if latest.obstacles:

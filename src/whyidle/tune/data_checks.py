@@ -4,6 +4,7 @@
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -24,8 +25,6 @@ def data_fault(plain: Measurement, twin: Measurement, trial: Measurement) -> str
         return _graph_fault(plain, twin, trial) if has_workers else None
     if before is None or after is None or not after.workers:
         return None
-    if after.persistent and not before.persistent and trial.result.dataset_changes:
-        return "the job changes its dataset between epochs, which lasting workers never see"
     if after.workers == before.workers:
         return None
     if before.workers < 2 <= after.workers:
@@ -60,24 +59,22 @@ def measured_risk(plain: Measurement, twin: Measurement, trial: Measurement, fla
     if flags and same_loader and _changed_share(plain, twin, trial) > MOST_WRONG_SHARE:
         return "optimisation"
     same_data = same_batches(plain, trial)
-    if flags and same_data and len(plain.losses) and len(trial.losses):
+    if flags and not batches_differ(plain, trial) and len(plain.losses) and len(trial.losses):
         wobble = abs(plain.losses[0] - twin.losses[0]) if len(twin.losses) else 0
         if not np.isclose(trial.losses[0], plain.losses[0], SAME_FIRST_LOSS, 3 * wobble):
             return "optimisation"
     # The check itself made random augmentation agree. In a real run, workers draw their own.
     draws = any(read.seed is not None or read.own_generator for read in trial.facts.reads)
-    if not same_loader and (draws or not same_data):
+    if (not same_loader and draws) or _shifts_draws(plain, trial):
         return "numerics"
-    if _shifts_draws(plain, trial):
-        return "numerics"
-    if not same_data and same_batches(plain, twin):
+    if batches_differ(plain, trial) and not (same_loader and batches_differ(plain, twin)):
         return "numerics"
     if outputs.are_comparable(plain, trial) and outputs.are_identical(plain, twin):
         return "exact" if outputs.are_identical(plain, trial) else "numerics"
-    repeatable = len(plain.losses) > 0 and _agree(list(plain.losses), list(twin.losses))
-    if repeatable:
+    if _agree(list(plain.losses), list(twin.losses)):
         return "exact" if _agree(list(plain.losses), list(trial.losses)) else "numerics"
-    return "numerics" if flags else "exact"
+    # The arithmetic does not repeat, as on most GPUs, so the batches are the only evidence.
+    return "exact" if same_data and not flags else "numerics"
 
 
 def _shifts_draws(plain: Measurement, trial: Measurement) -> bool:
@@ -97,11 +94,18 @@ def same_batch_size(plain: Measurement, trial: Measurement) -> bool:
 
 
 def same_batches(plain: Measurement, trial: Measurement) -> bool:
-    return _agree(plain.facts.batches, trial.facts.batches)
+    """Whether both runs' batches were read, by value, and are the same."""
+    return None not in plain.facts.batches and _agree(plain.facts.batches, trial.facts.batches)
 
 
-def _agree(first: list[int] | list[float], second: list[int] | list[float]) -> bool:
-    return all(one == other for one, other in zip(first, second, strict=False))
+def batches_differ(plain: Measurement, trial: Measurement) -> bool:
+    pairs = zip(plain.facts.batches, trial.facts.batches, strict=False)
+    return any(one != other for one, other in pairs)
+
+
+def _agree(first: Sequence[float | None], second: Sequence[float | None]) -> bool:
+    pairs = list(zip(first, second, strict=False))
+    return bool(pairs) and all(one == other for one, other in pairs)
 
 
 def _checksums(reads: list[BatchRead]) -> dict[tuple[int, int | None], set[int]]:

@@ -55,7 +55,8 @@ class Evaluation:
     def screen(self, change: Setup) -> Entry:
         tally, baseline = self.tally, self.examined.baseline
         setup = baseline.setup.plus(change)
-        risk = riskiest(baseline.risk, *(FIXES[name].least_risk for name in change.fixes))
+        # Only the checks can show that it is exact.
+        risk = riskiest("numerics", baseline.risk, *(FIXES[n].least_risk for n in change.fixes))
         trial = Trial(setup.labels, risk, "no-difference", against=baseline.setup.labels)
         trial.predicted = self.candidate.predicted
         trial.learns_as_well = baseline.trial.learns_as_well if baseline.trial else None
@@ -121,6 +122,8 @@ class Evaluation:
             with self._blaming([entry]):
                 if reason := self.checks.objection(entry):
                     entry.drop("rejected", reason)
+            if reason := self.tally.runner.why_given_up(entry.setup):
+                entry.drop("rejected", reason)
             entry.is_checked = True
         return not entry.is_out
 
@@ -187,6 +190,8 @@ class Evaluation:
             self._plain = result
         else:
             arm.latest = result
+            if reason := runner.why_given_up(arm.setup):
+                arm.drop("rejected", reason)
         return result
 
     def with_pauses(

@@ -3,15 +3,18 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from whyidle.account import places
+from whyidle.account.hangs import LEAST_STILL_S
 from whyidle.collect.launcher import cannot_run, prepare_probe
 from whyidle.collect.progress import RANK_PATIENCE_S, Progress
 from whyidle.collect.sensors import Sensors
+from whyidle.diagnose.verdict import diagnose
+from whyidle.fixes import FIXES
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Block, Plan, Setup
 from whyidle.model.recording import Recording
@@ -23,10 +26,11 @@ from whyidle.readers import live
 from whyidle.readers.journal import Edit, Journal
 from whyidle.sandbox.supervisor import NOT_CONFINED, NOT_STARTED, last_word
 from whyidle.sandbox.workspace import Workspace
-from whyidle.tune.failure import OutOfTimeError, crash, failure
+from whyidle.tune.failure import HangError, OutOfTimeError, crash, failure
 
 POLL_S = 0.02
-HOST_SAMPLE_S = 0.05
+HOST_SAMPLE_S, STILL_SAMPLE_S = 0.05, 1.0
+LATER_LOOK = 0.2  # Each look for a hang reads the whole run.
 STOP_PATIENCE_S = 3.0
 _PLACES = tuple(b'["%b"' % kind for kind in (b"Process", b"Frame", b"Stack", b"FixState"))
 
@@ -51,9 +55,16 @@ def lines_of_fixes(progress: Progress, edit: Edit = iter) -> dict[str, list[Plac
 
 class TrialJob:
     def __init__(
-        self, command: Sequence[str], workspace: Workspace, applied: Setup, first: Block
+        self,
+        command: Sequence[str],
+        workspace: Workspace,
+        applied: Setup,
+        first: Block,
+        harmless: Collection[str],
     ) -> None:
+        """`harmless` holds what the protection has done to starts that trained all the same."""
         self.applied = applied
+        self._harmless = harmless
         self.calls = 0
         self.start_s: float | None = None  # Until its first step.
         self.longest_step_s = 0.0
@@ -70,6 +81,10 @@ class TrialJob:
         variables = prepare_probe(self._folder, None, False, plan)
         self._supervisor = workspace.start(self._command, variables)
         self._sensors = Sensors(self._supervisor.pid, self._command)
+
+    @property
+    def switched_off(self) -> dict[str, str | None]:
+        return self._progress.switched_off
 
     def order(self, block: Block | None) -> None:
         """With None, the job stops."""
@@ -91,6 +106,7 @@ class TrialJob:
         """Of the latest order, from each rank. There are none if the job ended before its time."""
         progress, results, reads = self._progress, [], []
         heard_s, sampled_s, give_up_s = time.monotonic(), 0.0, math.inf
+        ordered_s, look_s = heard_s, 0.0
         while True:
             time.sleep(POLL_S)
             has_exited, steps, now_s = (
@@ -117,16 +133,38 @@ class TrialJob:
             if has_exited or progress.stopped or (is_whole and now_s > give_up_s):
                 self._judge_end(bool(results))
                 break
+            still_s = now_s - max(progress.active_s, ordered_s)
+            if still_s > LEAST_STILL_S + 1 and now_s >= look_s:
+                self._look_for_hang(block)
+                look_s = now_s + LATER_LOOK * still_s
             if (silence_s := now_s - heard_s) >= patience_s:
                 self.close()
-                raise failure(self._workspace, f"it hung or crawled: no step for {silence_s:.0f} s")
+                reason = f"it hung or crawled: no step for {silence_s:.0f} s"
+                raise failure(self._workspace, reason, self._harmless)
             if now_s >= until_s:
                 raise OutOfTimeError
-            if block.diagnosis and now_s >= sampled_s + HOST_SAMPLE_S:
+            is_sampled = block.diagnosis or still_s > STILL_SAMPLE_S
+            if is_sampled and now_s >= sampled_s + (
+                HOST_SAMPLE_S if block.diagnosis else STILL_SAMPLE_S
+            ):
                 self._sensors.host.sample()
                 sampled_s = now_s
         self.calls = results[0].calls_so_far if results else max(self.calls, progress.steps)
         return results, [read for read in reads if read.check == self._number + 1]
+
+    def _look_for_hang(self, block: Block) -> None:
+        """By the evidence that `run` uses, so that a long evaluation or download is none."""
+        report = diagnose(self.recording())
+        if report.verdict != "hang":
+            return
+        fixes, finding = [*self.applied.fixes, *block.fixes], report.findings[0]
+        where = finding.message[0].lower() + finding.message[1:-1]
+        if self._progress.is_paused:
+            fixes = [name for name in fixes if FIXES[name].reaches_evaluation]
+        error = failure(self._workspace, f"it hung: {where}", self._harmless)
+        if fixes or error.is_ours or (self.applied.flags and not self._progress.is_paused):
+            raise error
+        raise HangError(f"The job hangs: {where}.", finding.advice[0])
 
     def _judge_end(self, has_results: bool) -> None:
         exit_code, answer = self._supervisor.poll(), self.close()
@@ -135,7 +173,7 @@ class TrialJob:
         if answer.startswith(NOT_CONFINED):
             raise InputError(f"A trial could not be set up: {answer}")
         if exit_code:
-            raise crash(self._workspace, exit_code)
+            raise crash(self._workspace, exit_code, self._harmless)
         if self._progress.stopped or not (has_results or self._number):
             recording = self.recording()
             notes = recording.notes[-1:] if self._progress.stopped else []

@@ -8,8 +8,6 @@ from whyidle.tune.measurement import Measurement
 FEWEST_ROWS = 3
 # bf16 keeps about three digits, and loses some in each layer.
 MOST_ERROR = 0.05
-# Texts that begin alike are taken for the same input, so a few rows may differ by right.
-ROWS_WITHIN = 0.8
 
 
 def are_comparable(plain: Measurement, trial: Measurement) -> bool:
@@ -23,16 +21,23 @@ def are_identical(plain: Measurement, trial: Measurement) -> bool:
 def difference(plain: Measurement, twin: Measurement, trial: Measurement) -> str | None:
     if not are_comparable(plain, trial):
         return "its outputs could not be compared: too few of its inputs are the plain job's"
-    luck = np.quantile(_errors(plain, twin), ROWS_WITHIN) if are_comparable(plain, twin) else 0
-    error = float(np.quantile(_errors(plain, trial), ROWS_WITHIN, method="higher"))
+    luck = _errors(plain, twin).max() if are_comparable(plain, twin) else 0
+    error = float(_errors(plain, trial).max())
     if error <= MOST_ERROR + 2 * luck:
         return None
     return f"its outputs differ from the plain job's, by {min(error, 1):.0%} or more"
 
 
+def _outputs_by_input(run: Measurement) -> dict[int, list[str]]:
+    """An input that recurs with another output is not all that the output depends on."""
+    first = dict(run.facts.outputs[::-1])
+    ambiguous = {key for key, row in run.facts.outputs if row != first[key]}
+    return {key: row for key, row in first.items() if key not in ambiguous}
+
+
 def _errors(plain: Measurement, trial: Measurement) -> Floats:
     """For each input that both had, against the size of a usual output."""
-    before, after = (dict(each.facts.outputs[::-1]) for each in (plain, trial))
+    before, after = _outputs_by_input(plain), _outputs_by_input(trial)
     keys = [key for key in before if len(before[key]) == len(after.get(key, ()))]
     keys = [key for key in keys if len(before[key]) == len(before[keys[0]])]
     if not keys:

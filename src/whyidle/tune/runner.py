@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from whyidle.fixes import FIXES
 from whyidle.model.plan import Block, Setup
 from whyidle.model.trial import Totals
+from whyidle.probe.protect import incidents
 from whyidle.sandbox.workspace import Workspace
-from whyidle.tune.failure import JobError, OutOfTimeError, failure
+from whyidle.tune.failure import HangError, JobError, OutOfTimeError, failure, refusals_in
 from whyidle.tune.job import TrialJob
 from whyidle.tune.measurement import Measurement, measure
 
@@ -36,7 +37,7 @@ class Runner:
         self.starts = 0
         self.reserve_s = 0.0  # Kept from the end of the budget.
         self.needs_a_start: set[str] = set()  # Fixes that cannot be switched.
-        self.notes: list[str] = []  # What the protection did to runs that went on all the same.
+        self._incidents: dict[str, None] = {}  # Of runs that went on all the same.
         self.totals = Totals()  # Of every block so far.
         self.job: TrialJob | None = None
         self._command = command
@@ -46,6 +47,7 @@ class Runner:
         self._step_patience_s = math.inf
         self._sees_samples = False
         self._lengths: dict[str, int] = {}  # In calls, of jobs that have ended by themselves.
+        self._switched_off: dict[str, str | None] = {}
         self._uses: Counter[str] = Counter()  # Of each set of fixes, in this start.
 
     @property
@@ -55,6 +57,12 @@ class Runner:
     @property
     def left_s(self) -> float:
         return self._budget_s - self.reserve_s - self.elapsed_s
+
+    @property
+    def notes(self) -> list[str]:
+        texts = [each for each in self._incidents if not incidents.peer_refused(each)][:MOST_NOTES]
+        texts += map(". ".join, filter(None, [refusals_in(list(self._incidents))]))
+        return [f"whyidle's protection {each}." for each in texts]
 
     def can_switch(self, change: Setup) -> bool:
         return not change.flags and self.needs_a_start.isdisjoint(change.fixes)
@@ -75,6 +83,11 @@ class Runner:
     def _calls_left(self, setup: Setup) -> float:
         return self.calls_in_a_start(setup) + WARM_UP_CALLS - (self.job.calls if self.job else 0)
 
+    def why_given_up(self, setup: Setup) -> str | None:
+        """A fix may switch itself off in any block, long after its own trial."""
+        off = self._switched_off
+        return next((f"{label} {off[label]}" for label in setup.labels if label in off), None)
+
     def close(self) -> None:
         if self.job is not None:
             self.job.close()
@@ -86,7 +99,7 @@ class Runner:
             raise OutOfTimeError
         began_s, self.starts = time.monotonic(), self.starts + 1
         self._uses.clear()
-        self.job = job = TrialJob(self._command, self._workspace, setup, block)
+        self.job = job = TrialJob(self._command, self._workspace, setup, block, self._incidents)
         measurement = self._measure(job, setup, block, began_s, PATIENCE * self.start_s)
         if measurement is None or measurement.result.timed.calls < 1:
             raise failure(self._workspace, "it ended after too few steps to time")
@@ -148,9 +161,11 @@ class Runner:
         patience_s += sum(FIXES[name].start_s for name in setup.fixes)
         try:
             results, reads = job.results(block, patience_s, time.monotonic() + self.left_s)
-        except (JobError, OutOfTimeError, KeyboardInterrupt):
+        except (JobError, HangError, OutOfTimeError, KeyboardInterrupt):
             job.close()
             raise
+        self._switched_off |= job.switched_off
+        self._incidents |= dict.fromkeys(self._workspace.incidents())
         if job.is_over:
             self._lengths[_key(job.applied)] = job.calls
         if not results or not results[0].timed.steps:
@@ -159,9 +174,6 @@ class Runner:
         self.needs_a_start.update(name for each in results for name in each.unswitchable)
         if not measurement.result.cuts_epochs:
             self.totals = self.totals.plus(measurement.result.whole)
-        if not measurement.result.number or block.checks:
-            done = (f"whyidle's protection {each}." for each in self._workspace.incidents())
-            self.notes = list(dict.fromkeys([*self.notes, *done]))[:MOST_NOTES]
         if self._step_patience_s == math.inf:
             self._step_patience_s = max(PATIENCE * job.longest_step_s, LEAST_PATIENCE_S)
         return measurement

@@ -106,6 +106,7 @@ class Search:
 
     def _try_next(self, ceiling: Risk) -> bool:
         runner, first = self.tally.runner, self.tally.examined[0]
+        self.withdraw_what_gave_up()
         baseline = self.best(ceiling) or first.baseline
         is_named = bool(self.request.varied or self.request.only)
         if is_named and not self._open(first, baseline, ceiling):
@@ -243,6 +244,11 @@ class Search:
                 self.confirmed = best
                 return
             self._withdraw(best, f"applied from the start, {reason}")
+
+    def withdraw_what_gave_up(self) -> None:
+        for winner in list(self.tally.winners):
+            if reason := self.tally.runner.why_given_up(winner.setup):
+                self._withdraw(winner, reason)
 
     def _withdraw(self, winner: Baseline, reason: str) -> None:
         assert winner.entry is not None

@@ -11,9 +11,10 @@ from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.plan import Setup
 from whyidle.model.tuning import Trial, Tuning
+from whyidle.probe.protect.hosts import Endpoint
 from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune.evaluation import Tally
-from whyidle.tune.failure import JobError, OutOfTimeError
+from whyidle.tune.failure import HangError, JobError, OutOfTimeError, refusals_in
 from whyidle.tune.result import tuning_of, winning_setup
 from whyidle.tune.runner import Runner
 from whyidle.tune.search import Request, Search
@@ -30,7 +31,7 @@ def tune(
     request: Request,
     budget_s: float,
     unprotected: bool,
-    allowed_hosts: Sequence[str],
+    allowed_hosts: Sequence[Endpoint],
     say: Callable[[str], None],
     on_result: Callable[[Outcome, Trial | None], None],
 ) -> Outcome:
@@ -38,7 +39,9 @@ def tune(
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     with open_workspace(allowed_hosts) as workspace:
-        if not unprotected:
+        if unprotected:
+            workspace.protect_services_only()
+        else:
             workspace.choose_method(command)
         say(f"protection: {workspace.description}")
         runner, notes = Runner(command, workspace, budget_s), []
@@ -60,22 +63,33 @@ def tune(
             return Outcome(tuning, winning_setup(search), get_detail)
 
         tally = Tally(runner, announce, lambda trial: on_result(outcome([]), trial))
-        search = Search(tally, request)
+        search, hang = Search(tally, request), None
         try:
             search.run()
         except OutOfTimeError:
             notes.append(f"The budget ended while {doing[-1]}. Give a larger --budget.")
+            if not tally.examined and (refused := refusals_in(workspace.incidents())):
+                notes[0] += " Or the job is waiting: whyidle's protection {}. {}.".format(*refused)
         except KeyboardInterrupt:
             notes.append(f"The tuning was interrupted while {doing[-1]}, so more may be gained.")
+        except HangError as error:
+            if not tally.examined:
+                raise InputError(f"{error} {error.advice}") from error
+            hang = error
+            notes.append(f"The tuning ended there, and blames no fix. {error.advice}")
         except JobError as error:
             if not tally.trials:
                 raise _unrunnable(error, say) from error
             notes.append(f"The tuning ended early, when a run that had worked failed: {error}.")
         finally:
             runner.close()
+        search.withdraw_what_gave_up()
         if not tally.examined:
             raise InputError(f"The job had not yet been diagnosed. {notes[0]}")
-        return outcome(notes, is_final=not notes)
+        final = outcome(notes, is_final=not notes)
+        if hang:
+            final.tuning.summary = f"{hang} {final.tuning.summary}"
+        return final
 
 
 def _unrunnable(failure: JobError, say: Callable[[str], None]) -> InputError:

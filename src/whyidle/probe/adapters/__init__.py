@@ -11,7 +11,6 @@ ADAPTERS = {
 
 # All that the rest of whyidle knows of the frameworks by name.
 TITLES = {"torch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX"}
-SETTING_PREFIXES = ("TF", "TORCH", "PYTORCH", "XLA")  # Of variables, which hold no secrets.
 JOB_ID_VARIABLES = ("TORCHELASTIC_RUN_ID",)
 DOWNLOAD_CACHE_VARIABLES = ("TORCH_HOME",)
 COMPILE_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR",)

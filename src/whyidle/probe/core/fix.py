@@ -3,6 +3,7 @@
 from typing import Any, Dict, List, Optional, Tuple
 
 from . import records
+from .literals import without_secret_words
 from .stacks import NO_STACK
 
 ALREADY = "the job has that setting already"
@@ -12,8 +13,6 @@ READ_BACK_STEPS = (4, 16, 64, 256, 1024)
 
 class Fix:
     """Its wrappers stay in place, and do nothing while `is_on` is false."""
-
-    is_safe_online = False  # Whether the user's real run may try it, with no sandbox.
 
     def __init__(self, value: str, loop: Any) -> None:
         self.value = value
@@ -77,8 +76,8 @@ class FixSet:
     def offer(self, kinds: Dict[str, Any]) -> List[Tuple[str, Any]]:
         """Installs, and returns, those that the plan applies from the start."""
         loop, taken = self._loop, []
-        if loop.online_trial is not None:
-            kinds = {name: kind for name, kind in kinds.items() if kind.is_safe_online}
+        if loop.plan.online is not None:
+            kinds = {name: kind for name, kind in kinds.items() if name in loop.plan.online}
         self._kinds += kinds.items()
         for name, kind in kinds.items():
             if name in self._from_start or loop.trial or loop.online_trial:
@@ -96,6 +95,12 @@ class FixSet:
 
     def switched_on(self) -> List[Tuple[str, Fix]]:
         return self._each(self._switched)
+
+    def installed(self) -> List[Tuple[str, Fix]]:
+        """Return those that are on or have been, in the order of application."""
+        order = list(dict(self._kinds))
+        found = [(name, fix) for (name, _), fixes in self._fixes.items() for fix in fixes]
+        return sorted(found, key=lambda each: order.index(each[0]))
 
     def unswitchable(self) -> List[str]:
         return [name for name, kind in self._kinds if not kind("", self._loop).can_turn()]
@@ -162,5 +167,5 @@ class FixSet:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = without_secret_words(str(error)).strip().splitlines()
     return ("%s: %s" % (type(error).__name__, lines[0] if lines else ""))[:200].rstrip(". ")

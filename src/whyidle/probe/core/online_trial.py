@@ -47,7 +47,7 @@ class OnlineTrial:
                 yield block["timed_calls"]
                 self._report(number + place, loop.runtime.time_since_ns(mark), before)
             number += max(len(order["blocks"]) - 1, 0)
-            loop.fixes.switch_to(order["kept"])
+            loop.fixes.switch_to(order["kept"], releases=not order["blocks"])
             if order["diagnosis"]:
                 loop.begin_diagnosis()
 
@@ -90,6 +90,7 @@ class OnlineTrial:
             "whole": timed,
             "graph_runtime": not loop.runtime.is_eager,
             "fixes": [each._asdict() for each in loop.fixes.read_back()],
+            "unswitchable": loop.fixes.unswitchable(),
             **self.trainer.block_facts(),
         }
         loop.watch.journal.write(records.BlockResult(result))

@@ -12,7 +12,7 @@ LINK_PREFIX = "temporary-"
 
 
 def _note(folder: str, path: Any) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):  # An abstract socket's name is no path.
         link = LINK_PREFIX + os.path.basename(os.fsdecode(path))
         os.symlink(os.path.abspath(path), os.path.join(folder, link))
 
@@ -22,11 +22,28 @@ def note_socket_folders(folder: str, util: Any) -> None:
     original = util.get_temp_dir
 
     def get_temp_dir() -> Any:
-        path = original()
-        _note(folder, path)
+        import multiprocessing
+
+        process: Any = multiprocessing.current_process()
+        was_given, path = process._config.get("tempdir"), original()
+        if not was_given:  # Otherwise it may be a folder of the user's.
+            _note(folder, path)
         return path
 
     util.get_temp_dir = get_temp_dir
+
+
+def note_sockets(folder: str, connection: Any) -> None:
+    """Those in a folder of the user's are removed one by one."""
+    original = connection.arbitrary_address
+
+    def arbitrary_address(family: str) -> Any:
+        address = original(family)
+        if family == "AF_UNIX":
+            _note(folder, address)
+        return address
+
+    connection.arbitrary_address = arbitrary_address
 
 
 def note_those_in_use(folder: str) -> None:
@@ -37,6 +54,6 @@ def note_those_in_use(folder: str) -> None:
     for each in gc.get_objects() if tempfile else ():
         if type(each) is tempfile.TemporaryDirectory:
             if each._finalizer.alive and getattr(each, "_delete", True):
-                _note(folder, each.name)
+                _note(folder, each._finalizer.peek()[2][0])  # The job may have changed `name`.
         elif type(each) is tempfile._TemporaryFileCloser and each.delete and not each.close_called:
             _note(folder, each.name)

@@ -5,11 +5,11 @@ import sys
 from typing import Any, Dict, List, Optional, Tuple
 
 from . import records
-from .digest import digest
+from .digest import digest, digest_of_values
 
 MOST_BATCHES = 5000
 MOST_LOSSES = 200000
-MOST_OUTPUTS, OUTPUT_ROWS, OUTPUT_VALUES, KEY_TOKENS, KEY_VALUES = 400, 64, 8, 8, 16
+MOST_OUTPUTS, OUTPUT_ROWS, OUTPUT_VALUES, KEY_VALUES = 400, 64, 8, 256
 
 
 class TrainingLog:
@@ -20,7 +20,7 @@ class TrainingLog:
         self.clear()
 
     def clear(self) -> None:
-        self._batches: List[int] = []
+        self._batches: List[Optional[int]] = []
         self._outputs: List[Tuple[Any, Any]] = []
         # For each call: its steps, the losses that add up, and how many steps they are the mean of.
         self._losses: List[Tuple[int, List[Any], int]] = []
@@ -29,7 +29,7 @@ class TrainingLog:
 
     def keep_batch(self, batch: Any) -> None:
         if self.is_kept and len(self._batches) < MOST_BATCHES:
-            self._batches.append(digest(batch))
+            self._batches.append(digest_of_values(batch))
 
     def keep_loss(self, loss: Any, running_mean_of: Optional[int] = None) -> None:
         """It is read only at the end, so that the host never waits for the device."""
@@ -47,11 +47,8 @@ class TrainingLog:
         given = next((each for each in inputs if len(each) == len(made)), None)
         if given is not None:
             given = given[:OUTPUT_ROWS].reshape(min(len(made), OUTPUT_ROWS), -1)
-            # Only the first tokens are the same however a batch is padded.
             is_text = "int" in str(given.dtype) and "uint" not in str(given.dtype)
-            given = (
-                given[:, :KEY_TOKENS] if is_text else given[:, :: given.shape[1] // KEY_VALUES | 1]
-            )
+            given = given if is_text else given[:, :: given.shape[1] // KEY_VALUES | 1]
         rows = made[:OUTPUT_ROWS].reshape(min(len(made), OUTPUT_ROWS), -1)[:, :OUTPUT_VALUES]
         self._outputs.append((None if given is None else copy(given), copy(rows)))
 
@@ -59,7 +56,7 @@ class TrainingLog:
         found: List[Tuple[int, List[str]]] = []
         for given, rows in self._outputs:
             keys = range(len(found), len(found) + len(rows))
-            keys = keys if given is None else [hash(tuple(each)) for each in given.tolist()]  # type: ignore[assignment]
+            keys = keys if given is None else list(map(_key_of, given.tolist()))  # type: ignore[assignment]
             found += [(key, list(map(repr, row))) for key, row in zip(keys, rows.tolist())]
         return found
 
@@ -94,6 +91,13 @@ class TrainingLog:
             losses += [repr(own) if parts else None] * steps
             total = mean * mean_of
         return losses
+
+
+def _key_of(row: List[Any]) -> int:
+    """A row of tokens keeps its key however much padding it has, though not with none."""
+    while len(row) > 1 and row[-1] == row[-2]:
+        row.pop()
+    return hash(tuple(row))
 
 
 def _state_of_generators() -> int:

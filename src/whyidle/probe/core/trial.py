@@ -43,8 +43,6 @@ class Trial:
         self._at_start: Optional[Totals] = None
         self._counts: List[Tuple[int, int, int, int]] = []
         watch.samples_stacks = block["diagnosis"] is not None
-        if not watch.samples_stacks:
-            watch.sampler.stop()
         loop.window.allow(block["diagnosis"] == "profiled")
 
     @property

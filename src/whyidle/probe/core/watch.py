@@ -51,7 +51,7 @@ class Watch:
         self._is_stalled = is_stalled  # Whether the step in progress is far later than most.
         # Asked by the sampler's thread, of a runtime that computes on threads of its own.
         self.is_device_at_work: Callable[[], bool] = lambda: False
-        self.samples_stacks = True
+        self.samples_stacks = True  # Otherwise only one that stands still is recorded.
         self.announces_pauses = False
         self.samples_helpers = False  # Whether other threads may build batches unannounced.
         self.import_ns = 0
@@ -238,9 +238,9 @@ class Watch:
 
     def keep_sampling(self) -> None:
         sampler, is_starting = self.sampler, self.steps < WARM_UP_STEPS
-        if not (self.samples_stacks and self.active and self.is_training_thread()):
+        if not (self.active and self.is_training_thread()):
             return
-        is_quiet = self.phase in (TRACED, PROFILED)
+        is_quiet = self.phase in (TRACED, PROFILED) or not self.samples_stacks
         if sampler.close_left > 0 and self._looks == 1:  # The first steps' pace does not last.
             self._looked_at_pace_ns = self.typical_step_ns()
         elif not (is_starting or is_quiet or sampler.close_left > 0) and self._has_new_pace():

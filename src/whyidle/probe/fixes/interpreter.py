@@ -1,10 +1,11 @@
 """Fixes to Python itself and to the environment, whatever the framework."""
 
+import atexit
 import functools
 import gc
 import operator
 import os
-from typing import Any, Callable, Dict, Optional, Sequence
+from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
 from ..core.clock import now_ns
 from ..core.fix import Fix
@@ -16,96 +17,105 @@ ROUTINE_CALLS = 16
 GARBAGE_SHARE, GARBAGE_BYTES = 0.02, 32 * 2**20
 
 
-class Growth:
-    """In the real run, only a routine collection is skipped, and only while garbage is little."""
+class Skippable:
+    """Wraps a function that frees memory. It is wrapped early: the job may import it by name."""
 
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
-        self._latest_calls: Dict[int, int] = {}  # By stack.
-        self._read: Callable[[], Sequence[int]] = lambda: (
-            resident_bytes(),
-            loop.runtime.device_bytes(),
-        )
-        self._limits: Sequence[float] = (0, 0)
-
-    def is_needed(self) -> bool:
-        """One between two stages may free a whole model, which has caused no growth."""
-        stack, call = self._loop.watch.here(), self._loop.calls_so_far()
-        latest, self._latest_calls[stack] = self._latest_calls.get(stack, call), call
-        return not 0 < call - latest <= ROUTINE_CALLS or any(
-            map(operator.gt, self._read(), self._limits)
-        )
-
-    def collect(self, collect: Callable[[], Any], is_early: bool) -> Any:
-        before, found = self._read(), collect()
-        limits = [each + max(GARBAGE_SHARE * each, GARBAGE_BYTES) for each in self._read()]
-        if not (is_early and found):  # Growth that is no garbage is the job's new level.
-            # If one step left that much, there may be no room for a second step's.
-            self._limits = (0, 0) if any(map(operator.gt, before, limits)) else limits
-        return found
-
-
-class Throttled:
-    """Lets a call that frees memory through only so often that it takes little of the time."""
-
-    def __init__(self, owner: Any, name: str, skipped_result: Any = None) -> None:
-        # Set only in training: before that, such calls free what loading left behind.
-        self.on_skip: Optional[Callable[[], None]] = None
-        self._due_ns = 0
-        self.growth: Optional[Growth] = None
+    def __init__(self, owner: Any, name: str) -> None:
+        self.fix: Optional[RareCalls] = None
         original = getattr(owner, name)
 
         @wraps(original)
-        def throttled(*args: Any, **kwargs: Any) -> Any:
-            if self.on_skip is None:
-                return original(*args, **kwargs)
-            start_ns = now_ns()
-            is_early = start_ns < self._due_ns
-            if not (self.growth and self.growth.is_needed()) and is_early:
-                self.on_skip()
-                return skipped_result
+        def skippable(*args: Any, **kwargs: Any) -> Any:
             call = functools.partial(original, *args, **kwargs)
-            result = self.growth.collect(call, is_early) if self.growth else call()
-            if not is_early:
-                self._due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
-            return result
+            return call() if self.fix is None else self.fix.around(call)
 
-        setattr(owner, name, throttled)
-
-    def switch(self, on_skip: Optional[Callable[[], None]]) -> None:
-        """Time passes for it only while it is on."""
-        if (on_skip is None) != (self.on_skip is None):
-            self._due_ns += now_ns() if on_skip else -now_ns()
-        self.on_skip = on_skip
+        setattr(owner, name, skippable)
 
 
 class RareCalls(Fix):
-    is_safe_online = True
-    throttled: Throttled
-    _skipped = False
+    """Skips routine calls that free memory, so that those left take 1% of the time."""
+
+    function: Skippable
+    skipped_result: Any = None
+
+    def install(self) -> None:
+        self._skipped = self._is_running = False
+        self._due_ns = 0
+        self._sites: Dict[int, Tuple[int, bool]] = {}  # By stack: its latest step, and if routine.
 
     def turn(self, on: bool) -> None:
+        """Call this in training only: before that, such calls free what loading left behind."""
         self.is_on = on
-        self.throttled.switch(self._on_skip if on else None)
+        if on != self._is_running:  # Time passes for it only while it is on.
+            self._is_running, self.function.fix = on, self if on else None
+            self._due_ns += now_ns() if on else -now_ns()
 
-    def _on_skip(self) -> None:
-        self._skipped = True
-        self.note_line()
+    def around(self, call: Callable[[], Any]) -> Any:
+        start_ns = now_ns()
+        is_early = start_ns < self._due_ns
+        if self._is_routine() and is_early and not self.is_needed():
+            self._skipped = True
+            self.note_line()
+            return self.skipped_result
+        result = self.make_call(call, is_early)
+        if not is_early:
+            self._due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
+        return result
+
+    def _is_routine(self) -> bool:
+        """Whether this line also ran in a recent step. One between stages may free a model."""
+        stack, step = self.loop.watch.here(), self.loop.calls_so_far()
+        latest, is_routine = self._sites.get(stack, (step, False))
+        self._sites[stack] = step, is_routine if step == latest else step - latest <= ROUTINE_CALLS
+        return self._sites[stack][1]
+
+    def is_needed(self) -> bool:
+        """Whether skipping this call could leave the job short of memory."""
+        raise NotImplementedError
+
+    def make_call(self, call: Callable[[], Any], is_early: bool) -> Any:
+        return call()
 
     def obstacle(self) -> Optional[str]:
         return None if self._skipped else "the job made no such call that could be skipped"
 
 
 class Collections(RareCalls):
-    def install(self) -> None:
-        if self.loop.online_trial is not None:
-            self.throttled.growth = Growth(self.loop)
+    skipped_result = 0
+    _limits: Sequence[float] = (0, 0)
+
+    def _read_memory(self) -> Tuple[int, int]:
+        return resident_bytes(), self.loop.runtime.device_bytes()
 
     def turn(self, on: bool) -> None:
+        super().turn(on)
+        if self.value == "freeze":
+            gc.freeze() if on else gc.unfreeze()
+            # At exit, frozen objects would never be finalised, nor their files flushed.
+            atexit.unregister(gc.unfreeze)
+            atexit.register(gc.unfreeze)
+
+    def around(self, call: Callable[[], Any]) -> Any:
         if self.value == "rare":
-            return super().turn(on)
-        self.is_on = on
-        return gc.freeze() if on else gc.unfreeze()
+            return super().around(call)
+        if self._is_routine():
+            return call()
+        gc.unfreeze()
+        try:
+            return call()
+        finally:
+            gc.freeze()
+
+    def is_needed(self) -> bool:
+        return any(map(operator.gt, self._read_memory(), self._limits))
+
+    def make_call(self, call: Callable[[], Any], is_early: bool) -> Any:
+        before, found = self._read_memory(), call()
+        limits = [each + max(GARBAGE_SHARE * each, GARBAGE_BYTES) for each in self._read_memory()]
+        if not (is_early and found):  # Growth that is no garbage is the job's new level.
+            # If one step left that much, there may be no room for a second step's.
+            self._limits = (0, 0) if any(map(operator.gt, before, limits)) else limits
+        return found
 
     def obstacle(self) -> Optional[str]:
         if self.value == "rare":
@@ -118,8 +128,8 @@ class LaunchBlocking:
 
 
 def before_imports(fixes: Dict[str, str], may_switch: bool) -> None:
-    if may_switch or fixes.get("gc") == "rare":  # The job may import the function by name.
-        Collections.throttled = Throttled(gc, "collect", skipped_result=0)
+    if may_switch or "gc" in fixes:
+        Collections.function = Skippable(gc, "collect")
     if fixes.get("debug") == "off":
         environment: Any = type(os.environ)
         set_variable = environment.__setitem__

@@ -20,11 +20,18 @@ from typing import List, Optional, Sequence
 MOST_LINKS = 40
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
 SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
+SHARED_MEMORY = "/dev/shm"
 
 
 class Shadow:
-    def __init__(self, scratch: str, overlaid: Sequence[str] = ()) -> None:
-        """Writes under `overlaid` are diverted by the kernel already."""
+    def __init__(
+        self, scratch: str, overlaid: Sequence[str] = (), shared_entries: Sequence[str] = ()
+    ) -> None:
+        """Writes under `overlaid` are diverted by the kernel already.
+
+        In /dev/shm, only the user's entries are diverted: compiled code must find the trial's own.
+        """
+        self._shared_entries = set(shared_entries)
         self.scratch = scratch
         self.root = os.path.join(scratch, "root")
         self._zones = tuple(os.path.join(zone, "") for zone in (scratch, *overlaid))
@@ -36,7 +43,15 @@ class Shadow:
             self._unlisted = [readlink(note) for note in notes]
 
     def is_private(self, path: str) -> bool:
+        if path.startswith(SHARED_MEMORY + "/") and path.split("/")[3] in self._shared_entries:
+            return (path + "/").startswith(self._zones)
         return (path + "/").startswith(self._zones + SYSTEM_FOLDERS)
+
+    def create(self) -> None:
+        self.mirror("/", self.root)
+        for folder in ("/dev", SHARED_MEMORY) if self._shared_entries else ():
+            unlink(self.root + folder)
+            self.mirror(folder, self.root + folder)
 
     def for_reading(self, path: str) -> str:
         full = os.path.normpath(path if path.startswith("/") else os.path.join(getcwd(), path))

@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import os
-from typing import Any, Dict, Sequence
+from typing import Any, Dict
 
 from ..core.imports import after_import
-from . import network
 
 # These name things on a server, which the scratch store lacks.
 DROPPED_VARIABLES = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
@@ -25,6 +24,9 @@ def variables(scratch: str) -> Dict[str, str]:
         "NEPTUNE_MODE": "debug",
         "CLEARML_OFFLINE_MODE": "1",
         "SWANLAB_MODE": "disabled",
+        # These download from compiled code, whose requests cannot be seen to be reads.
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_ENABLE_HF_TRANSFER": "0",
     }
 
 
@@ -32,8 +34,7 @@ def _mlflow_store(scratch: str) -> str:
     return "file://" + os.path.join(scratch, "root", ".mlruns")
 
 
-def install(scratch: str, allowed_hosts: Sequence[str] = ()) -> None:
-    network.install(scratch, allowed_hosts)
+def install(scratch: str) -> None:
     store = _mlflow_store(scratch)
     for module, path, forced in (
         ("wandb", "init", {"mode": "disabled"}),

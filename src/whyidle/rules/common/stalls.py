@@ -31,8 +31,10 @@ def stall(context: DeviceContext, cause: Cause, activity: str, advice: str) -> C
     in_library = (
         any("-packages" in each.file for each in claim.where[:1]) or cause == Cause.EVALUATION
     )
-    if in_library and (option := context.phrase(cause.label, "")):
-        claim.advice.insert(0, f"Do it less often: raise {option}.")
+    if in_library and (control := context.control(cause.label)):
+        claim.advice.insert(
+            0, f"Do it less often: raise {control.phrase()}. {control.caveat}".strip()
+        )
     if count and rates.step_ms and rates.steady_steps:
         each_ms = share * rates.step_ms * rates.steady_steps / count
         claim.evidence = {"count": count, "mean_ms": round(each_ms, 1)}

@@ -14,11 +14,13 @@ SPARE_CAPACITY = 1.25
 READING_RULES = ("slow-input", "slow-storage")
 
 
+def names_allowed(allowed: Risk) -> list[str]:
+    return [name for name, fix in FIXES.items() if fix.online and within(fix.online, allowed)]
+
+
 def is_allowed(label: str, allowed: Risk) -> bool:
-    name, _, value = label.partition("=")
-    fix = FIXES[name]
-    is_online = fix.online is True or value in (fix.online or ())
-    return is_online and within(fix.least_risk, allowed)
+    # Nothing would ever collect what was frozen in the middle of a run.
+    return label.partition("=")[0] in names_allowed(allowed) and label != "gc=freeze"
 
 
 def changes(findings: list[Finding], allowed: Risk) -> Iterator[tuple[Setup, Finding]]:
@@ -27,6 +29,20 @@ def changes(findings: list[Finding], allowed: Risk) -> Iterator[tuple[Setup, Fin
             name, _, value = label.partition("=")
             if name != "workers" and is_allowed(label, allowed):
                 yield Setup({name: value}), finding
+
+
+def gain_by_numerics(report: Report, allowed: Risk) -> str | None:
+    """Say what the largest finding could gain, of those whose fixes need `--allow numerics`."""
+    for finding in report.findings:
+        labels = [*finding.fixes, *["workers"] * (finding.rule == "slow-storage")]
+        barred = [n for n in labels if is_allowed(n, "numerics") and not is_allowed(n, allowed)]
+        if barred:
+            gain = f"up to {finding.at_most:.1f}×" if finding.at_most else "speed"
+            return (
+                f"--allow numerics may gain {gain}, with {barred[0]} for {finding.rule}. "
+                "Random draws or rounding may then differ from the plain run's."
+            )
+    return None
 
 
 def own_workers(recording: Recording) -> int:

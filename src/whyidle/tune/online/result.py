@@ -17,8 +17,6 @@ from whyidle.tune.result import without_ceilings_below
 PROTECTION = "None: this was the real run."
 NOTHING_TO_TRY = "--auto changed nothing: no finding called for a fix that it may try."
 TOO_SHORT = "--auto changed nothing: the job ended before it was diagnosed."
-UNCHECKED = "The edit and --apply use the loader's own options, without the checks of --auto."
-NEEDS_NUMERICS = "draws random numbers"
 
 
 def kept_setup(search: OnlineSearch) -> Setup:
@@ -43,8 +41,6 @@ def auto_run_of(search: OnlineSearch, whole: Report, lines: dict[str, list[Place
     if not (search.trials or search.notes):
         notes.append(NOTHING_TO_TRY if search.first else TOO_SHORT)
     kept = search.kept.setup.fixes
-    if "workers" in kept or "persistent_workers" in kept:
-        notes.append(UNCHECKED)
     summary, cured = report.summary, choices.READING_RULES if "workers" in kept else ()
     if best:
         _weigh_pauses(best, search)
@@ -54,7 +50,12 @@ def auto_run_of(search: OnlineSearch, whole: Report, lines: dict[str, list[Place
             f"With {' '.join(best.fixes)} steps were {best.speedup:.2f}× as fast "
             f"({low:.2f} to {high:.2f}), which saved about {_duration(saved_s or 0)}."
         )
-    report = msgspec.structs.replace(report, summary=summary, notes=notes + _further(search))
+    elif choices.gain_by_numerics(report, search.allowed) and " -- " in (report.next or ""):
+        command = (report.next or "").partition(" -- ")[2]
+        report.next = f"whyidle run --auto --allow numerics -- {command}"
+    report = msgspec.structs.replace(
+        report, summary=summary, notes=notes + _further(search, report)
+    )
     return AutoRun(
         **msgspec.structs.asdict(report),
         unit="steps",
@@ -95,18 +96,19 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _further(search: OnlineSearch) -> list[str]:
-    drew = any(NEEDS_NUMERICS in (each.reason or "") for each in search.trials)
-    notes, has_workers = [], "workers" in search.kept.setup.fixes
-    for finding in search.latest.findings if search.latest else ():
-        untried = [each for each in finding.fixes if not choices.is_allowed(each, search.allowed)]
-        is_reading = finding.rule in choices.READING_RULES
-        if any(choices.is_allowed(each, "numerics") for each in untried) or (drew and is_reading):
-            how = "--allow numerics"
-        elif untried or (finding.fixes and is_reading and not has_workers):
-            how = "whyidle tune"
-        else:
-            continue
-        ceiling = f"up to {finding.at_most:.1f}× " if finding.at_most else ""
-        notes.append(f"{how} may gain {ceiling}more, for {finding.rule}.")
+def _left_to_gain(search: OnlineSearch, report: Report) -> Report:
+    """Return the diagnosis of the job with what was kept."""
+    return search.latest if search.latest and search.kept.trial else report
+
+
+def _further(search: OnlineSearch, report: Report) -> list[str]:
+    report = _left_to_gain(search, report)
+    notes = list(filter(None, [choices.gain_by_numerics(report, search.allowed)]))
+    was_tried = any("workers" in fix for trial in search.trials for fix in trial.fixes)
+    for finding in report.findings:
+        is_for_tune = not all(choices.is_allowed(each, "numerics") for each in finding.fixes)
+        lost = was_tried and finding.fixes and "workers" not in search.kept.setup.fixes
+        if is_for_tune or (lost and finding.rule in choices.READING_RULES):
+            ceiling = f"up to {finding.at_most:.1f}× " if finding.at_most else ""
+            notes.append(f"whyidle tune may gain {ceiling}more, for {finding.rule}.")
     return notes

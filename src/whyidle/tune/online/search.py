@@ -21,7 +21,7 @@ from whyidle.tune.online import choices
 from whyidle.tune.online.job import OnlineJob
 
 DIAGNOSED_STEPS, DIAGNOSED_S = 16, 1.5
-AUDITED_CALLS = 4
+FIRST_SETTLE_CALLS = 6  # The dataset is watched for a few batches before workers start.
 MOST_PAIRS = 60
 PACE_STEPS, PACE_S = 20, 3.0
 NEW_PACE, TIMES_SEEN = 1.3, 2
@@ -29,7 +29,8 @@ NEW_PACE, TIMES_SEEN = 1.3, 2
 FIRST_REST_S, LONGEST_REST_S = 10.0, 1800.0
 MORE_WORKERS = 1.4
 FAR_SLOWER = 2
-KEPT_WORKERS = Setup({"persistent_workers": "true"})
+LONGEST_EPOCH_S = 10.0
+PERSISTENT = Setup({"persistent_workers": "true"})
 ELSEWHERE = "--auto changed nothing: some of the job's ranks are out of its reach."
 
 
@@ -91,6 +92,10 @@ class OnlineSearch:
             self.latest, before = diagnose(recording), self.kept
             run = recording.processes[0].run
             self._usual_s = blocks.steady_step_s(run) if run else None
+            if self.first is None and (
+                offer := choices.gain_by_numerics(self.latest, self.allowed)
+            ):
+                self.say(offer)
             self.first = self.first or (self.latest, recording)
             if "workers" not in before.setup.fixes:
                 self._most_workers = choices.most_workers(self.latest, recording)
@@ -109,31 +114,32 @@ class OnlineSearch:
         findings = [*report.findings, *self.first[0].findings * self._is_first_phase]
         found, in_force = list(choices.changes(findings, self.allowed)), self.kept.setup.fixes
         if waiting := choices.waiting_for_input(report):
-            workers, each = int(in_force.get("workers", self._own_workers)), self._own_workers or 1
-            # Each of the loader's own gets as many helpers.
-            wanted = math.ceil(choices.workers_for(waiting, workers) / each)
-            wanted = each * min(wanted, self._most_workers // each)
-            if wanted > MORE_WORKERS * workers:
-                found.append((Setup({"workers": str(wanted)}), waiting))
+            workers = int(in_force.get("workers", self._own_workers))
+            wanted = min(choices.workers_for(waiting, workers), self._most_workers)
+            more = Setup({"workers": str(wanted)})
+            if wanted > MORE_WORKERS * workers and choices.is_allowed("workers", self.allowed):
+                # Workers that lose alone may win if they outlast short epochs.
+                found += [(more, waiting), (more.plus(PERSISTENT), waiting)][: 2 - bool(workers)]
         found.sort(key=lambda each: findings.index(each[1]))
         return [each for each in found if each[0].labels[0] not in self.kept.setup.labels]
 
     def _try(self, change: Setup, rule: str, recording: Recording) -> None:
         self.drop_what_gave_up()
-        ((name, _),), base = change.fixes.items(), self.kept
-        if name in self._broke or change.labels[0] in self._tried:
+        label, base = " ".join(change.labels), self.kept
+        if self._broke & change.fixes.keys() or label in self._tried:
             return
-        self._tried.update(change.labels)
-        risk, setup = riskiest(base.risk, FIXES[name].least_risk), base.setup.plus(change)
+        self._tried.add(label)
+        risk = riskiest(base.risk, *(FIXES[name].online or "numerics" for name in change.fixes))
+        setup = base.setup.plus(change)
         trial = Trial(setup.labels, risk, "no-difference", against=base.setup.labels)
         entry = Entry(change, setup, trial, is_switched=True)
         if gain := self._prove(entry, base.setup, recording):
             total = base.gain.times(gain)
             self._keep([*self.winners, Baseline(setup, trial.risk, total, entry)])
-            self.say(f"{change.labels[0]} is on: {gain.speedup:.2f}× as fast, for {rule}")
+            self.say(f"{label} is on: {gain.speedup:.2f}× as fast, for {rule}")
         else:
             self._keep(self.winners)
-            self._broke.update([name] * entry.is_out)
+            self._broke.update(list(change.fixes)[-1:] * entry.is_out)
 
     def _prove_again(self, recording: Recording) -> None:
         kept = self.kept
@@ -175,8 +181,11 @@ class OnlineSearch:
         self.periods.append((progress.stepping_s, 1))
         chance, trial.reason = proof.chance_for(len(self.trials)), UNSETTLED
         (plain,) = self.job.run([Block(1, 2, fixes=base.fixes)], base.fixes)
-        audited = AUDITED_CALLS * max(self._own_workers, 1)
-        (own,) = self.job.run([self._block(entry, entry.setup, plain, audited, 2)], base.fixes)
+        if objection := _objection(entry.change, plain):
+            entry.drop("rejected", objection)
+            return None
+        first = self._block(entry, entry.setup, plain, FIRST_SETTLE_CALLS, 2)
+        (own,) = self.job.run([first], base.fixes)
         run = recording.processes[0].run
         assert run is not None
         rhythm, outcome = blocks.rhythm_of(run, plain), None
@@ -186,10 +195,8 @@ class OnlineSearch:
             if len(entry.rounds) > 1:  # The job may end in the next pair.
                 _show_gain(entry)
             outcome = _decide(entry.pairs(entry.rounds), chance)
-            trial.risk = riskiest(trial.risk, "numerics" if own.result.redraws else "exact")
         if own.obstacles:
             entry.drop("rejected", "; ".join(own.obstacles.values()))
-            trial.speedup = trial.interval = None
             return None
         entry.latest, gain, began_s = own, _show_gain(entry), self.periods[-1][0]
         # The trial's own steps would have taken this long in the plain job.
@@ -224,14 +231,11 @@ class OnlineSearch:
     def _block(
         self, entry: Entry, setup: Setup, like: Measurement, settle_calls: int, calls: int
     ) -> Block:
-        """Lengthened where the loader has workers, which a switch reaches late."""
+        """Workers become persistent only as an epoch begins, so their blocks are whole epochs."""
         loader, batches = like.loader, like.result.batches_per_step
         if loader and "persistent_workers" in entry.change.fixes:
             calls = math.ceil((loader.epoch_batches or 1) / batches)
             settle_calls = calls + 1 if "persistent_workers" in setup.fixes else 1
-        elif loader and "workers" in entry.change.fixes and self._own_workers:
-            queued = self._own_workers * ((loader.prefetch or 2) + 1)
-            settle_calls += math.ceil((queued + int(setup.fixes.get("workers", 0))) / batches)
         return Block(settle_calls, calls, fixes=setup.fixes)
 
     def _await_new_pace(self, rest_s: float, recording: Recording) -> None:
@@ -246,9 +250,18 @@ class OnlineSearch:
             usual_s = usual_s or step_s
             # A diagnosis is too short to meet the end of most epochs.
             is_restarting = progress.restarting_s > LEAST_RESTART_SHARE * progress.stepping_s
-            if is_restarting and KEPT_WORKERS.labels[0] not in self.kept.setup.labels:
-                self._try(KEPT_WORKERS, "worker-restart", recording)
+            if is_restarting and PERSISTENT.labels[0] not in self.kept.setup.labels:
+                self._try(PERSISTENT, "worker-restart", recording)
             unusual = 0 if usual_s / NEW_PACE < step_s < usual_s * NEW_PACE else unusual + 1
+
+
+def _objection(change: Setup, plain: Measurement) -> str | None:
+    if change.fixes.keys() & plain.result.unswitchable:
+        return "switching it would compile the model again; whyidle tune can try it"
+    epoch_batches = plain.loader.epoch_batches if plain.loader else None
+    if len(change.fixes) > 1 and (epoch_batches or math.inf) * plain.call_s > LONGEST_EPOCH_S:
+        return "the epochs are too long for persistent workers to matter"
+    return None
 
 
 def _show_gain(entry: Entry) -> proof.Gain:

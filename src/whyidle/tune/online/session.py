@@ -12,6 +12,7 @@ from whyidle.model.report import Place, Report
 from whyidle.model.tuning import AutoRun, Risk
 from whyidle.readers import live
 from whyidle.tune.job import lines_of_fixes
+from whyidle.tune.online.choices import names_allowed
 from whyidle.tune.online.job import JobEndedError, OnlineJob, whole_run
 from whyidle.tune.online.result import auto_run_of, kept_setup
 from whyidle.tune.online.search import OnlineSearch
@@ -20,6 +21,7 @@ from whyidle.tune.online.search import OnlineSearch
 class OnlineSession:
     def __init__(self, allowed: Risk, say: Callable[[str], None]) -> None:
         self.allowed = allowed
+        self.fix_names = names_allowed(allowed)
         self.search: OnlineSearch | None = None
         self._say = say
         self._lines: dict[str, list[Place]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 from ...core import patches, ranks
 from ...core.imports import after_import
 from . import compiler
-from .online_trial import OnlineTrialHooks
+from .blocks import BlockHooks
 from .runtime import PyTorch
 from .trial import TrialHooks
 
@@ -15,7 +15,7 @@ def install(torch: Any, probe: Any) -> None:
     loop = probe.loop("torch")
     watch, hooks = loop.watch, loop.hooks
     watch.add_framework(os.path.dirname(torch.__file__))
-    hooks.is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+    hooks.is_compiling = compiler.is_compiling
     runtime = loop.runtime = PyTorch(loop)
     for part in (*runtime.parts, runtime.graph_steps):
         hooks.attempt(type(part).__name__.lower(), part.install)
@@ -32,7 +32,7 @@ def install(torch: Any, probe: Any) -> None:
     if loop.trial is not None:
         loop.trial.trainer = TrialHooks(loop, runtime)
     if loop.online_trial is not None:
-        loop.online_trial.trainer = OnlineTrialHooks(loop)
+        loop.online_trial.trainer = BlockHooks(loop, runtime)
 
     def process_group() -> Any:
         group = torch.distributed

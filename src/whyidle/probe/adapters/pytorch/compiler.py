@@ -4,15 +4,31 @@ import sys
 from types import CodeType, FunctionType
 from typing import Any, Dict, Iterator
 
+import torch
+
 from ...core.hooks import Args, Hooks
 from ...core.lines import with_inner_code
 from ...core.transparent import PROBE_FOLDER
 from ...core.watch import Watch
 
 
+def _is_compiling_before_2_3() -> bool:
+    """Dynamo takes a call of its own function for True. Until it is imported, none is traced."""
+    return _dynamo is not None and bool(_dynamo.is_compiling())
+
+
+_dynamo: Any = None
+_public = getattr(torch, "compiler", None)
+is_compiling = getattr(_public, "is_compiling", _is_compiling_before_2_3)
+# Cheaper than the general question, and only Dynamo follows Python's code.
+is_dynamo_compiling = getattr(_public, "is_dynamo_compiling", is_compiling)
+
+
 def install(watch: Watch, hooks: Hooks, runtime: Any) -> None:
     from torch._dynamo import convert_frame, eval_frame
 
+    global _dynamo
+    _dynamo = sys.modules["torch._dynamo"]
     forwards, top_level = runtime.forwards, runtime.top_level
 
     def before_compile(_args: Args, _kwargs: Dict[str, Any]) -> Any:

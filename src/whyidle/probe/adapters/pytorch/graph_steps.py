@@ -7,11 +7,12 @@ import torch
 
 from ...core.hooks import RAISED, Args
 from ...core.watch import Counts
+from .profiler import hangs_with_graphs
 
 
 class GraphSteps:
     def __init__(self, loop: Any, on_step: Callable[[], None]) -> None:
-        self.capturing = False
+        self.capturing = self.has_captured = False
         self._loop = loop
         self._watch = loop.watch
         self._on_step = on_step
@@ -26,7 +27,9 @@ class GraphSteps:
 
     def _before_capture(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
         self._loop.leave_fast_path()
-        self.capturing, self._batch = True, None
+        if hangs_with_graphs():
+            self._loop.window.close()
+        self.capturing, self.has_captured, self._batch = True, True, None
 
     def note_update(self) -> None:
         """Nothing has run yet, so this is no step."""

@@ -1,6 +1,7 @@
 """Recognises the training loader again in another run, before it has been used."""
 
 import linecache
+import multiprocessing
 import os
 import sys
 import weakref
@@ -9,6 +10,7 @@ from typing import Any, Dict, NamedTuple, Optional, Tuple
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
+from ...core.literals import without_secret_literals
 from ...core.transparent import PROBE_FOLDER
 
 Identity = Dict[str, Any]
@@ -53,15 +55,23 @@ def length_of(loader: Any) -> Optional[int]:
         return None
 
 
+def sampler_of(arguments: Dict[str, Any]) -> Any:
+    return getattr(arguments.get("batch_sampler"), "sampler", arguments.get("sampler"))
+
+
+def start_method() -> str:
+    """Return how a DataLoader would start its workers, without making that choice final."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
 class Identities:
     def __init__(self) -> None:
         self._by_dataset: Dict[int, Tuple[Any, Identity]] = {}
 
     def note(self, arguments: Dict[str, Any]) -> Identity:
         """Call this with the arguments of a DataLoader that is being built."""
-        dataset = arguments["dataset"]
-        sampler = arguments.get("sampler")
-        sampler = getattr(arguments.get("batch_sampler"), "sampler", sampler)
+        dataset, sampler = arguments["dataset"], sampler_of(arguments)
         in_order = sampler is None or isinstance(sampler, SequentialSampler)
         line, in_library = _building_line()
         earlier = self.of(dataset)
@@ -93,5 +103,5 @@ def _building_line() -> Tuple[str, bool]:
         line = linecache.getline(file, frame.f_lineno).strip()
         only_forwards = file.startswith(_NOT_THE_BUILDER) or "*args" in line
         if frame.f_back is None or not only_forwards:
-            return line, "-packages" in file
+            return without_secret_literals(line), "-packages" in file
         frame = frame.f_back

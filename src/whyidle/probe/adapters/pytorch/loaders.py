@@ -7,19 +7,23 @@ from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 
 import torch
 from torch.utils.data import dataloader
+from torch.utils.data._utils import worker
 
 from ...core import records
 from ...core.clock import now_ns
 from ...core.hooks import RAISED, Args
+from ...core.imports import after_import
 from ...core.stacks import NO_STACK
 from ...core.watch import PROFILED, TRACED, Counts, Entered
 from ...core.weak import WeakMap
 from .batches import BatchCounter, bytes_of
-from .updates import is_dynamo_compiling
+from .compiler import is_dynamo_compiling
+from .identity import start_method
 from .workers import watch_workers
 
 MOST_REMEMBERED = 64
 NOBODY = 0
+STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 
 
 class _Loader:
@@ -57,6 +61,7 @@ class _Loader:
             "workers_settable": any(
                 each.name == "num_workers" or each.kind == each.VAR_KEYWORD for each in parameters
             ),
+            "start_method": start_method(),
             "pins": self.pins,
             "stacks_samples": self.stacks_samples,
             "batch_size": self.batch_size,
@@ -91,7 +96,7 @@ class Loaders:
         self.pending: Dict[Tuple[_Loader, bool], _Fetches] = {}
         self.gave_tensors = False
         self.training: Optional[_Loader] = None
-        self.replaced_training_loader = self.dataset_changes = False
+        self.replaced_training_loader = False
         self.restart_ns = 0  # What the latest start of an epoch's workers took.
         self._built_at: Dict[int, int] = {}
         self._known = WeakMap()  # Loaders and their iterators.
@@ -101,15 +106,25 @@ class Loaders:
         self._evaluation_input_ns = 0
 
     def install(self) -> None:
-        patch, loader = self._hooks.patch, dataloader.DataLoader
-        patch("loader", loader, "__init__", self._before_init)
-        # A subclass may make its iterator without the first of these.
-        for name in ("__iter__", "_get_iterator")[: 1 + hasattr(loader, "_get_iterator")]:
-            patch("loader", loader, name, self._before_iter, self._after_iter)
+        self._watch_class(dataloader.DataLoader)
         fast = functools.partial(self._loop.around_fetch, is_compiling=is_dynamo_compiling)
         iterator = dataloader._BaseDataLoaderIter
-        patch("loader", iterator, "__next__", self._before_next, self._after_next, fast)
-        watch_workers(self._watch, self._hooks)
+        self._hooks.patch("loader", iterator, "__next__", self._before_next, self._after_next, fast)
+        watch_workers(self._watch, self._hooks, worker)
+        after_import(
+            STATEFUL, functools.partial(self._hooks.attempt, "torchdata", self._watch_stateful)
+        )
+
+    def _watch_class(self, loader: Any) -> None:
+        self._hooks.patch("loader", loader, "__init__", self._before_init)
+        # A subclass may make its iterator without the first of these.
+        for name in ("__iter__", "_get_iterator")[: 1 + hasattr(loader, "_get_iterator")]:
+            self._hooks.patch("loader", loader, name, self._before_iter, self._after_iter)
+
+    def _watch_stateful(self, module: Any) -> None:
+        """torchdata's loader calls none of DataLoader's methods, and has workers of its own."""
+        self._watch_class(module.StatefulDataLoader)
+        watch_workers(self._watch, self._hooks, module)
 
     def _before_init(self, args: Args, kwargs: Dict[str, Any]) -> None:
         # Trainers rebuild the user's loader around the same dataset. The first line is theirs.
@@ -199,6 +214,16 @@ class Loaders:
 
     def training_iterator(self) -> Any:
         return self._known.key_with_id(self.training.iterator if self.training else NOBODY)
+
+    def note_options(self, loader: Any, iterator: Any = None) -> None:
+        """Read a loader's options again, or read them for an iterator that it now drives."""
+        known = self._known.get(loader if iterator is None else iterator)
+        if known is not None:
+            known.read(loader, self.read_options(loader)._replace(identity=known.options.identity))
+
+    def has_workers(self, iterator: Any) -> bool:
+        known = self._known.get(iterator)
+        return bool(known.workers if known else iterator._num_workers)
 
     def known_as(self, iterator_id: int) -> Any:
         return self._known.get(self._known.key_with_id(iterator_id))

@@ -5,12 +5,21 @@ import ctypes
 import os
 import threading
 import warnings
-from typing import Any, Dict, Iterator, Optional
+from typing import Any, Dict, Iterator, Optional, Tuple
 
 import torch
 
 # Before this version of CUDA, CUPTI crashes if it is attached again beside CUDA graphs.
 SAFE_TEARDOWN_CUDA = (12, 6)
+
+
+def cuda_version() -> Tuple[int, ...]:
+    return tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
+
+
+def hangs_with_graphs() -> bool:
+    """Whether profiling CUDA graphs can hang the job, as under CUDA 11."""
+    return (1,) < cuda_version() < (12,)
 
 
 def config_for_all_threads() -> Any:
@@ -26,7 +35,7 @@ class Profiler:
         self._loop = loop
         # Kept for good: a range that began under it may end under the job's own profiler.
         self._session: Any = None
-        self._running = False
+        self._running = self._is_starting = False
         self.lingers = False  # Whether CUPTI has stayed attached.
 
     def install(self) -> None:
@@ -39,7 +48,12 @@ class Profiler:
             (torch.autograd.profiler_legacy.profile, "__enter__"),
         ):
             if owner is not None:
-                self._loop.hooks.patch("window", owner, name, self._loop.window.yield_to_job)
+                self._loop.hooks.patch("window", owner, name, self._yield_to_job)
+
+    def _yield_to_job(self, *_call: Any) -> None:
+        self._loop.window.yield_to_job()
+        if not self._is_starting:
+            _set_default("TEARDOWN_CUPTI", None)
 
     def can_stop_here(self) -> bool:
         """Otherwise stopping it crashes the export."""
@@ -59,22 +73,31 @@ class Profiler:
         self._session = torch.autograd.profiler.profile(**options)
         # Kineto reports an error, wrongly, when its first use is on another thread.
         quiet = contextlib.ExitStack() if on_main_thread else _c_stderr_discarded()
-        with _default_variable("KINETO_LOG_LEVEL", "6"), self._on_its_gpu(), quiet:
-            self._session.__enter__()
+        self._is_starting = True
+        _set_default("KINETO_LOG_LEVEL", "6")
+        try:
+            with self._on_its_gpu(), quiet:
+                self._session.__enter__()
+        finally:
+            self._is_starting = False
+            _set_default("KINETO_LOG_LEVEL", None)
         self._running = True
 
     def stop(self, folder: str, keeps_running: bool) -> None:
         """CUPTI slows every later launch unless it is torn down, at the next CUDA call."""
-        cuda = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
         self._running = False
         # A profiler that starts during the teardown records no kernels.
-        tears_down = keeps_running and self._gpu is not None and cuda >= SAFE_TEARDOWN_CUDA
+        tears_down = (
+            keeps_running and self._gpu is not None and cuda_version() >= SAFE_TEARDOWN_CUDA
+        )
         self.lingers = self._gpu is not None and not tears_down
         with warnings.catch_warnings(), self._on_its_gpu():
             warnings.simplefilter("ignore")
-            with _default_variable("TEARDOWN_CUPTI", "1" if tears_down else "0"):
-                self._session.__exit__(None, None, None)
-                self._session.export_chrome_trace(os.fsencode(folder) + b"/kineto.json")
+            # It stays set, since Kineto reads it again on the thread that does the teardown.
+            if self._gpu is not None:
+                _set_default("TEARDOWN_CUPTI", "1" if tears_down else "0")
+            self._session.__exit__(None, None, None)
+            self._session.export_chrome_trace(os.fsencode(folder) + b"/kineto.json")
 
     def reset(self) -> None:
         """In a forked child, Kineto's destructor joins a thread of the parent's, and aborts.
@@ -93,16 +116,10 @@ class Profiler:
         return contextlib.ExitStack() if self._gpu is None else torch.cuda.device(self._gpu)
 
 
-@contextlib.contextmanager
-def _default_variable(name: str, value: str) -> Iterator[None]:
-    """For compiled code alone: `os.environ` does not show it."""
+def _set_default(name: str, value: Optional[str]) -> None:
+    """Set or unset a variable that the job has not set. Only compiled code sees it."""
     if name not in os.environ:
-        os.putenv(name, value)
-    try:
-        yield
-    finally:
-        if name not in os.environ:
-            os.unsetenv(name)
+        os.unsetenv(name) if value is None else os.putenv(name, value)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import stat
 import sys
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
@@ -16,6 +15,7 @@ from ...core.hooks import Args, Hooks
 from ...core.training_log import MOST_BATCHES, TrainingLog
 from ...core.transparent import wraps
 from ...core.watch import Watch
+from ...fixes.pytorch.dataset_guard import read_positions
 from . import generators
 
 SAMPLES_PER_BATCH = 8
@@ -144,14 +144,5 @@ def _generator_states(holder: Any, depth: int = 0) -> List[str]:
 
 
 def _open_files() -> Dict[int, int]:
-    """Files open for reading, and their positions, which forked workers share with each other."""
-    import fcntl
-
-    positions = {}
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            readable = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            if readable and stat.S_ISREG(os.fstat(number).st_mode):
-                positions[number] = os.lseek(number, 0, os.SEEK_CUR)
-    # A duplicate goes on showing the shared position if the worker opens the file anew.
-    return {os.dup(number): position for number, position in positions.items()}
+    """A duplicate goes on showing the shared position if the worker opens the file anew."""
+    return {os.dup(number): position for number, position in read_positions().items()}

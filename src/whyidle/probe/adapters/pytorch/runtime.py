@@ -15,9 +15,9 @@ from .graph_steps import GraphSteps
 from .inference import ModelCalls
 from .loaders import Loaders
 from .module_log import ModuleLog
-from .profiler import Profiler, config_for_all_threads
+from .profiler import Profiler, config_for_all_threads, hangs_with_graphs
 from .rollouts import Rollouts
-from .settings import Settings
+from .settings import Settings, memory_statistics
 from .top_level import TopLevelCalls
 from .updates import Updates
 
@@ -42,6 +42,7 @@ class PyTorch(Runtime):
         self.device_clock = DeviceClock(loop.watch)
         self.roots: Any = None  # For the fixes that change how the model is called.
         self.stand_in: Any = None  # And for those that change the loader.
+        self.job_loaders: Any = None
         loop.on_stall = self.forwards.arm  # Perhaps an evaluation that never called eval().
         loop.on_restart.append(self._restart)
 
@@ -117,7 +118,11 @@ class PyTorch(Runtime):
 
     def read_settings(self) -> Dict[str, Any]:
         facts = {"compiled": self.forwards.compiled, "fused_optimizer": self.updates.is_fused()}
-        return {**self.settings.read(self.weight()), **facts}
+        return {
+            **self.settings.read(self.weight()),
+            **facts,
+            "optimizer": self.updates.optimizer_name(),
+        }
 
     def after_step(self, end_ns: int) -> None:
         if self.settings.gpu is not None:
@@ -156,6 +161,8 @@ class PyTorch(Runtime):
             return "another profiler was running"
         if threading.current_thread().daemon and not config_for_all_threads():
             return "training runs on a daemon thread, which may end without warning"
+        if self.graph_steps.has_captured and hangs_with_graphs():
+            return "under CUDA 11, profiling a job that uses CUDA graphs can hang it"
         return None
 
     def can_switch_profiler(self) -> bool:
@@ -186,13 +193,19 @@ class PyTorch(Runtime):
         self.drain()
         return int(mark.elapsed_time(end) * 1e6)
 
+    def _memory_statistics(self) -> Dict[str, int]:
+        return {} if self.settings.gpu is None else memory_statistics(self.settings.gpu)
+
     def device_bytes(self) -> int:
-        return 0 if self.settings.gpu is None else torch.cuda.memory_allocated(self.settings.gpu)
+        return self._memory_statistics().get("allocated_bytes.all.current", 0)
 
     def memory_use(self) -> Dict[str, Any]:
-        gpu = self.settings.gpu
-        if gpu is None:
+        if self.settings.gpu is None:
             return {}
-        peak_bytes = torch.cuda.max_memory_allocated(gpu)
-        torch.cuda.reset_peak_memory_stats(gpu)
-        return {"peak_bytes": peak_bytes, "allocated_bytes": self.device_bytes()}
+        statistics = self._memory_statistics()
+        if statistics:
+            torch.cuda.reset_peak_memory_stats(self.settings.gpu)
+        return {
+            "peak_bytes": statistics.get("allocated_bytes.all.peak", 0),
+            "allocated_bytes": statistics.get("allocated_bytes.all.current"),
+        }

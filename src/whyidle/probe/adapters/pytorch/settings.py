@@ -65,21 +65,31 @@ class Settings:
         }
         # Any other question would start CUDA in a job that does not use it.
         started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        uses_gpu = started and torch.cuda.memory_reserved(_gpu_index(weight))
+        is_there = weight is not None and weight.is_cuda
+        uses_gpu = is_there or (started and memory_statistics(_gpu_index(weight)))
         self.gpu = _gpu_index(weight) if uses_gpu else None
         return facts if self.gpu is None else {**facts, **self._read_gpu(self.gpu)}
 
     def _read_gpu(self, index: int) -> Dict[str, Any]:
-        properties = torch.cuda.get_device_properties(index)
+        properties, statistics = torch.cuda.get_device_properties(index), memory_statistics(index)
         return {
             "device": "cuda:%d" % index,
             "device_name": properties.name,
             "device_uuid": _uuid(properties),
             "launch_blocking": os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
-            "allocator_retries": torch.cuda.memory_stats(index).get("num_alloc_retries"),
-            "reserved_bytes": torch.cuda.max_memory_reserved(index),
+            "allocator_retries": statistics.get("num_alloc_retries"),
+            "reserved_bytes": statistics.get("reserved_bytes.all.peak"),
             "memory_bytes": properties.total_memory,
         }
+
+
+def memory_statistics(gpu: int) -> Dict[str, int]:
+    """Return torch's figures, or none: under a pluggable allocator they raise or stay at zero."""
+    try:
+        statistics = torch.cuda.memory_stats(gpu)
+    except RuntimeError:
+        return {}
+    return statistics if statistics.get("reserved_bytes.all.peak") else {}
 
 
 def _gpu_index(weight: Any) -> int:

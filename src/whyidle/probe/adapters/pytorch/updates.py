@@ -13,15 +13,13 @@ from ...core.clock import now_ns
 from ...core.hooks import RAISED, Args
 from ...core.transparent import PicklesAsOriginal, hide_frames
 from ...core.weak import WeakMap
+from .compiler import is_dynamo_compiling
 
 MOST_OPTIMIZERS = 4096
 MOST_GRAPH_NODES = 2000
 PASSES_AWAITED = 67  # A prime, so that it falls into step with no accumulation.
 BYTES_COMPARED = 4096
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-
-# Cheaper than torch's general question, and only Dynamo follows Python's code.
-is_dynamo_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
 
 class Updates:
@@ -41,7 +39,6 @@ class Updates:
         self.in_backward = self.differentiates_twice = False
         self.is_regular = True  # Whether the fast path could find this job's updates.
         self._accumulates = False
-        self._keys: Dict[int, int] = {}  # By the id of each optimizer that has run.
         self._in_optimizer = False
         self._lead: Optional[int] = None
         # For each other optimizer: the step at which it last ran, and when, if only once so far.
@@ -102,8 +99,8 @@ class Updates:
             if is_dynamo_compiling():
                 return bare(optimizer, *args, **kwargs)
             try:
-                key = None if loop.in_detail else self._keys.get(id(optimizer))
-                if key is None or self._in_optimizer:
+                key = 0 if loop.in_detail else id(_first_weight(optimizer))
+                if self._in_optimizer or not (key == self._lead or key in self._others):
                     return hooked(optimizer, *args, **kwargs)
                 self._in_optimizer = True
                 try:
@@ -170,6 +167,10 @@ class Updates:
             optimizer and (optimizer.defaults.get("fused") or "Fused" in type(optimizer).__name__)
         )
 
+    def optimizer_name(self) -> Optional[str]:
+        optimizer = self._optimizer()
+        return optimizer and type(optimizer).__name__
+
     def weights(self) -> List[Any]:
         """All that the leading optimizer trains, or else the one that is known."""
         groups = getattr(self._optimizer(), "param_groups", None) or [{"params": [self.weight()]}]
@@ -195,11 +196,10 @@ class Updates:
             return
         end_ns = now_ns()
         # Named by its weights, an optimizer that is built anew stays the same one.
-        groups = optimizer.param_groups
-        weight = groups[0]["params"][0] if groups and groups[0]["params"] else None
-        if len(self._others) + len(self._keys) > MOST_OPTIMIZERS:
-            self._others, self._keys = {}, {}
-        key = self._keys[id(optimizer)] = id(weight)
+        groups, weight = optimizer.param_groups, _first_weight(optimizer)
+        if len(self._others) > MOST_OPTIMIZERS:
+            self._others = {}
+        key = id(weight)
         if key != self._lead:
             if self._lead is not None:
                 if self._follows(key, end_ns):
@@ -301,6 +301,12 @@ class Updates:
 
     def has_uncounted_update(self) -> bool:
         return self._lead is None and self._weights_changed()
+
+
+def _first_weight(optimizer: Any) -> Any:
+    """It may differ from call to call: ZeRO steps one optimizer once for each group."""
+    groups = optimizer.param_groups
+    return groups[0]["params"][0] if groups and groups[0]["params"] else None
 
 
 def _subclasses(kind: Any) -> Set[Any]:

@@ -3,7 +3,7 @@
 import os
 from typing import Any, Dict, Optional
 
-from torch.utils.data._utils import fetch, worker
+from torch.utils.data._utils import fetch
 
 from ...core import records
 from ...core.clock import now_ns
@@ -19,7 +19,9 @@ WORKER_INTERVAL_S = 0.004
 QUIET_WORKER_INTERVAL_S = 2.0
 
 
-def watch_workers(watch: Watch, hooks: Hooks) -> None:
+def watch_workers(watch: Watch, hooks: Hooks, module: Any) -> None:
+    """`module` holds the function that a worker runs."""
+
     def begin(_args: Args, _kwargs: Dict[str, Any]) -> Optional[bool]:
         watch.active = False  # A worker never trains, whatever its dataset calls.
         if not watch.samples_stacks:
@@ -35,7 +37,7 @@ def watch_workers(watch: Watch, hooks: Hooks) -> None:
         sampler.start()
         return True
 
-    hooks.patch("worker", worker, "_worker_loop", begin, lambda *_: watch.sampler.stop())
+    hooks.patch("worker", module, "_worker_loop", begin, lambda *_: watch.sampler.stop())
 
 
 def _claim_a_place(folder: str) -> bool:

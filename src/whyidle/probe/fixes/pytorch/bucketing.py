@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 from ...core.fix import first_line
 from ...core.hooks import came_from_signal_handler
 from ..batching import bucketed
-from .loading import LoaderFix
+from .loading import Attributes, LoaderFix
 
 EXAMPLES_TIMED = 200
 LONGEST_MEASURING_S = 60
@@ -26,13 +26,18 @@ class Bucketing(LoaderFix):
         self._lengths: Dict[int, Tuple[Any, Optional[List[int]]]] = {}
         self.rng = random.Random(0)
 
-    def after_building(self, loader: Any) -> bool:
-        batches = loader.batch_sampler
-        if type(batches) is not BatchSampler or isinstance(loader.dataset, IterableDataset):
+    def rebind(self, loader: Attributes) -> bool:
+        batches, dataset = loader["batch_sampler"], loader["dataset"]
+        if type(batches) is not BatchSampler or isinstance(dataset, IterableDataset):
             return False
-        if not isinstance(batches.sampler, _ByLength):
-            batches.sampler = _ByLength(batches.sampler, batches.batch_size, loader.dataset, self)
+        loader["batch_sampler"] = self._regrouped(batches, dataset)
         return True
+
+    def _regrouped(self, batches: Any, dataset: Any) -> Any:
+        if isinstance(batches.sampler, _ByLength):
+            return batches
+        by_length = _ByLength(batches.sampler, batches.batch_size, dataset, self)
+        return BatchSampler(by_length, batches.batch_size, batches.drop_last)
 
     def lengths_in(self, dataset: Any) -> Optional[List[int]]:
         if id(dataset) not in self._lengths:
@@ -69,15 +74,11 @@ class Bucketing(LoaderFix):
 
 
 class TokenBudget(Bucketing):
-    def after_building(self, loader: Any) -> bool:
-        batches = loader.batch_sampler
-        if type(batches) is not BatchSampler or isinstance(loader.dataset, IterableDataset):
-            return False
+    def _regrouped(self, batches: Any, dataset: Any) -> Any:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.refusal = "the ranks would take different numbers of steps"
-            return False
-        vars(loader)["batch_sampler"] = _ByTokens(batches, loader.dataset, self)
-        return True
+            return batches
+        return _ByTokens(batches, dataset, self)
 
 
 class _ByTokens:

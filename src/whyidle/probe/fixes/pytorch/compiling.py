@@ -1,12 +1,16 @@
 """torch.compile around the model, with or without CUDA graphs."""
 
+import functools
 from typing import Any, Optional
 
 import torch
 
 from ...core.fix import ALREADY
-from .nested import map_tensors
+from .double_backward import CompiledCall
+from .nested import map_tensors, tensors_in
 from .roots import Call, ModelFix
+
+TWICE = "the job differentiates its gradients, which compiled code cannot"
 
 
 class Compile(ModelFix):
@@ -17,7 +21,7 @@ class Compile(ModelFix):
         roots = self.loop.runtime.roots
         self._was_compiled = _graphs() > 0 and not roots.observes_calls
         if self.loop.runtime.updates.differentiates_twice:
-            self.give_up("the job differentiates its gradients, which compiled code cannot")
+            self.give_up(TWICE)
         if not (self._was_compiled or self.gave_up):
             roots.observes_calls = True
             super().after_first_step()
@@ -36,7 +40,12 @@ class Compile(ModelFix):
         def run(*args: Any, **kwargs: Any) -> Any:
             result = compiled(*args, **kwargs)
             # The next replay overwrites its outputs, which the job may keep.
-            return map_tensors(torch.clone, result) if mode else result
+            result = map_tensors(torch.clone, result) if mode else result
+            if torch.is_grad_enabled() and not tensors_in(result):
+                self.give_up("the model returns no plain tensors, whose gradients it could follow")
+            return CompiledCall(module, call, (args, kwargs), on_rerun).guard(result, weights)
+
+        weights, on_rerun = list(module.parameters()), functools.partial(self.give_up, TWICE)
 
         return run
 

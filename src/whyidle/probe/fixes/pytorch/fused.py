@@ -19,7 +19,6 @@ UPDATES = ("sgd", "adam", "adamw", "adagrad")
 
 
 class FusedOptimizer(Fix):
-    is_safe_online = True
     _built_at = NO_STACK
 
     @classmethod
@@ -34,7 +33,7 @@ class FusedOptimizer(Fix):
 
     def install(self) -> None:
         self._state: Optional[str] = "the job's optimizer has no fused form"
-        is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+        is_compiling = self.loop.hooks.is_compiling
         for name in UPDATES:
             module = sys.modules["torch.optim." + name]
             update = getattr(module, name)

@@ -1,7 +1,7 @@
 """One forward pass and its backward pass as two CUDA graphs, which autograd takes for one node."""
 
 import contextlib
-from typing import Any, Callable, Iterator, List
+from typing import Any, Callable, Iterator, List, Tuple
 
 import torch
 
@@ -18,7 +18,7 @@ class GraphPair:
         args, kwargs = self._batch = map_tensors(_leaf_like, batch)
         self._inputs = tensors_in(self._batch)
         self._device = self._inputs[0].device
-        self._autocast = torch.is_autocast_enabled(), _autocast_type()
+        self._autocast = autocast_state("cuda")
         self._weights = [each for each in module.parameters() if each.requires_grad]
         # On other leaves: while a result of this run lives, it ties them to the wrong stream.
         trial = map_tensors(_leaf_like, batch)
@@ -40,7 +40,7 @@ class GraphPair:
         self._trained = [each.requires_grad for each in outputs]
         self._seeds = [torch.zeros_like(each) for each in outputs if each.requires_grad]
         with replay.capturing(self._backward, self._device, self._forward.pool()):
-            gradients = _differentiate(outputs, [*self._inputs, *aliases.of.values()], self._seeds)
+            gradients = differentiate(outputs, [*self._inputs, *aliases.of.values()], self._seeds)
         # DistributedDataParallel finds the unused weights by their absence from the graph.
         count = len(self._inputs)
         used = [pair for pair in zip(self._weights, gradients[count:]) if pair[1] is not None]
@@ -49,7 +49,7 @@ class GraphPair:
         self._result = map_tensors(torch.Tensor.detach, result)
 
     def __call__(self, inputs: List[Any]) -> Any:
-        outputs = iter(_Replay.apply(self, *inputs, *self._weights))  # type: ignore[no-untyped-call]
+        outputs = iter(_Replay.apply(self, *inputs, *self._weights))
         return map_tensors(lambda _: next(outputs), self._result)
 
     def _generator(self) -> Any:
@@ -83,29 +83,24 @@ class GraphPair:
         """Runs the forward pass again, with the random numbers that it had."""
         create_graph, given = torch.is_grad_enabled(), iter(context.inputs)
         args, kwargs = map_tensors(lambda _: next(given), self._batch)
-        autocast = torch.autocast("cuda", self._autocast[1], self._autocast[0])
+        autocast = torch.autocast("cuda", *self._autocast)
         with torch.enable_grad(), self._undone():
             self._generator().set_offset(context.offset)
             with autocast:
                 outputs = tensors_in(self._call(*args, **kwargs))
-            return _differentiate(outputs, context.inputs, seeds, create_graph)
+            return differentiate(outputs, context.inputs, seeds, create_graph)
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
-        buffers = [(each, each.clone()) for each in self._module.buffers()]
-        try:
-            with replay.random_state_kept(self._device):
-                yield
-        finally:
-            for buffer, saved in buffers:
-                buffer.data.copy_(saved)
+        with replay.buffers_kept(self._module), replay.random_state_kept(self._device):
+            yield
 
     def _effects(self, run: Callable[[], Any], inputs: List[Any]) -> List[List[Any]]:
         """Its outputs and gradients."""
         with self._undone():
             outputs = tensors_in(run())
             seeds = [each.detach().cos() for each in outputs if each.requires_grad]
-            gradients = _differentiate(outputs, [*inputs, *self._weights], seeds)
+            gradients = differentiate(outputs, [*inputs, *self._weights], seeds)
         return [[each.detach() for each in outputs], [g for g in gradients if g is not None]]
 
     def check(self, batch: Any) -> None:
@@ -118,7 +113,7 @@ class GraphPair:
             raise RuntimeError("its graph gives other results than the model does")
 
 
-def _differentiate(
+def differentiate(
     outputs: List[Any], sources: List[Any], seeds: List[Any], create_graph: bool = False
 ) -> List[Any]:
     wanted = [each for each in sources if each.requires_grad]
@@ -143,9 +138,13 @@ class _Aliases(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _autocast_type() -> Any:
-    by_device = getattr(torch, "get_autocast_dtype", None)
-    return by_device("cuda") if by_device else torch.get_autocast_gpu_dtype()
+def autocast_state(device: str) -> Tuple[Any, bool]:
+    """Return the arguments that make `torch.autocast` repeat what is in force."""
+    if hasattr(torch, "get_autocast_dtype"):  # From torch 2.4.
+        return torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    if device == "cpu":
+        return torch.get_autocast_cpu_dtype(), torch.is_autocast_cpu_enabled()
+    return torch.get_autocast_gpu_dtype(), torch.is_autocast_enabled()
 
 
 def _leaf_like(tensor: Any) -> Any:

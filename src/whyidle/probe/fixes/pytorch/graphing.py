@@ -13,7 +13,7 @@ from .graph_pair import GraphPair
 from .nested import tensors_in
 from .roots import Call, ModelFix
 
-# What a graph has missed, such as a global that the job changes, may only show later.
+# A graph that is wrong for a reason that nothing else shows may only be so later.
 FIRST_CHECKED_REPLAYS = (1, 8)
 REPLAYS_BETWEEN_CHECKS = 512
 

@@ -86,6 +86,17 @@ def random_state_kept(device: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def buffers_kept(module: Any) -> Iterator[None]:
+    """For a call that is made a second time, and must not update running statistics again."""
+    buffers = [(each, each.clone()) for each in module.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, saved in buffers:
+            buffer.data.copy_(saved)
+
+
 def recurrent_dropout_in(module: Any) -> Optional[str]:
     """cuDNN frees that state whenever the generator is seeded or restored, by us or by the job."""
     for part in module.modules() if torch.backends.cudnn.enabled else ():

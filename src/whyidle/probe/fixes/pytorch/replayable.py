@@ -9,27 +9,30 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.ranks import is_one_of_several
+from .fingerprint import THOROUGH, fingerprint
 from .replay import recurrent_dropout_in
 
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TORCHS_OWN = set(vars(torch.nn.Module()))
 
 
 def configuration(module: Any) -> int:
-    """A hash of what a graph would hold fixed: attributes, weights' places, and which train."""
+    """Hash all that a graph would hold fixed, nested settings and the model's globals included."""
     facts: List[Any] = []
+    nested: List[Any] = []
     for part in module.modules():
-        for value in vars(part).values():
+        nested.append(type(part))
+        for name, value in vars(part).items():
             if type(value) in _PLAIN_VALUES:
                 facts.append(value)
-            elif isinstance(value, (list, dict)):
-                facts.append(len(value))
-            elif isinstance(value, torch.Tensor):
-                facts.append(id(value))
+            elif name not in _TORCHS_OWN:
+                nested.append(value)
+        facts += (len(getattr(part, name, ())) for name in _HOOKS)
         for tensor in (*part._parameters.values(), *part._buffers.values()):
             if tensor is not None:
                 facts += (tensor.data_ptr(), tensor.requires_grad)
-    return hash(tuple(facts))
+    return hash(repr((facts, fingerprint(nested, THOROUGH))))
 
 
 def hindrance_in(module: Any) -> Optional[str]:

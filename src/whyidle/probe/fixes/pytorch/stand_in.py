@@ -110,10 +110,9 @@ class _Variant:
 
 
 class StandIn:
-    def __init__(self, loop: Any, build: Callable[[Arguments, List[Any]], Any]) -> None:
+    def __init__(self, loop: Any, build: Callable[[Arguments, Any], Any]) -> None:
         self.iterator: Any = None
         self.around_fetch: Callable[[], None] = lambda: None
-        self.on_epoch_end: Callable[[Any, Any], None] = lambda dataset, collate: None
         self._loop = loop
         self._loaders = loop.runtime.loaders
         self._build = build
@@ -127,9 +126,6 @@ class StandIn:
     def is_running(self) -> bool:
         return self._source is not None
 
-    def owns(self, loader: Any) -> bool:
-        return any(each.loader is loader for each in self._variants.values())
-
     def can_run(self, changes_batches: bool = False) -> bool:
         known = self._loaders.training
         if known is None or known.arguments is None or not known.iterator:
@@ -140,7 +136,8 @@ class StandIn:
         return is_plain and not (changes_batches and is_shared_out)
 
     def begin_block(self, block: Dict[str, Any]) -> None:
-        fixes = tuple(each for each in self._loop.fixes.switched_on() if hasattr(each[1], "rebind"))
+        switched = self._loop.fixes.switched_on()
+        fixes = tuple(each for each in switched if hasattr(each[1], "rebind") and each[1].is_on)
         # The checks and a diagnosis look into workers from their start.
         needs_new_workers = bool(block["replay"] or block["diagnosis"])
         if not self.is_running and (fixes or block["replay"]) and self.can_run():
@@ -164,7 +161,9 @@ class StandIn:
 
     def _stop(self, for_good: bool) -> None:
         iterator, self.iterator = self.iterator, None
-        if iterator is not None:
+        if iterator is not None and any(fix.gave_up for _, fix in self._fixes):
+            self._variants[self._fixes].close(iterator)
+        elif iterator is not None:
             self._variants[self._fixes].stop(iterator, for_good)
 
     def _take_over(self) -> None:
@@ -190,7 +189,8 @@ class StandIn:
     def _is_training(self, loader: Any) -> bool:
         """The job may build its loader, and even its dataset, anew for each epoch."""
         assert self._source is not None
-        if self.owns(loader) or not self._loop.runtime.is_stepping():
+        is_ours = any(each.loader is loader for each in self._variants.values())
+        if is_ours or not self._loop.runtime.is_stepping():
             return False
         if self._loaders.read_options(loader).identity != self._identity:
             return False
@@ -237,7 +237,6 @@ class StandIn:
                 batch = self._fetch()
             except StopIteration:
                 self._job_epoch_ended = True
-                self.on_epoch_end(own._dataset, own._collate_fn)
                 raise
             if is_first and known() is not None:
                 variant = self._variants[self._fixes]
@@ -250,6 +249,9 @@ class StandIn:
 
     def _fetch(self) -> Any:
         self._was_fetched = True
+        if any(fix.gave_up for _, fix in self._fixes):
+            self._stop(for_good=True)
+            self._fixes = tuple(each for each in self._fixes if not each[1].gave_up)
         self.around_fetch()
         try:
             return self._start() if self.iterator is None else self.iterator._next_data()
@@ -263,8 +265,6 @@ class StandIn:
         if self._fixes not in self._variants:
             loader = self._build(self._arguments(), list(self._fixes))
             self._variants[self._fixes] = _Variant(loader, self._identity)
-            for _, fix in self._fixes:
-                fix.stack = self._loaders.training.built_at
         first = self._first_batch
         self._draws.position = None if first is None else first * self._keys_in_batch
         self.iterator, batch = self._variants[self._fixes].start()

@@ -4,16 +4,18 @@ from typing import Any, Optional
 
 import torch
 
+from ...adapters.pytorch.settings import memory_statistics
 from ...core.fix import ALREADY, Fix
 from ...core.stacks import NO_STACK
 from ...core.transparent import wraps
-from ..interpreter import LaunchBlocking, RareCalls, Throttled
+from ..interpreter import LaunchBlocking, RareCalls, Skippable
+
+MOST_CACHED_PER_FREE_BYTE = 0.5
 
 
 class _Switch(Fix):
     """Set after the first step, so that it overrides the job's own choice."""
 
-    is_safe_online = True
     _before: Any = None
 
     def wanted(self) -> Any:
@@ -39,7 +41,14 @@ class _Switch(Fix):
         return None if self.read() == self.wanted() else "the job sets it back while it trains"
 
 
-class Threads(_Switch):
+class _CompilerGuarded(_Switch):
+    """torch.compile guards on this setting, so each turn of it could compile the model again."""
+
+    def can_turn(self) -> bool:
+        return not self.loop.runtime.forwards.compiled
+
+
+class Threads(_CompilerGuarded):
     def wanted(self) -> int:
         return int(self.value)
 
@@ -51,7 +60,7 @@ class Threads(_Switch):
         torch._C.set_num_threads(value)
 
 
-class Tf32(_Switch):
+class Tf32(_CompilerGuarded):
     def read(self) -> bool:
         # Once the job has used either of torch's two settings, the other's getter may raise.
         matmul: Any = torch.backends.cuda.matmul
@@ -86,8 +95,21 @@ class CudnnBenchmark(_Switch):
 class EmptyCache(RareCalls):
     @classmethod
     def prepare(cls, loop: Any) -> None:
-        cls.throttled = Throttled(torch.cuda, "empty_cache")
+        cls.function = Skippable(torch.cuda, "empty_cache")
         torch.cuda.memory.empty_cache = torch.cuda.empty_cache
+
+    def is_needed(self) -> bool:
+        """Another library or process may be waiting for the memory that torch has cached."""
+        gpu = self.loop.runtime.settings.gpu
+        if gpu is None:
+            return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+        statistics = memory_statistics(gpu)
+        if not statistics:
+            return True
+        cached = (
+            statistics["reserved_bytes.all.current"] - statistics["allocated_bytes.all.current"]
+        )
+        return bool(cached > MOST_CACHED_PER_FREE_BYTE * torch.cuda.mem_get_info(gpu)[0])
 
 
 class DebugOff(Fix):

@@ -1,1 +1,0 @@
-"""Builds batches before they are asked for, and finds out whether that changes anything."""
