@@ -185,7 +185,7 @@ def test_markdown_tells_nothing_of_who_ran_it(shell):
     shell.env["USER"] = shell.env["LOGNAME"] = "quimby"
     outcome = shell.python(job, "--token", "hunter3", "hf_positional", flags=["-o", "report.md"])
     markdown = (shell.folder / "report.md").read_text()
-    assert "hunter2" in json.dumps(outcome.report)
+    assert "quimby" in json.dumps(outcome.report)
     assert (
         "job.py:8" in markdown
         and "framework: torch" in markdown

@@ -126,7 +126,7 @@ def test_an_evaluation_that_hangs_is_named_and_no_fix_is_blamed(shell):
             threading.Event().wait()
     """
     outcome = shell.execute(*TUNE, "--try", "gc=freeze", "--", sys.executable, shell.write(job))
-    assert outcome.report["summary"].startswith("The job hangs") and "job.py:12" in outcome.stdout
+    assert outcome.report["summary"].startswith("The job hangs") and "job.py:11" in outcome.stdout
     assert outcome.report["trials"] == [] and "--budget" not in outcome.stdout
 
 

@@ -30,7 +30,7 @@ JOB = """
             return self.rows[index]
     pad = lambda rows: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     loader = torch.utils.data.DataLoader(Texts(), 4, shuffle=True, collate_fn=pad)
-    model = torch.nn.Sequential(torch.nn.EmbeddingBag(50, 16), torch.nn.Linear(16, 1))
+    model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 1))
     optimizer = torch.optim.Adam(model.parameters())
     torch.autograd.set_detect_anomaly(bool(is_wasteful))
     for epoch in range(epochs):
@@ -94,7 +94,7 @@ TOGETHER = [
     "workers=2 prefetch=3 persistent_workers=true batch_size=8 bucket=true threads=2 debug=off "
     "gc=rare empty_cache=rare fused_optimizer=true autocast=bf16 pin_memory=true tf32=true "
     "cudnn_benchmark=true cuda_graph=true",
-    "max_tokens=200 gc=freeze compile=true",
+    "max_tokens=200 gc=freeze compile=true debug=off",
 ]
 NEED_A_GPU = {"pin_memory=true", "tf32=true", "cudnn_benchmark=true", "cuda_graph=true"}
 ABSENT = {"3.9": {"fused_optimizer=true"}}  # On a CPU, before torch 2.4.

@@ -18,6 +18,8 @@ from whyidle.model.stacks import Stacks
 PARTS, FEWEST_STEPS_IN_PART = 8, 5
 SHORTEST_RUN_NS = 10**9  # Over less, one burst of other load looks like a trend.
 LEAST_RISE, RISEN = 1.3, 1.2
+# A busy neighbour can nearly halve the speed of Python, and slow arithmetic far less.
+LEAST_RISE_OF_LINE = 2.5
 LEAST_RISING_PARTS = 4
 # One jump is a new phase, or another speed of the machine.
 LARGEST_JUMP = 0.7
@@ -86,8 +88,9 @@ def _drift(run: Run, times: StepTimes, stacks: Stacks, scale: Floats | float) ->
         if _has_grown(early.get(site, 0), early_count, share, late_count)
     }
     rest = 1 - sum(grown.values())
-    grown_ns = (1 - rest) * late_ns - sum(early.get(site, 0) for site in grown) * early_ns
-    if grown_ns >= (late_ns - early_ns) / 2:
+    before_ns = sum(early.get(site, 0) for site in grown) * early_ns
+    grown_ns = (1 - rest) * late_ns - before_ns
+    if grown_ns >= max((late_ns - early_ns) / 2, (LEAST_RISE_OF_LINE - 1) * before_ns):
         # The other lines cost what they did, unless the samples show them to cost more.
         rest_ns = max(
             rest * late_ns,

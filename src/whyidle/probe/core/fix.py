@@ -76,7 +76,7 @@ class FixSet:
     def offer(self, kinds: Dict[str, Any]) -> List[Tuple[str, Any]]:
         """Installs, and returns, those that the plan applies from the start."""
         loop, taken = self._loop, []
-        if loop.plan.online is not None:
+        if loop.online_trial is not None:
             kinds = {name: kind for name, kind in kinds.items() if name in loop.plan.online}
         self._kinds += kinds.items()
         for name, kind in kinds.items():

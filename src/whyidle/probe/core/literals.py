@@ -6,7 +6,7 @@ from typing import Any
 HIDDEN = "..."
 # Beside one of these, even an ordinary word may be a password.
 CREDENTIAL_NAME = re.compile(
-    r"token(?!i[sz]|s|_id|_type)|secret|passw|passphr|pwd|[_-]pass\b|auth(?!or\b)|credential"
+    r"token(?=[\"']?\s*([=:]|$))|_token\b|secret|passw|passphr|pwd|[_-]pass\b|auth(?!or\b)|credential"
     r"|key(?!s|point|word)|login|bearer|connect|cookie|hook(?!\()|dsn|signature",
     re.IGNORECASE,
 )

@@ -34,6 +34,7 @@ def install(watch: Watch, hooks: Hooks, runtime: Any) -> None:
     def before_compile(_args: Args, _kwargs: Dict[str, Any]) -> Any:
         runtime.before_compile()
         top_level.before_compile()
+        runtime.updates.watch_again()
         return watch.enter() if watch.is_training_thread() else None
 
     def before_model(args: Args, kwargs: Dict[str, Any]) -> Any:

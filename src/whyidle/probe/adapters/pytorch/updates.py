@@ -30,7 +30,7 @@ class Updates:
         self._runtime = runtime
         self._backward: Optional[Tuple[Any, str, Any, Any]] = None
         self._optimizer_built = False
-        self._watched_steps: Set[Any] = set()
+        self._watched_steps: Dict[Any, Any] = {}  # By the optimizer's class.
         self.on_loss: Optional[Callable[[Any], None]] = None
         self.on_update: Callable[[Any], None] = lambda optimizer: None
         self.reset()
@@ -76,19 +76,25 @@ class Updates:
         for kind in _subclasses(optimizer):  # In a notebook, some may have been built already.
             self._watch_step(kind)
 
+    def watch_again(self) -> None:
+        """When torch 2.1 first compiles, it takes the outermost wrapper off each `step`."""
+        for kind, step in list(self._watched_steps.items()):
+            if vars(kind).get("step") is step.__wrapped__:
+                self._watch_step(kind)
+
     def _watch_step(self, kind: Any) -> None:
         """Goes around the range that torch puts on a class when it is first built."""
         bare: Any = vars(kind).get("step")
         if hasattr(bare, "hooked"):
             self._loop.inference.note_optimizer()
-        if not getattr(bare, "hooked", False) or bare in self._watched_steps:
+        if not getattr(bare, "hooked", False) or bare in self._watched_steps.values():
             return
         self._optimizer_built = True
         self._loop.leave_fast_path()
         step = self._around_update(bare)
         if not kind.__module__.startswith("torch."):  # The job's own may be pickled by value.
             step = PicklesAsOriginal(step, bare)
-        self._watched_steps.add(step)
+        self._watched_steps[kind] = step
         patches.replace(kind, "step", step)
 
     def _around_update(self, bare: Any) -> Any:
