@@ -125,6 +125,21 @@ def test_no_client_can_upload_and_each_of_pythons_can_read(trial, tls):
     assert {f"refused to send POST to {peer}", f"refused a connection to {peer}"} < set(refused)
 
 
+def test_a_host_is_allowed_by_its_own_port_behind_a_proxy(trial):
+    with services.web_server() as (url, seen):
+        job = f"""
+            import contextlib, requests
+            for host in ("other.invalid", "data.invalid"):
+                with contextlib.suppress(OSError):
+                    requests.post(f"http://{{host}}/a", proxies={{"http": {url!r}}})
+        """
+        refused = trial(job, "data.invalid:80")[1]
+    assert (seen, refused) == (
+        ["POST http://data.invalid/a"],
+        ["refused to send POST to other.invalid"],
+    )
+
+
 def test_a_trial_reaches_its_own_servers_of_every_kind(trial):
     said, refused = trial("""
         import http.server, os, socket, subprocess, tempfile, threading, urllib.request
@@ -163,7 +178,8 @@ def test_no_datagram_leaves_and_a_trial_can_still_learn_its_address(trial):
             peer, first, second = {collector.getsockname()}, *(socket.socket(type=2) for _ in "ab")
             first.connect(peer)
             print(first.getsockname()[0])
-            for send in (lambda: first.send(b"x"), lambda: second.sendto(b"x", peer)):
+            by_parts = lambda: second.sendmsg([b"x"], [], 0, peer)
+            for send in (lambda: first.send(b"x"), lambda: second.sendto(b"x", peer), by_parts):
                 try:
                     send()
                 except OSError:
@@ -171,7 +187,7 @@ def test_no_datagram_leaves_and_a_trial_can_still_learn_its_address(trial):
         """)
         with pytest.raises(BlockingIOError):
             collector.recv(1, socket.MSG_DONTWAIT)
-    assert said == ["127.0.0.1", "refused", "refused"] and len(refused) == 1
+    assert said == ["127.0.0.1", *["refused"] * 3] and len(refused) == 1
 
 
 def test_a_trial_signals_only_its_own_processes(trial):

@@ -129,16 +129,21 @@ def test_an_unused_iterator_costs_no_batch_and_a_gradient_penalty_is_not_compile
 
 def test_a_gradient_penalty_that_begins_late_gets_its_true_gradients(shell):
     job = """
-        import functools, torch
+        import functools, weakref, torch
         torch.compile = functools.partial(torch.compile, backend="aot_eager")  # Needs no compiler.
         torch.manual_seed(0)
         layers = [torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Tanh()]
         model = torch.nn.Sequential(*layers, torch.nn.Linear(16, 1))
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model[2].unused, kept, batches = torch.nn.Parameter(torch.ones(1)), [], weakref.WeakSet()
+        model[2].unused.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
         for step in range(12):
-            x = torch.randn(16, 8, requires_grad=True)
-            out = model(x).mul_(2)
-            loss = out.square().mean() + model(x.flip(0)).mean()
+            x, noise = torch.randn(16, 8, requires_grad=True), torch.randn(16, 8)
+            batches.add(noise)
+            assert len(batches) < 3, "the losses that the job keeps hold their batches"
+            out = model(model(x).expand(16, 8)).mul_(2)
+            loss = out.square().mean() + model(noise).mean()
+            kept.append(loss)
             if step >= 8:
                 (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
                 loss = loss + slope.norm()

@@ -115,7 +115,8 @@ PLAIN = "return super().forward(x) * self.scale"
         (PLAIN, "model.scale = 1 + step // 15", None),
         (f"{PLAIN} * (1 + step // 15)", "", "not called again"),
         (f"{PLAIN} * self.settings['gain']", "Model.settings['gain'] = 1 + step // 15", None),
-        ("global kept; kept = super().forward(x); return kept", "", None),
+        ("global kept; kept = super().forward(x); return kept", "", "or a global"),
+        ("torch.kept = super().forward(x); return torch.kept", "", None),
         (f"{PLAIN} * random.random()", "", "random numbers on the CPU"),
         (f"self.calls += 1; {PLAIN} * min(self.calls / 20, 1)", "", "changes its own attributes"),
         (
@@ -136,6 +137,7 @@ PLAIN = "return super().forward(x) * self.scale"
         "set",
         "global",
         "nested",
+        "writes",
         "kept",
         "draws",
         "counts",

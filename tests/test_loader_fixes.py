@@ -112,7 +112,7 @@ LOOP = """
 
 def both(shell, *sources, blocks=None, **options):
     """The plain result is checked. Gives how many samples the job built itself, and the reasons."""
-    job, blocks = shell.write(*sources), blocks or [Block(1, 1, fixes=ON)]
+    job, blocks = shell.write(*sources), blocks or [Block(5, 1, fixes=ON)]
     plain = shell.execute(sys.executable, job).stdout
     stdout, reasons = ordered(shell, blocks, job, kept=blocks[-1].fixes, **options)
     assert stdout.splitlines()[0] == plain.splitlines()[0]
@@ -142,11 +142,44 @@ def test_applied_workers_go_off_as_far_as_a_change_to_the_dataset_needs(shell, c
     assert ("the loop changes the dataset" in outcome.stderr) == bool(change)
 
 
+def test_a_pass_in_the_middle_of_an_epoch_leaves_that_epoch_whole(shell):
+    peeking = "after_step = lambda: step == 9 and next(iter(loader))"
+    outcome = shell.applying("workers=1 persistent_workers=true", EPOCHS, peeking, LOOP)
+    assert outcome.stdout.split()[:4] == shell.execute(sys.executable, "job.py").stdout.split()[:4]
+    assert outcome.in_force == {"workers=1"} and "in the middle of an epoch" in outcome.stderr
+
+
+def test_a_trainer_that_owns_its_loader_and_collator_keeps_its_fixes_and_is_freed(shell):
+    job = """
+        import gc, weakref, torch
+        class Fold:
+            def __init__(self, size):
+                rows, self.steps, self.scale = torch.randn(size, 4), 0, 2
+                self.loader = torch.utils.data.DataLoader(rows, 4, True, collate_fn=self.collate)
+            def collate(self, rows):
+                return self.scale * torch.stack(rows)
+            def train(self):
+                for batch in self.loader:
+                    model(batch).sum().backward()
+                    optimizer.step()
+                    self.steps += 1
+                print(self.steps)
+                return weakref.ref(self)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        folds = [Fold(size).train() for size in (82, 83, 82)]
+        gc.collect()
+        print(sum(each() is not None for each in folds))
+    """
+    outcome = shell.applying("workers=1 persistent_workers=true batch_size=16", job)
+    assert outcome.stdout.split() == ["6", "6", "6", "0"] and "itself off" not in outcome.stderr
+
+
 def test_added_workers_never_run_the_script_again(shell):
     """As they would from Python 3.14, whose default this stands for."""
-    server = "torch.multiprocessing.set_start_method('forkserver')\nprint('once', file=sys.stderr)"
+    server = "torch.multiprocessing.set_start_method('forkserver')\nprint('BEGUN', file=sys.stderr)"
     outcome = shell.applying("workers=2", EPOCHS, server, LOOP)
-    assert outcome.in_force == {"workers=2"} and outcome.stderr.count("once") == 1
+    assert outcome.in_force == {"workers=2"} and outcome.stderr.count("BEGUN") == 1
 
 
 def test_a_stream_that_the_loop_changes_goes_on_from_its_place(shell):

@@ -37,6 +37,7 @@ FORMS = [
     "--notify https://hooks.example.com/services/T0/B0/X",
     """'{"api_key":"X"}'""",
     "--api-key X --hf_token=X logger.wandb.api_key=X +hub.token=X --password -X",
+    "hooks.example.com/X.json --pw X",
     "X --anything X OTHER=X -pX",
     "-c 'HF_TOKEN=X python train.py'",
     "--export=ALL,HF_AUTH=X postgresql://me:X@db/runs",
@@ -71,7 +72,7 @@ def test_ordinary_literals_stay(line):
 
 
 @pytest.mark.parametrize(
-    "secret", ["hunter2", "hf_AbCdEfGhIjKl", "sk-live-abcd-efgh", "wJa/K7MDENG"]
+    "secret", ["hunter22", "hf_AbCdEfGhIjKl", "sk-live-abcd-efgh", "wJa/K7MDENG"]
 )
 @pytest.mark.parametrize(
     "line",
@@ -95,6 +96,8 @@ def test_an_ordinary_word_goes_where_the_line_speaks_of_credentials():
 def test_an_error_message_keeps_its_sense():
     said = without_secret_words("403 Forbidden for url: https://a.example.com/x?sig=abc token=abc")
     assert said == "403 Forbidden for url: https://... token=..."
+    for message in ("Invalid token hf_QwErTyUiOpAsDfGhJkLzXcVbNm", "{'password': 'QwErTy'}"):
+        assert "QwErTy" not in without_secret_words(message)
 
 
 def test_no_file_of_a_run_holds_one_and_the_terminal_shows_the_command_as_typed(shell):

@@ -6,6 +6,7 @@ For each it prints a checksum of all that training left, and how many samples th
 
 import collections
 import copy
+import dataclasses
 import fcntl
 import functools
 import gc
@@ -54,6 +55,11 @@ class Rows(data.Dataset):
 
 class Inheriting(Rows):
     pass
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    level: float = 0
 
 
 class Trainer:
@@ -211,6 +217,11 @@ CHANGED = {
         lambda self, step: self.config.options["shift"].insert(0, step / 20),
         config=types.SimpleNamespace(options={"shift": collections.deque([0])}),
     ),
+    "slot": lambda: Rows(
+        lambda self, index: self.config.level,
+        lambda self, step: setattr(self.config, "level", step / 20),
+        config=Slotted(),
+    ),
     "frame": frame,
     "relabelled-map": relabelled_map,
 }
@@ -229,6 +240,11 @@ UNCOPYABLE = {
 # Workers give the same batches of these.
 STEADY = {
     "plain": Rows,
+    "unread-setting": lambda: Rows(
+        lambda self, index: self.args.size,
+        lambda self, step: vars(self.args).update(global_step=step),
+        args=types.SimpleNamespace(size=1),
+    ),
     "dtype": lambda: Rows(lambda s, i: torch.ones(4, dtype=s.dtype), dtype=torch.float32),
     "memory-map": lambda: Rows(lambda s, i: s.held[i] / 99, held=np.memmap(__file__, mode="r")),
     "paths": lambda: Rows(

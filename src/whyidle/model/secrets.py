@@ -12,7 +12,7 @@ LONGEST_CODE = 200
 LEFT_OUT = f"  # put back what {HIDDEN} stands for"
 
 _NAME_PART = r"(?:[A-Z]?[a-z]{1,16}(?:[A-Z][a-z]{1,16}){0,3}|[A-Z]{1,16}|\d)\d{0,3}[a-z]?"
-_NAME = rf"{_NAME_PART}(?:[_./-]{_NAME_PART}){{0,12}}"
+_NAME = rf"{_NAME_PART}(?:[_.-]{_NAME_PART}){{0,12}}"
 # After a single -p, some programs take the password itself.
 _FLAG = re.compile(rf"--(?:{_NAME})?|-[A-Za-z]\d{{0,3}}|-(?!p[^_]*$)[a-z][a-z_\d]{{1,31}}")
 _SETTING = re.compile(rf"((?:--?|\+{{1,2}}|~)?{_NAME}=)([^=].*)", re.DOTALL)
@@ -22,7 +22,10 @@ _KEYWORD = re.compile(
     r"(?i)|true|false|none|null|auto|cpu|gpu|cuda(:\d\d?)?|[bf][fp](16|32)|\d{1,3}|\{\w+\}"
     r"|run|launch|exec|train|fit"
 )
-_FILE = re.compile(r"[\w./~+-]+\.(py|sh|ipynb|ya?ml|json|toml|cfg|txt|csv|pth?|ckpt)")
+# A dot in its first folder would make that a host.
+_FILE = re.compile(
+    r"(?![\w-]+\.[\w.-]+/)[\w./~+-]+\.(py|sh|ipynb|ya?ml|json|toml|cfg|txt|csv|pth?|ckpt)"
+)
 _MODULE = re.compile(r"[a-z_][a-z_\d]*(\.[a-z_][a-z_\d]*)*")
 
 

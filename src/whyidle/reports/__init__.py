@@ -11,7 +11,7 @@ from whyidle.model.errors import InputError
 from whyidle.model.report import Report
 from whyidle.model.secrets import harmless_next_step
 from whyidle.model.tuning import Result, Tuning
-from whyidle.probe.core.literals import without_secret_literals, without_secret_words
+from whyidle.probe.core.literals import without_secret_literals
 
 # It takes a second look at the recording, so only a format that draws it asks.
 GetDetail = Callable[[], Detail | None]
@@ -52,4 +52,4 @@ def _lines(source: str | None) -> str | None:
 
 def _line(line: str) -> str:
     text = line.rstrip("\r\n")
-    return without_secret_words(without_secret_literals(text)) + line[len(text) :]
+    return without_secret_literals(text) + line[len(text) :]

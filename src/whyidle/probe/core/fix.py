@@ -54,7 +54,7 @@ class Fix:
         """For what it cannot handle. The job goes on as it would have without it."""
         if self.gave_up is None:
             self.gave_up = "switched itself off in step %d: %s" % (
-                self.loop.watch.steps + 1,
+                self.loop.watch.steps + len(self.loop.fast_steps) + 1,
                 reason,
             )
             self.turn(False)

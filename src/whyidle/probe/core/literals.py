@@ -6,21 +6,24 @@ from typing import Any
 HIDDEN = "..."
 # Beside one of these, even an ordinary word may be a password.
 CREDENTIAL_NAME = re.compile(
-    r"token(?=[\"']?\s*([=:]|$))|_token\b|secret|passw|passphr|pwd|[_-]pass\b|auth(?!or\b)|credential"
+    r"token(?=[\"']?\s*([=:]|$))|_token\b|secret|passw|passphr|pwd|pass\b|\bpw\b|\bpin\b|auth(?!or\b)|credential"
     r"|key(?!s|point|word)|login|bearer|connect|cookie|hook(?!\()|dsn|signature",
     re.IGNORECASE,
 )
 # A literal, which a cut line may leave open, or a comment.
 _TEXT = re.compile(r"""("{3}|'{3}|"|')((?:\\.|[^\\])*?\\?)(\1|\Z)|(#)([^\n]*)()""", re.DOTALL)
 _WORD = re.compile(r"[^\W_]+")
-_PLAIN_WORD = re.compile(r"\w{1,4}|[a-z]{1,12}|[a-z]{1,9}\d\d|\d{1,6}")
+_PLAIN_WORD = re.compile(r"\w{1,4}|[a-z]{1,12}|(b?float|u?int)\d\d|\d{1,6}")
 _WORD_OF_PROSE = re.compile(r"[A-Z][a-z]{1,11}")
 _ADDRESS_OR_CODE = re.compile(r"://|@|[?&]\w+=|(?=[\w:-]{13})(\w+[-:]){2}|^(?=.{13})\w+[-:]\w+$")
 _NAME = re.compile(r"[a-z_]{1,32}|[A-Z_]{1,32}|[A-Z][a-z]+(-[A-Za-z]+)*")
 _LOOKS_UP = re.compile(r"([\w\])]\[|\.get\(|getenv\()$")
 _IN_MESSAGE = re.compile(
-    r"(?<=://)[^\s'\"]+|(?<=\?)\w+=\S+|(?<=Bearer )\S+|(?=[\w+/=-]*\d)[\w+=-]{16,}"
-    r"|(?i:(?<=token=)|(?<=key=)|(?<=secret=)|(?<=password=))\S+"
+    r"(?<=://)[^\s'\"]+|(?<=\?)\w+=\S+|(?=[\w+/=-]*\d)[\w+=-]{16,}|(?=\w*[a-z][A-Z])\w{24,}"
+)
+_AFTER_NAME = re.compile(
+    r"""((?:token|secret|passw\w*|auth\w*|credentials?|[_-]key|apikey)["']?\s*[=:]|Bearer).*""",
+    re.IGNORECASE,
 )
 
 
@@ -48,4 +51,4 @@ def _is_plain(text: str) -> bool:
 
 def without_secret_words(message: str) -> str:
     """Take addresses, and all that looks like a key, out of an error message."""
-    return _IN_MESSAGE.sub(HIDDEN, message)
+    return _IN_MESSAGE.sub(HIDDEN, _AFTER_NAME.sub(r"\1" + HIDDEN, message))

@@ -11,7 +11,7 @@ import os
 import re
 import struct
 import sys
-from typing import Any, Callable, Dict, List, Optional, Sequence, Set
+from typing import Any, Callable, Dict, List, Sequence, Set
 
 from ..core.imports import after_import
 from . import incidents
@@ -58,6 +58,8 @@ class Requests:
         def sendmsg(connection: Any, buffers: Any, *args: Any) -> Any:
             parts = list(buffers)
             self._check(connection, parts[0] if parts else b"")
+            if len(args) > 2 and args[2] is not None:  # The supervisor sees only sendto's address.
+                return connection.sendto(b"".join(parts), *args[1:])
             return send_parts(connection, parts, *args)
 
         self._guard(kind, "send", "sendall")
@@ -73,7 +75,7 @@ class Requests:
             if self._checked and not stream.server_side:
                 new = _Connection(Endpoint(stream.server_hostname, None))
                 new.has_begun = any(each.host == new.peer.host for each in self._allowed)
-                self._judge(vars(stream).setdefault("_whyidle", new), data, default_port=443)
+                self._judge(vars(stream).setdefault("_whyidle", new), data)
             return write(stream, data)
 
         ssl.SSLObject.write = write_checked
@@ -119,14 +121,14 @@ class Requests:
         if not checked:
             return
         try:
-            self._judge(checked, data, checked.peer.port)
+            self._judge(checked, data)
         except PermissionError:
             # Some clients overlook a failed write, and would wait for the answer for ever.
             with contextlib.suppress(TypeError, OSError):
                 _socket.socket.shutdown(connection, _socket.SHUT_RDWR)
             raise
 
-    def _judge(self, connection: _Connection, data: Any, default_port: Optional[int]) -> None:
+    def _judge(self, connection: _Connection, data: Any) -> None:
         head, peer = bytes(data[:HEAD_BYTES]), connection.peer
         request, named = _REQUEST.match(head), _HOST.search(head)
         if request is None and (
@@ -139,7 +141,8 @@ class Requests:
             with contextlib.suppress(ValueError):
                 peer = parse_endpoint(named.group(1).decode("latin-1"))
         reads = method in READS and b"\r\nupgrade:" not in head.lower()
-        allowed = hosts_allowed_at(peer.port or default_port, self._allowed)
+        ports = [peer.port] if peer.port else [80, 443]
+        allowed = [host for port in ports for host in hosts_allowed_at(port, self._allowed)]
         if reads or None in allowed or peer.host in allowed:
             connection.has_begun = method != "CONNECT"
             return

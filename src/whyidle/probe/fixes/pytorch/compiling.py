@@ -1,6 +1,5 @@
 """torch.compile around the model, with or without CUDA graphs."""
 
-import functools
 from typing import Any, Optional
 
 import torch
@@ -43,9 +42,9 @@ class Compile(ModelFix):
             result = map_tensors(torch.clone, result) if mode else result
             if torch.is_grad_enabled() and not tensors_in(result):
                 self.give_up("the model returns no plain tensors, whose gradients it could follow")
-            return CompiledCall(module, call, (args, kwargs), on_rerun).guard(result, weights)
-
-        weights, on_rerun = list(module.parameters()), functools.partial(self.give_up, TWICE)
+            return CompiledCall(module, call, lambda: self.give_up(TWICE)).guard(
+                (args, kwargs), result
+            )
 
         return run
 

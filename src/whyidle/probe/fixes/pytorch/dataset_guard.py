@@ -4,63 +4,71 @@ import contextlib
 import os
 import re
 import stat
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 from ...core.clock import now_ns
-from .fingerprint import QUICK, THOROUGH, fingerprint
+from .fingerprint import QUICK, THOROUGH, fingerprint, is_own
 
 REST_PER_UNIT_OF_WORK = 50
 READS_WATCHED = 3
-_CONNECTION = re.compile("connection|socket|session", re.IGNORECASE)
+_CONNECTION = re.compile("(connection(pool)?|socket|session)$", re.IGNORECASE)
 
 
 class DatasetGuard:
-    def __init__(self, dataset: Any, collate: Any) -> None:
+    """It keeps none of the job's objects alive, so each call is given the loader."""
+
+    def __init__(self, loader: Any) -> None:
         self.changed_in_epoch = self.changed_at_all = False
         # Why workers' copies of it would go wrong. Only a job that no tuning has checked asks.
         self.copying_fault: Optional[str] = None
+        self.is_iterated_twice = False  # At once, which one set of persistent workers cannot serve.
         self.reads = 0
-        self._roots = (dataset, collate)
-        self._quick = fingerprint(self._roots, QUICK)
+        self._quick = fingerprint(_roots(loader), QUICK)
         self._thorough: Optional[List[Any]] = None
         self._thorough_due_ns = 0
         self._positions: Dict[int, int] = {}
 
-    def before_epoch(self) -> None:
+    def before_epoch(self, loader: Any) -> None:
         self._thorough_due_ns = 0
-        self.changed_at_all |= self._has_changed() and self.reads > 0
+        self.changed_at_all |= self._has_changed(loader) and self.reads > 0
 
-    def before_batch(self) -> None:
-        if self._has_changed():
+    def before_batch(self, loader: Any) -> None:
+        if self._has_changed(loader):
             self.changed_in_epoch = self.changed_at_all = True
         self._positions = read_positions() if self.reads < READS_WATCHED else {}
 
-    def after_batch(self, by_worker: bool) -> None:
+    def after_batch(self, loader: Any, by_worker: bool) -> None:
         self.reads += 1
         if self._positions and not self._positions.items() <= read_positions().items():
             self.copying_fault = "the dataset reads one open file, which workers would share"
-        before, self._quick = self._quick, fingerprint(self._roots, QUICK)
+        before, self._quick = self._quick, fingerprint(_roots(loader), QUICK)
         if by_worker:
             self.changed_in_epoch |= before != self._quick  # By another thread.
-            self._thorough = self._thorough or fingerprint(self._roots, THOROUGH)
+            self._thorough = self._thorough or fingerprint(_roots(loader), THOROUGH)
             return
         # What a dataset changes in itself as it is read is no change by the loop.
         self._thorough = None
         if before != self._quick:
             self.copying_fault = "the dataset changes itself as it is read, such as its generator"
-        elif self.reads == 1 and any(
-            isinstance(each, type) and _CONNECTION.search(each.__name__) for each in before
-        ):
+        elif self.reads == 1 and any(map(_is_connection, before)):
             self.copying_fault = "the dataset holds a connection, which workers would share"
 
-    def _has_changed(self) -> bool:
-        before, self._quick = self._quick, fingerprint(self._roots, QUICK)
+    def _has_changed(self, loader: Any) -> bool:
+        before, self._quick = self._quick, fingerprint(_roots(loader), QUICK)
         has_changed, start_ns = before != self._quick, now_ns()
         if self._thorough is not None and (has_changed or start_ns >= self._thorough_due_ns):
-            before, self._thorough = self._thorough, fingerprint(self._roots, THOROUGH)
+            before, self._thorough = self._thorough, fingerprint(_roots(loader), THOROUGH)
             self._thorough_due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
             has_changed |= before != self._thorough
         return has_changed
+
+
+def _roots(loader: Any) -> Tuple[Any, Any]:
+    return loader.dataset, loader.collate_fn
+
+
+def _is_connection(fact: Any) -> bool:
+    return isinstance(fact, type) and not is_own(fact) and bool(_CONNECTION.search(fact.__name__))
 
 
 def read_positions() -> Dict[int, int]:

@@ -16,6 +16,7 @@ from ...core.weak import WeakMap
 IN_PROCESS: Any = dataloader._SingleProcessDataLoaderIter
 WITH_WORKERS: Any = dataloader._MultiProcessingDataLoaderIter
 ANY_ITERATOR: Any = dataloader._BaseDataLoaderIter
+STATE = "_whyidle_epoch"  # An attribute of an iterator, which torch lets no one pickle.
 
 
 def copy_of(loader: Any, **changes: Any) -> Any:
@@ -28,7 +29,12 @@ def can_restart(iterator: Any) -> bool:
     return type(iterator) in (IN_PROCESS, WITH_WORKERS) and getattr(iterator, "_in_order", True)
 
 
-def stop_workers(iterator: Any) -> None:
+def is_over(iterator: Any) -> bool:
+    """Whether an iterator with workers has no batch left to give."""
+    return not getattr(iterator, "_task_info", None)
+
+
+def _stop_workers(iterator: Any) -> None:
     with contextlib.suppress(AttributeError):  # It has none, or failed to start them.
         iterator._shutdown_workers()
 
@@ -72,14 +78,14 @@ class Epochs:
 
     def restart(self, iterator: Any, loader: Any) -> None:
         """Make the iterator one of `loader`'s, in place, since the job holds it."""
-        kept = {name: vars(iterator)[name] for name in ("_index_sampler", "_num_yielded")}
+        kept = {name: vars(iterator)[name] for name in ("_index_sampler", "_num_yielded", STATE)}
         rest = itertools.chain(list(self._of(iterator)), iterator._sampler_iter)
         # New workers must not repeat the old ones' draws, nor take a seed from the job's generator.
         seed = zlib.crc32(repr((iterator._base_seed, iterator._num_yielded)).encode())
         drawn_by = "sampler" if loader.batch_sampler is None else "batch_sampler"
         options = {drawn_by: rest, "generator": torch.Generator().manual_seed(seed)}
         loader = copy_of(loader, persistent_workers=False, **options)
-        stop_workers(iterator)
+        _stop_workers(iterator)
         self._of(iterator).clear()
         vars(iterator).clear()
         iterator.__class__ = WITH_WORKERS if loader.num_workers else IN_PROCESS

@@ -30,7 +30,8 @@ class GraphPair:
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         # Casts of the weights that autocast has kept would be recorded as constants.
         torch.clear_autocast_cache()
-        aliases = _Aliases(self._weights)
+        # The job's last loss ties the weights' gradients to a stream that cannot be recorded.
+        aliases = Aliases(self._weights, lambda each: each.detach().requires_grad_())
         try:
             with replay.capturing(self._forward, self._device), aliases:
                 result = call(*args, **kwargs)
@@ -124,12 +125,12 @@ def differentiate(
     return [next(found) if each.requires_grad else None for each in sources]
 
 
-class _Aliases(torch.overrides.TorchFunctionMode):
-    """The job's last loss ties the weights' gradients to a stream that cannot be recorded."""
+class Aliases(torch.overrides.TorchFunctionMode):
+    """Gives each operator an alias in place of any of these tensors."""
 
-    def __init__(self, weights: List[Any]) -> None:
+    def __init__(self, tensors: List[Any], alias: Callable[[Any], Any]) -> None:
         super().__init__()
-        self.of = {id(each): each.detach().requires_grad_() for each in weights}
+        self.of = {id(each): alias(each) for each in tensors}
 
     def __torch_function__(
         self, function: Any, _types: Any, args: Any = (), kwargs: Any = None

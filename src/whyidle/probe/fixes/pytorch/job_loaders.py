@@ -23,6 +23,8 @@ from .loading import Attributes, LoaderFix
 
 Fixes = Sequence[Tuple[str, LoaderFix]]
 LABEL = "loader fixes"
+REREAD = "The stream was read again up to its place, so samples may have recurred in that epoch."
+SIZE_MARGIN = 0.1  # The training sets of several folds differ a little.
 
 
 class _Built:
@@ -40,6 +42,7 @@ class _Built:
 class _Epoch:
     def __init__(self, loader: Any, built: _Built) -> None:
         self.built, self.fixes = built, built.fixes
+        self.is_superseded = False
         # The job may drop its loader before the epoch is over.
         own = {name: value for name, value in built.own.items() if not name.startswith("batch_")}
         self.plain_loader = epochs.copy_of(loader, **own)
@@ -52,7 +55,6 @@ class JobLoaders:
         self._loaders = loop.runtime.loaders
         self._identities = Identities()
         self._built = WeakMap()
-        self._epoch_of = WeakMap()
         self._first_candidate: Any = None
         self._construct = DataLoader.__init__
 
@@ -125,7 +127,7 @@ class JobLoaders:
         if not (self._reaches(built) and any(fix.needs_guard for _, fix in self._fixes())):
             built.guard = None
         elif built.guard is None:
-            built.guard = DatasetGuard(loader.dataset, loader.collate_fn)
+            built.guard = DatasetGuard(loader)
         return built.guard
 
     def _note(self, loader: Any, arguments: Dict[str, Any]) -> None:
@@ -136,9 +138,12 @@ class JobLoaders:
         if is_wanted and (shuffles or self._loop.plan.loader):
             # Validation loaders may shuffle too, and come from the same line, but they come later.
             drawn_from = getattr(sampler, "indices", loader.dataset)
-            candidate = identity, isinstance(drawn_from, IterableDataset) or length_of(drawn_from)
+            candidate = (
+                identity,
+                isinstance(drawn_from, IterableDataset) or length_of(drawn_from),
+            )
             self._first_candidate = self._first_candidate or candidate
-            built.may_train = candidate == self._first_candidate
+            built.may_train = _are_alike(self._first_candidate, candidate)
         wanted = self._wanted(built, built.may_train)
         for _, fix in wanted:
             fix.note_line()
@@ -148,9 +153,8 @@ class JobLoaders:
         if self._loaders.trains_from(loader) and torch.is_grad_enabled():
             return True
         training, own = self._loaders.training_options(), self._options_of(loader)
-        is_other = training and (training.identity, training.examples) != (
-            own.identity,
-            own.examples,
+        is_other = training and not _are_alike(
+            (training.identity, training.examples), (own.identity, own.examples)
         )
         return not (is_other and self._loop.watch.steps) and self._loop.runtime.is_stepping()
 
@@ -162,12 +166,14 @@ class JobLoaders:
     def _before_epoch(self, loader: Any, built: _Built) -> None:
         guard = self._guard(built, loader)
         if guard is not None:
-            guard.before_epoch()
+            guard.before_epoch(loader)
             self._check_dataset(guard, built, loader)
         wanted = self._wanted(built, built.may_train and self._may_train_now(loader))
         kept = getattr(loader, "_iterator", None)
+        if kept is not None and "persistent_workers" in built.own and not epochs.is_over(kept):
+            # torch would start it afresh, and the job may be in the middle of it.
+            vars(kept)[epochs.STATE].is_superseded, loader._iterator = True, None
         if wanted != built.fixes or (kept is not None and not kept._persistent_workers):
-            epochs.stop_workers(kept)
             loader._iterator = None
             self._set_fixes(loader, built, wanted)
             self._loaders.note_options(loader)
@@ -197,7 +203,7 @@ class JobLoaders:
                     generator.set_state(state)
                 return begin_epoch(loader)
             if isinstance(iterator, epochs.ANY_ITERATOR):
-                self._epoch_of[iterator] = _Epoch(loader, built)
+                vars(iterator)[epochs.STATE] = _Epoch(loader, built)
                 if "num_workers" in built.own:
                     attempt(LABEL, epochs.outlive_workers, iterator)
             return iterator
@@ -218,7 +224,8 @@ class JobLoaders:
     def _before_batch(self, epoch: _Epoch) -> Optional[DatasetGuard]:
         guard = self._guard(epoch.built, epoch.plain_loader)
         if guard is not None:
-            guard.before_batch()
+            guard.is_iterated_twice |= epoch.is_superseded
+            guard.before_batch(epoch.plain_loader)
             self._check_dataset(guard, epoch.built, epoch.plain_loader)
         return guard
 
@@ -233,6 +240,8 @@ class JobLoaders:
         is_dear = isinstance(plain.dataset, IterableDataset) and not any(n.gave_up for n in was)
         if is_dear or not epochs.can_restart(iterator):
             return False
+        if isinstance(plain.dataset, IterableDataset) and iterator._num_yielded:
+            self._loop.watch.journal.note(REREAD)
         epoch.fixes, loader = wanted, epochs.copy_of(plain, **self._changes(plain, wanted))
         self._loaders.note_options(loader, iterator)
         self._loop.window.close()
@@ -246,14 +255,19 @@ class JobLoaders:
 
         @wraps(original, self._loop.hooks.is_compiling)
         def next_batch(iterator: Any) -> Any:
-            epoch = self._epoch_of.get(iterator)
+            epoch = vars(iterator).get(epochs.STATE)
             guard = epoch and attempt(LABEL, self._before_batch, epoch)
             try:
                 return fetch(iterator, epoch) if epoch else original(iterator)
             finally:
                 self._epochs.note_delivery(iterator)
                 if guard is not None:
-                    attempt(LABEL, guard.after_batch, self._loaders.has_workers(iterator))
+                    attempt(
+                        LABEL,
+                        guard.after_batch,
+                        epoch.plain_loader,
+                        self._loaders.has_workers(iterator),
+                    )
 
         def fetch(iterator: Any, epoch: _Epoch) -> Any:
             try:
@@ -269,6 +283,12 @@ class JobLoaders:
             return original(iterator)  # If this raises too, the error is the job's own.
 
         return next_batch
+
+
+def _are_alike(first: Tuple[Any, Any], second: Tuple[Any, Any]) -> bool:
+    """Each is a loader's identity, and how many examples it draws from."""
+    margin = SIZE_MARGIN * (first[1] or 0)
+    return bool(first[0] == second[0] and abs((first[1] or 0) - (second[1] or 0)) <= margin)
 
 
 def _within_epoch(fixes: Fixes) -> List[LoaderFix]:

@@ -127,6 +127,8 @@ class PersistentWorkers(_GuardedFix):
     def check_dataset(self, guard: DatasetGuard, own_workers: int) -> None:
         if guard.changed_at_all:
             self.give_up("the loop changes the dataset, which persistent workers never see")
+        elif guard.is_iterated_twice:
+            self.give_up("the job iterates its loader again in the middle of an epoch")
 
     def holds_for(self, loader: Options) -> Optional[str]:
         if not loader.persistent:

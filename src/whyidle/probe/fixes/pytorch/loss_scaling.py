@@ -1,7 +1,7 @@
 """Keeps fp16 gradients from vanishing, in a job that knows nothing of loss scaling."""
 
 import weakref
-from typing import Any, Callable, Dict, List, Set
+from typing import Any, Callable, Container, Dict, List, Set
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -102,18 +102,18 @@ def _are_finite(gradients: List[Any]) -> bool:
     return bool(torch.stack([norm.to(norms[0].device) for norm in norms]).isfinite().all())
 
 
-def graph_nodes(last: Any) -> Set[Any]:
-    """Return every node that a backward pass from this one reaches."""
-    seen, waiting = set(), [last]
+def graph_nodes(starts: List[Any], ends: Container[Any] = ()) -> Set[Any]:
+    """Return every node that a backward pass from these reaches, going no further than `ends`."""
+    seen, waiting = set(), list(starts)
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            waiting.extend(following for following, _ in node.next_functions)
+            waiting.extend(() if node in ends else (each for each, _ in node.next_functions))
     return seen
 
 
 def graph_leaves(loss: Any) -> Dict[int, Any]:
     """Every tensor that this loss's backward pass adds a gradient to."""
-    leaves = (each.variable for each in graph_nodes(loss.grad_fn) if hasattr(each, "variable"))
+    leaves = (each.variable for each in graph_nodes([loss.grad_fn]) if hasattr(each, "variable"))
     return {id(each): each for each in leaves}

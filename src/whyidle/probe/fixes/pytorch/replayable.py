@@ -65,7 +65,7 @@ class SideEffects:
         elif generators != _host_generators():
             self.found = "it draws random numbers on the CPU"
         elif settings != configuration(self._module):
-            self.found = "it changes its own attributes"
+            self.found = "it changes its own attributes or a global"
 
 
 class _Collectives(TorchDispatchMode):
