@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 import zlib
 from collections import deque
 from typing import Any, Deque
@@ -90,7 +91,9 @@ class Epochs:
         vars(iterator).clear()
         iterator.__class__ = WITH_WORKERS if loader.num_workers else IN_PROCESS
         try:
-            iterator.__init__(loader)
+            with warnings.catch_warnings():  # The job has had them when its epoch began.
+                warnings.simplefilter("ignore")
+                iterator.__init__(loader)
         finally:
             vars(iterator).update(kept)
         if isinstance(loader.dataset, IterableDataset):  # A stream can only be read from its start.
