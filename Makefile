@@ -2,12 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-WHYIDLE_SIMGPU ?= ../shared/simgpu
-SIMGPU := $(WHYIDLE_SIMGPU)/simgpu
-export WHYIDLE_SYSTEMS ?= $(abspath $(wildcard ../shared/systems))
-export WHYIDLE_WORKLOADS ?= $(wildcard ../shared/workloads)
+SIMGPU := simgpu/simgpu
 
-.PHONY: demo test test-slow test-installs test-stacks test-versions lint gpu-check gpu-sim bench docs
+.PHONY: demo test test-slow test-installs test-stacks test-versions lint gpu-check gpu-sim gpu-sim-values bench docs
 
 demo: $(VENV)/.demo
 	$(BIN)/whyidle demo --tune
@@ -44,10 +41,13 @@ gpu-check:
 	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(PARTS) $(if $(OUT),--out $(OUT))
 
 # Timed tests run alone: the simulated device shares its cores with the host.
-gpu-sim:
+gpu-sim: gpu-sim-values
+	SIMGPU_DEVICES=2 $(SIMGPU) pytest -q simgpu
+	$(SIMGPU) pytest -q -rs -m 'gpu and paced' tests/test_gpu*.py
+
+gpu-sim-values:
 	$(SIMGPU) pip install --quiet -e . hypothesis pytest pytest-timeout pytest-xdist
 	SIMGPU_DEVICES=2 $(SIMGPU) pytest -q -rs -n 2 -m 'gpu and not paced' tests/test_gpu*.py
-	$(SIMGPU) pytest -q -rs -m 'gpu and paced' tests/test_gpu*.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py

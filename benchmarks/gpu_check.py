@@ -2,7 +2,7 @@
 
     gpu_check.py [PART...] [--out DIR]
 
-It installs nothing and needs no network. WHYIDLE_WORKLOADS names a folder of ordinary GPU jobs.
+It installs nothing and needs no network.
 """
 
 import argparse
@@ -84,10 +84,7 @@ def record(job: Path, out: Path) -> bool:
 
 
 def workloads(out: Path, half: int) -> bool:
-    folder = os.environ.get("WHYIDLE_WORKLOADS")
-    jobs = sorted(Path(folder).resolve().glob("*.py"))[half::2] if folder else []
-    if not jobs:
-        print("Skipped: WHYIDLE_WORKLOADS names no folder of jobs.")
+    jobs = sorted((ROOT / "benchmarks" / "workloads").glob("*.py"))[half::2]
     pynvml.nvmlInit()
     last_start_s = time.monotonic() + PART_S - START_S - TRAINING_S - ENDING_S
     done = [record(job, out / job.stem) for job in jobs if time.monotonic() < last_start_s]

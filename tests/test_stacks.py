@@ -1,7 +1,6 @@
 """Real libraries, unmodified, on generated data and with no network. `make test-stacks` runs these.
 
-It writes the manual's table to build/stacks.md. WHYIDLE_SYSTEMS names a folder of recipes: for each
-system, a requirements.txt and a run.sh.
+It writes the manual's table to build/stacks.md.
 """
 
 import os
@@ -26,10 +25,8 @@ def install(shell, library):
     shutil.copytree(JOBS, shell.folder, dirs_exist_ok=True)
     if not library.is_system:
         programs = environments.built(library.environment)
-    elif not os.environ.get("WHYIDLE_SYSTEMS"):
-        pytest.skip("WHYIDLE_SYSTEMS is not set")
     else:
-        for file in Path(os.environ["WHYIDLE_SYSTEMS"], library.environment).glob("*.*"):
+        for file in JOBS.with_name("systems").joinpath(library.environment).glob("*.*"):
             shutil.copyfile(file, shell.folder / file.name)
         pins = shell.folder / "requirements.txt"
         version = re.search(r"Python (3\.\d+)", pins.read_text())[1]

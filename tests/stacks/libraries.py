@@ -43,7 +43,7 @@ class Library:
     faulty: str = ""  # By default, the healthy command with --fault.
     true_findings: tuple = ()  # That the healthy run has by right.
     own_log: Callable = as_printed
-    is_system: bool = False  # Its recipe is in WHYIDLE_SYSTEMS.
+    is_system: bool = False  # Its recipe is in systems/.
 
 
 def system(name, arguments, faulty, own_log, true_findings=()):
