@@ -11,6 +11,8 @@ import pytest
 from conftest import WHYIDLE
 from planted import JOBS, assert_found
 
+from whyidle.model.stacks import Frame, Stacks
+from whyidle.readers import pyspy
 from whyidle.readers.loops import batchable_loops
 
 # Runs a planted job again and again, in one process, and says when it has been through once.
@@ -57,6 +59,15 @@ def test_the_slow_line_of_a_running_job(shell, name):
     assert outcome.report["sampled"] and outcome.stdout.startswith("Sampled")
     assert outcome.report["throughput"]["step_ms"] is None
     assert shell.whyidle("explain", "run", "-o", "report.json").report == outcome.report
+
+
+def test_one_torn_stack_does_not_make_an_inner_loop_the_training_loop():
+    file, stacks = str(JOBS / "faults/per_sample_loop.py"), Stacks()
+    inner, update = (Frame(file, line, "<module>", "user", "code") for line in (16, 19))
+    backward = Frame("tensor.py", 1, "backward", "framework")
+    looping, training, torn = map(stacks.add, ([inner], [update, backward], [inner, backward]))
+    thread = pyspy._Thread(1, [looping, training] * 20 + [torn], {training, torn}, False)
+    assert looping in pyspy._loops(thread, stacks)
 
 
 @pytest.mark.parametrize("script", ["healthy/transformer.py", "faults/launch_bound.py"])

@@ -98,6 +98,7 @@ def test_by_default_an_awkward_dataset_ends_with_the_plain_runs_weights(shell, k
         assert outcome.report["next"].startswith("whyidle run --auto --allow numerics -- ")
 
 
+@pytest.mark.slow
 def test_ranks_switch_together_and_end_with_the_same_weights(shell):
     ranks = """
         rank = int(not os.fork())

@@ -42,18 +42,28 @@ EVALUATES = """
             time.sleep(0.5)
             model.eval()(x)
 """
+IN_EVALUATION = """
+    import gc, threading, time
+    while not gc.get_freeze_count():  # So that a fix is on when it happens.
+        step()
+        time.sleep(0.02)
+    with torch.no_grad():
+        model.eval()(x)
+        threading.Event().wait()
+"""
 
 
 @contextlib.contextmanager
-def started(shell, name, *sources):
-    command = [*WHYIDLE, "run", "--light", "--", sys.executable, shell.write(*sources, name=name)]
+def started(shell, name, *sources, how=("run", "--light")):
+    command = [*WHYIDLE, *how, "--", sys.executable, shell.write(*sources, name=name)]
     with (log := shell.folder / f"{name}.log").open("w") as stream:
-        options = {"env": shell.env, "stderr": stream, "start_new_session": True}
+        options = {"env": shell.env, "stdout": stream, "stderr": stream, "start_new_session": True}
         with subprocess.Popen(command, **options) as process:
             try:
                 yield process, log
             finally:
-                os.killpg(process.pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def said_once_it_hangs(log):
@@ -66,10 +76,12 @@ def said_once_it_hangs(log):
 
 def test_each_stuck_line_is_named_and_a_long_evaluation_is_no_hang(shell):
     shell.env["GLOO_SOCKET_IFNAME"] = "lo"
+    tuning = ("tune", "--try", "gc=freeze", "--save", shell.folder / "tuned")
     with (
         started(shell, "slow.py", BY_HAND, EVALUATES) as (_, evaluating),
         started(shell, "worker.py", BY_HAND, IN_A_WORKER) as (job, of_worker),
         started(shell, "ranks.py", REPLICAS, AMONG_RANKS) as (_, of_ranks),
+        started(shell, "tuned.py", BY_HAND, IN_EVALUATION, how=tuning) as (tuner, of_tuning),
     ):
         said = said_once_it_hangs(of_worker)
         assert "threading.Event().wait()" in said and "waits for a loader worker" in said
@@ -80,6 +92,10 @@ def test_each_stuck_line_is_named_and_a_long_evaluation_is_no_hang(shell):
         job.terminate()
         assert job.wait() == 128 + signal.SIGTERM
         assert of_worker.read_text().count("The job hangs") == 2
+        assert tuner.wait(120) == 0
+        said, line = of_tuning.read_text(), (shell.folder / "tuned.py").read_text().count("\n")
+        assert f"The job hangs: the main process is stuck at tuned.py:{line}." in said
+        assert "blames no fix" in said and "failed" not in said and "--budget" not in said
 
 
 @pytest.mark.slow

@@ -89,6 +89,7 @@ def test_a_lazy_model_is_counted_and_can_be_traced_without_warnings(shell):
     assert shell.script(ENCODER, job, flags=["--light"]).report["throughput"]["steps"] == 30
 
 
+@pytest.mark.slow
 def test_a_helper_that_only_calls_a_model_does_not_end_the_job(shell):
     job = """
         import subprocess, sys

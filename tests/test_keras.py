@@ -21,7 +21,7 @@ CHECKSUM = """
 
 
 @pytest.mark.parametrize(
-    "backend", ["tensorflow", "torch", pytest.param("jax", marks=pytest.mark.slow)]
+    "backend", ["tensorflow", *(pytest.param(n, marks=pytest.mark.slow) for n in ("torch", "jax"))]
 )
 def test_fit_is_counted_and_unchanged(shell, backend):
     shell.env["KERAS_BACKEND"] = backend

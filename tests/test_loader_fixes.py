@@ -171,8 +171,13 @@ def test_a_trainer_that_owns_its_loader_and_collator_keeps_its_fixes_and_is_free
         gc.collect()
         print(sum(each() is not None for each in folds))
     """
-    outcome = shell.applying("workers=1 persistent_workers=true batch_size=16", job)
+    outcome = shell.applying("workers=1 batch_size=16", job)
     assert outcome.stdout.split() == ["6", "6", "6", "0"] and "itself off" not in outcome.stderr
+
+
+def test_a_dataset_that_cannot_be_watched_gets_no_workers(shell):
+    outcome = shell.applying("workers=1", EPOCHS, "data._mgr = 'no data frame'", LOOP)
+    assert outcome.stdout.split()[-1] == "240" and "cannot be watched" in outcome.stderr
 
 
 def test_added_workers_never_run_the_script_again(shell):

@@ -24,7 +24,6 @@ from traces import explained
 ALWAYS_RUN = {
     *("debug_mode", "per_sample_loop__no_loader", "recompilation", "slow_input__no_loader"),
     *("worker_restart", "distillation", "recompilation__retracing", "slow_input__map"),
-    *("debug_mode__eager", "rnn_slow_path__dropout"),
 }
 
 
@@ -83,7 +82,8 @@ def test_healthy_job_gets_no_finding(shell, job):
     assert outcome.report["verdict"] == "healthy", outcome.stderr
 
 
-@pytest.mark.parametrize("slow", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("slow", [False, True])
 def test_queue_runners(shell, slow):
     assert_queue_is_judged(shell.python(QUEUE_RUNNERS, *["--slow"] * slow), slow)
 

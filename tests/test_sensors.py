@@ -81,6 +81,7 @@ def test_a_power_cap_and_an_idle_neighbour_are_no_faults(shell, driver):
     assert outcome.rules == [] and "idle processes" in outcome.stderr
 
 
+@pytest.mark.slow
 def test_dips_are_named_after_the_evaluation_that_makes_them(shell, driver):
     driver("0 0 0 0")
     loop = """

@@ -112,24 +112,6 @@ def test_ctrl_c_keeps_the_trials_and_an_earlier_result_and_leaves_no_process(pro
     assert not [each for each in running_commands() if job[-1] in each]
 
 
-def test_an_evaluation_that_hangs_is_named_and_no_fix_is_blamed(shell):
-    job = """
-        import gc, threading, time, torch
-        model = torch.nn.Linear(8, 1)
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        while not gc.get_freeze_count():  # So that a fix is on when it happens.
-            model(torch.ones(4, 8)).sum().backward()
-            optimizer.step()
-            time.sleep(0.02)
-        with torch.no_grad():
-            model.eval()(torch.ones(4, 8))
-            threading.Event().wait()
-    """
-    outcome = shell.execute(*TUNE, "--try", "gc=freeze", "--", sys.executable, shell.write(job))
-    assert outcome.report["summary"].startswith("The job hangs") and "job.py:11" in outcome.stdout
-    assert outcome.report["trials"] == [] and "--budget" not in outcome.stdout
-
-
 def test_with_no_protection_it_names_the_flag(project):
     outcome = project.execute(*REFUSE, "unshare,landlock", *TUNE, "--", sys.executable, "job.py")
     assert outcome.code == 2 and "--unprotected" in outcome.stderr

@@ -71,7 +71,10 @@ def command_line(words: Sequence[str]) -> str:
 def harmless_next_step(text: str) -> str:
     """In a report's next step, the job's own command follows the first ` -- `."""
     ours, dashes, command = text.removesuffix(LEFT_OUT).partition(" -- ")
-    return ours + dashes + command_line(harmless_command(shlex.split(command)))
+    try:
+        return ours + dashes + command_line(harmless_command(shlex.split(command)))
+    except ValueError:  # Those dashes were inside a quoted path.
+        return ours + dashes + HIDDEN
 
 
 def quoted_line(line: str) -> str | None:

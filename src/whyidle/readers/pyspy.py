@@ -1,8 +1,10 @@
 """Reads py-spy's speedscope output, and picks out the threads that train and that build batches."""
 
+import functools
 import linecache
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
@@ -20,6 +22,7 @@ _TRAINS = re.compile(
     r"backward|train_step|training_step|train_on_batch|train_function|quick_execute"
 )
 _UPDATES = re.compile(r"\.backward\(|\b\w*opt\w*\.step\(")
+LEAST_SHARE_OF_UPDATES = 0.15
 _THREAD = re.compile(r"Process (\d+) ")
 
 
@@ -173,15 +176,19 @@ def _variety(thread: _Thread, stacks: Stacks) -> tuple[int, int]:
 def _loops(thread: _Thread, stacks: Stacks) -> dict[int, int]:
     """For each stack inside a loop that could be batched, a number for the outermost such loop."""
     nodes = {node for stack in set(thread.stacks) for node in stacks.nodes(stack)}
-    updating = {
-        (stacks.leaf(node).file, stacks.leaf(node).line)
-        for stack in thread.training
-        for node in stacks.nodes(stack)
-        if any(
-            each.function == "backward" or _UPDATES.search(each.code or "")
-            for each in stacks.walk(stack)
-        )
-    }
+    updating = [
+        (count, {(each.file, each.line) for each in walk})
+        for stack, count in Counter(thread.stacks).items()
+        if stack in thread.training and (walk := stacks.walk(stack))
+        if any(each.function == "backward" or _UPDATES.search(each.code or "") for each in walk)
+    ]
+
+    @functools.cache
+    def trains(file: str, lines: range) -> bool:
+        """One stack proves nothing: read from a running job, it may join two moments."""
+        inside = (n for n, at in updating if any(f == file and line in lines for f, line in at))
+        return sum(inside) > LEAST_SHARE_OF_UPDATES * sum(n for n, _ in updating)
+
     numbers: dict[tuple[str, int], int] = {}
     found: dict[int, int] = {}
     for node in sorted(nodes):
@@ -190,8 +197,7 @@ def _loops(thread: _Thread, stacks: Stacks) -> dict[int, int]:
             found[node] = found[parent]
         elif frame.is_worth_naming and frame.code:
             for lines in batchable_loops(frame.file):
-                trains = any(file == frame.file and line in lines for file, line in updating)
-                if frame.line in lines and not trains:
+                if frame.line in lines and not trains(frame.file, lines):
                     found[node] = numbers.setdefault((frame.file, lines.start), len(numbers))
                     break
     return found

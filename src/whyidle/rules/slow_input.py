@@ -22,6 +22,7 @@ LEAST_CPU_HANDLING_SHARE = 0.3
 # Indexing and stacking alone cost up to this much a sample, whatever a few stack samples suggest.
 MOST_HANDLING_S = 20e-6
 LEAST_BULKY_BYTES, PASSING_BYTES_PER_S = 2**23, 1e9
+MAIN_GUARD = "From Python 3.14, the script then needs a __main__ guard."
 CHEAPER = "Make the work cheaper, or do it once before training and cache the result."
 
 
@@ -158,7 +159,8 @@ def _advise_from_stacks(context: DeviceContext, claim: Claim, attached: Attached
     if load and load.cores_are_used_up:
         claim.would_not_help.append("more loader workers (the job's cores are used up)")
     else:
-        claim.advice.insert(0, "Give the DataLoader more workers, if the job lets you set them.")
+        text = "Give the DataLoader more workers, if the job lets you set them."
+        claim.advice.insert(0, text if attached.workers else f"{text} {MAIN_GUARD}")
 
 
 def _advise_from_trace(context: DeviceContext, claim: Claim) -> None:
@@ -170,7 +172,9 @@ def _advise_from_trace(context: DeviceContext, claim: Claim) -> None:
     claim.evidence = {"fetches": len(fetches), "longest_fetch_ms": int(lengths_ns.max()) / 1e6}
     if "SingleProcess" in context.timeline.names[fetches.name[lengths_ns.argmax()]]:
         claim.message = "Batches are built in the training process."
-        claim.advice.insert(0, "Give the DataLoader num_workers, up to the cores that are free.")
+        claim.advice.insert(
+            0, f"Give the DataLoader num_workers, up to the cores that are free. {MAIN_GUARD}"
+        )
     else:
         claim.message = "The loader's workers do not keep up."
         claim.advice.append("Raise num_workers only if cores are free, which a trace cannot show.")

@@ -4,10 +4,12 @@ import contextlib
 import os
 import re
 import stat
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Optional
 
 from ...core.clock import now_ns
-from .fingerprint import QUICK, THOROUGH, fingerprint, is_own
+from ...core.fix import first_line
+from ...core.hooks import came_from_signal_handler
+from .fingerprint import QUICK, THOROUGH, Depth, fingerprint, is_own
 
 REST_PER_UNIT_OF_WORK = 50
 READS_WATCHED = 3
@@ -22,8 +24,9 @@ class DatasetGuard:
         # Why workers' copies of it would go wrong. Only a job that no tuning has checked asks.
         self.copying_fault: Optional[str] = None
         self.is_iterated_twice = False  # At once, which one set of persistent workers cannot serve.
+        self.failure: Optional[str] = None
         self.reads = 0
-        self._quick = fingerprint(_roots(loader), QUICK)
+        self._quick = self._read(loader, QUICK)
         self._thorough: Optional[List[Any]] = None
         self._thorough_due_ns = 0
         self._positions: Dict[int, int] = {}
@@ -41,10 +44,10 @@ class DatasetGuard:
         self.reads += 1
         if self._positions and not self._positions.items() <= read_positions().items():
             self.copying_fault = "the dataset reads one open file, which workers would share"
-        before, self._quick = self._quick, fingerprint(_roots(loader), QUICK)
+        before, self._quick = self._quick, self._read(loader, QUICK)
         if by_worker:
             self.changed_in_epoch |= before != self._quick  # By another thread.
-            self._thorough = self._thorough or fingerprint(_roots(loader), THOROUGH)
+            self._thorough = self._thorough or self._read(loader, THOROUGH)
             return
         # What a dataset changes in itself as it is read is no change by the loop.
         self._thorough = None
@@ -53,18 +56,23 @@ class DatasetGuard:
         elif self.reads == 1 and any(map(_is_connection, before)):
             self.copying_fault = "the dataset holds a connection, which workers would share"
 
+    def _read(self, loader: Any, depth: Depth) -> List[Any]:
+        try:
+            return fingerprint((loader.dataset, loader.collate_fn), depth)
+        except Exception as error:
+            if came_from_signal_handler(error):
+                raise
+            self.failure = "its dataset cannot be watched for changes, with " + first_line(error)
+            return []
+
     def _has_changed(self, loader: Any) -> bool:
-        before, self._quick = self._quick, fingerprint(_roots(loader), QUICK)
+        before, self._quick = self._quick, self._read(loader, QUICK)
         has_changed, start_ns = before != self._quick, now_ns()
         if self._thorough is not None and (has_changed or start_ns >= self._thorough_due_ns):
-            before, self._thorough = self._thorough, fingerprint(_roots(loader), THOROUGH)
+            before, self._thorough = self._thorough, self._read(loader, THOROUGH)
             self._thorough_due_ns = start_ns + REST_PER_UNIT_OF_WORK * (now_ns() - start_ns)
             has_changed |= before != self._thorough
         return has_changed
-
-
-def _roots(loader: Any) -> Tuple[Any, Any]:
-    return loader.dataset, loader.collate_fn
 
 
 def _is_connection(fact: Any) -> bool:

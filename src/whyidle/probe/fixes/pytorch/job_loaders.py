@@ -161,6 +161,8 @@ class JobLoaders:
     def _check_dataset(self, guard: DatasetGuard, built: _Built, loader: Any) -> None:
         own_workers = built.own.get("num_workers", loader.num_workers)
         for _, fix in self._fixes():
+            if guard.failure and fix.needs_guard:
+                fix.give_up(guard.failure)
             fix.check_dataset(guard, own_workers)
 
     def _before_epoch(self, loader: Any, built: _Built) -> None:
