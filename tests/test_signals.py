@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -55,8 +56,11 @@ def arrivals(run, count):
 
 
 def to_each_process(pid, number):
-    """As Slurm and systemd do."""
-    for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+    """As Slurm and systemd do, and slowly, so that whyidle wakes with a signal half sent."""
+    others = psutil.Process(pid).children(recursive=True)
+    os.kill(pid, number)
+    time.sleep(0.01)
+    for process in others:
         process.send_signal(number)
 
 

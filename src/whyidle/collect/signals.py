@@ -83,19 +83,24 @@ class SignalRelay:
 
     def _relay(self) -> None:
         witnesses = (self._in_group, self._apart)
-        late: list[set[int]] = [set(), set()]
+        unmatched: list[set[int]] = [set(), set()]
+        waiting = b""
         while not self._ended:
-            if select.select([self._arrivals], [], [], FORGETTING_S)[0] and not self._ended:
+            select.select([self._arrivals], [], [], 0 if waiting else FORGETTING_S)
+            due = waiting + self._arrived()
+            if due and not self._ended:
                 time.sleep(SETTLING_S)
-            seen = [
-                before | _signals_of(each) for before, each in zip(late, witnesses, strict=True)
+            fresh = [_signals_of(each) for each in witnesses]
+            seen = [before | now for before, now in zip(unmatched, fresh, strict=True)]
+            # Their sender may not have reached the witnesses yet, so they settle in turn.
+            waiting = self._arrived()
+            for number in (each for each in due if each in self._numbers):
+                if number not in seen[1]:
+                    self._pass_on(number, number in seen[0])
+            unmatched = [
+                (ever & set(waiting)) | (now - set(due) if due else set())
+                for ever, now in zip(seen, fresh, strict=True)
             ]
-            arrived = self._arrived()
-            # These may have come on either side of our own reading.
-            late = [_signals_of(each) if arrived else set() for each in witnesses]
-            for number in (each for each in arrived if each in self._numbers):
-                if number not in seen[1] | late[1]:
-                    self._pass_on(number, number in seen[0] | late[0])
 
     def _arrived(self) -> bytes:
         with contextlib.suppress(BlockingIOError):
