@@ -79,6 +79,7 @@ def test_layers_and_time_steps_are_not_called_samples(shell, script):
 
 
 @pytest.mark.parametrize(("busy", "verdict"), [(0, "slow-input"), (100, "unknown")])
+@pytest.mark.slow
 def test_a_wait_for_input_counts_only_while_the_gpu_is_idle(shell, driver, busy, verdict):
     with running(shell, JOBS / "faults/slow_input.py") as job:
         driver(f"{busy} 9000 0 0 {job.pid}")

@@ -162,6 +162,7 @@ def test_a_weight_that_is_never_updated_is_passed_over(shell):
     assert shell.script(TINY, loop).report["throughput"]["steps"] > 100
 
 
+@pytest.mark.slow
 def test_lightning(shell):
     outcome = shell.script("""
         import lightning, torch

@@ -102,6 +102,7 @@ def test_fixes_take_effect(shell):
     assert outcome.per_step("samples_per_s") == pytest.approx(20)
 
 
+@pytest.mark.slow
 def test_a_slow_dataset_is_named_and_takes_workers(shell):
     shell.env["KERAS_BACKEND"] = "jax"
     source = """

@@ -75,7 +75,8 @@ def test_in_a_real_kernel(cell, tmp_path):
     assert explained["stream"]["text"] == "True\n"
 
 
-@pytest.mark.parametrize("backend", [pytest.param("tensorflow", marks=pytest.mark.slow), "jax"])
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.slow
 def test_keras_in_a_plain_script(shell, backend):
     shell.env["KERAS_BACKEND"] = backend
     job = shell.write(

@@ -108,6 +108,7 @@ def test_the_largest_corpus_trace_has_its_ranks_side_by_side(shell, visit, corpu
     assert visit().locator("#ranks th").count() == 4
 
 
+@pytest.mark.slow
 def test_a_tuning(shell, visit):
     job = shell.write(
         """

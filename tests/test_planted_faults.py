@@ -23,7 +23,7 @@ from traces import explained
 
 ALWAYS_RUN = {
     *("debug_mode", "per_sample_loop__no_loader", "recompilation", "slow_input__no_loader"),
-    *("worker_restart", "distillation", "recompilation__retracing", "slow_input__map"),
+    *("worker_restart", "distillation", "slow_input__map"),
 }
 
 

@@ -40,10 +40,8 @@ def test_balanced_ranks_get_no_straggler_and_scale(shell):
     assert compared["scaling_efficiency"] == pytest.approx(steps_ms[0] / steps_ms[1], rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [pytest.param("gc", "gc", marks=pytest.mark.slow), ("uneven", "uneven-batches")],
-)
+@pytest.mark.parametrize(("fault", "cause"), [("gc", "gc"), ("uneven", "uneven-batches")])
+@pytest.mark.slow
 def test_a_late_rank_that_changes(shell, fault, cause):
     outcome = shell.python(JOB, fault, "fork")
     late = outcome.report["findings"][0]

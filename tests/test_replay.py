@@ -72,6 +72,7 @@ def test_the_ceiling_of_all_findings():
     assert 0.85 < report.ceiling.busy_at_most < 1
 
 
+@pytest.mark.slow
 def test_corpus_traces_replay_to_their_recorded_span(corpus):
     paths = [*corpus.glob("kineto/**/*.gz"), *corpus.glob("nsys/*"), *corpus.glob("xplane/*")]
     replayed = 0

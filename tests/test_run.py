@@ -121,6 +121,7 @@ def test_paths_need_not_be_utf_8(shell):
     assert all((shell.folder / name).read_text() for name in ("a.html", "a.md"))
 
 
+@pytest.mark.slow
 def test_a_long_job_hears_its_verdict_while_it_runs(shell):
     loop = """
         import time
@@ -195,6 +196,7 @@ def test_bad_arguments_get_one_line_before_anything_runs(shell, arguments, messa
     assert not (shell.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_demo(shell):
     outcome = shell.whyidle("demo", "-o", "report.json")
     assert outcome.report["verdict"] == "slow-input"

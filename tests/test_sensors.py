@@ -54,6 +54,7 @@ def test_a_cpu_build_beside_a_gpu_that_someone_else_uses(shell, driver):
     assert gpus_of(outcome)["cuda:0"]["sensors"]["used_by_job"] is False
 
 
+@pytest.mark.slow
 def test_gpus_that_hold_the_jobs_memory_and_rest(shell, driver):
     gpus = ("80 9000 0 2 ME", "0 600 1 0 ME", f"0 9000 1 0 {OTHER}", "0 600 1 0 ME")
     outcome = watch(shell, driver, *gpus)

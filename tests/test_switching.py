@@ -205,6 +205,7 @@ def test_a_fix_that_breaks_the_start_of_the_job_is_not_confirmed(evaluation):
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.slow
 def test_keras_changes_its_batch_size_and_compares_learning_in_one_start(
     evaluation, shell, backend
 ):

@@ -67,6 +67,7 @@ def test_an_eager_loop_is_told_to_compile_and_keeps_its_own_profiler(shell):
     assert explained.report["devices"][0]["activity_ms"] > 0
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_is_read_inside_the_step(shell):
     source = """
         import time

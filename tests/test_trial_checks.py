@@ -197,6 +197,7 @@ def test_a_trial_whose_replicas_drift_apart_is_rejected(screen):
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_a_hang_a_crash_and_a_lack_of_memory_are_recorded(screen, monkeypatch):
     monkeypatch.setattr(runners, "PATIENCE", 2)
     monkeypatch.setattr(runners, "LEAST_PATIENCE_S", 1)
