@@ -30,7 +30,8 @@ JOB = """
             return self.rows[index]
     pad = lambda rows: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     loader = torch.utils.data.DataLoader(Texts(), 4, shuffle=True, collate_fn=pad)
-    model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 1))
+    width = 16
+    model = torch.nn.Sequential(torch.nn.Embedding(50, width), torch.nn.Linear(width, 1))
     optimizer = torch.optim.Adam(model.parameters())
     torch.autograd.set_detect_anomaly(bool(is_wasteful))
     for epoch in range(epochs):
@@ -67,6 +68,7 @@ def whyidle(shell, python):
 
 
 def test_run_and_auto_leave_the_weights_and_name_the_line(shell, whyidle, python):
+    shell.write(JOB.replace("width = 16", "width = 2048"))  # Or all of its work is dispatch.
     plain = shell.execute(python, "job.py", 0, 1).stdout
     for flags in ([], ["--auto"]):
         outcome = whyidle("run", *flags, job=[0.005, 1])
