@@ -24,11 +24,11 @@ test-installs: $(READY)
 # Real libraries against their own logs, one at a time, since their rates are compared.
 test-stacks: $(READY)
 	rm -f build/stacks.md
-	$(BIN)/pytest -q -m stacks tests/test_stacks.py
+	$(BIN)/pytest -q -m stacks tests/stacks/test_stacks.py
 
 # The oldest torch, a middle one and the newest, each on a Python from conda-forge.
 test-versions: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m versions tests/test_versions.py
+	$(BIN)/pytest -q -n 2 --dist worksteal -m versions tests/stacks/test_versions.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -43,11 +43,11 @@ gpu-check:
 # Timed tests run alone: the simulated device shares its cores with the host.
 gpu-sim: gpu-sim-values
 	SIMGPU_DEVICES=2 $(SIMGPU) pytest -q simgpu
-	$(SIMGPU) pytest -q -rs -m 'gpu and paced' tests/test_gpu*.py
+	$(SIMGPU) pytest -q -rs -m 'gpu and paced' tests/gpu
 
 gpu-sim-values:
 	$(SIMGPU) pip install --quiet -e . hypothesis pytest pytest-timeout pytest-xdist
-	SIMGPU_DEVICES=2 $(SIMGPU) pytest -q -rs -n 2 -m 'gpu and not paced' tests/test_gpu*.py
+	SIMGPU_DEVICES=2 $(SIMGPU) pytest -q -rs -n 2 -m 'gpu and not paced' tests/gpu
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py

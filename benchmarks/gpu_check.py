@@ -94,14 +94,14 @@ def workloads(out: Path, half: int) -> bool:
 
 
 PARTS = {
-    "ledger": lambda _: tests("tests/test_gpu.py", "-k", "not twin and not tuning"),
+    "ledger": lambda _: tests("tests/gpu/test_gpu.py", "-k", "not twin and not tuning"),
     "workloads-1": lambda out: workloads(out, 0),
-    "fixes": lambda _: tests("tests/test_gpu_fixes.py", "-k", "not compile"),
+    "fixes": lambda _: tests("tests/gpu/test_gpu_fixes.py", "-k", "not compile"),
     "workloads-2": lambda out: workloads(out, 1),
-    "switching": lambda _: tests("tests/test_gpu_switching.py", "tests/test_gpu_auto.py"),
-    "feed": lambda _: tests("tests/test_gpu_feed.py", "tests/test_gpu_rollouts.py"),
-    "twins": lambda _: tests("tests/test_gpu.py", "-k", "twin or tuning"),
-    "compile": lambda _: tests("tests/test_gpu_fixes.py", "-k", "compile"),
+    "switching": lambda _: tests("tests/gpu/test_gpu_switching.py", "tests/gpu/test_gpu_auto.py"),
+    "feed": lambda _: tests("tests/gpu/test_gpu_feed.py", "tests/gpu/test_gpu_rollouts.py"),
+    "twins": lambda _: tests("tests/gpu/test_gpu.py", "-k", "twin or tuning"),
+    "compile": lambda _: tests("tests/gpu/test_gpu_fixes.py", "-k", "compile"),
     "examples": lambda _: within(
         PART_S, [sys.executable, "benchmarks/examples.py", "--seconds", "15", "--rounds", "1"]
     ),

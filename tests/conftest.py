@@ -20,7 +20,9 @@ from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune import blocks, checks
 from whyidle.tune.evaluation import Evaluation, Tally
 from whyidle.tune.examination import Baseline, Examination
+from whyidle.tune.policy import Policy
 from whyidle.tune.runner import Runner
+from whyidle.tune.sandboxed import SandboxLauncher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -182,15 +184,15 @@ def evaluation(shell, monkeypatch):
         workspace = cleanup.enter_context(open_workspace())
         if not shell.cold:
             workspace.start = preloaded.Trial
-        runner, flags = Runner(command, workspace, 250), {"flag": "plain"}
+        runner, flags = Runner(SandboxLauncher(command, workspace), 250), {"flag": "plain"}
         cleanup.callback(runner.close)
         plain = runner.start(Setup(flags=flags), Block(3, 24, checks=True, keeps_snapshot=True))
         baseline = Baseline(Setup({}, flags, plain.loader and plain.loader.identity))
         rhythm = blocks.Rhythm(plain.step_s, 1, False)
         examined = Examination(baseline, None, None, None, plain, rhythm, [plain])
         tally = Tally(runner, print, print, examined=[examined])
-        checking = checks.Checks(runner, examined, allowed)
-        return Evaluation(tally, examined, checking, Candidate([], source))
+        checking = checks.Checks(runner, examined, policy := Policy(allowed))
+        return Evaluation(tally, policy, examined, checking, Candidate([], source))
 
     with contextlib.ExitStack() as cleanup:
         yield evaluation

@@ -89,7 +89,7 @@ def record(
 ) -> Recording:
     command = setup.fill(command) if setup else command
     plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
-    plan = Plan({}, online=online.fix_names) if online else plan
+    plan = online.plan(light) if online else plan
     with contextlib.ExitStack() as cleanup:
         try:
             temporary = tempfile.TemporaryDirectory(prefix="whyidle-", ignore_cleanup_errors=True)

@@ -51,6 +51,8 @@ def built_by_conda(python, packages):
             create = [conda, "create", "-qy", "--override-channels", "-c", "conda-forge"]
             subprocess.run([*create, "-p", folder, f"python={python}"], check=True)
             install(folder, packages)
+        elif (folder / "ready").read_text() != repr(packages):  # Such as another clone's whyidle.
+            install(folder, packages)
     return folder / "bin"
 
 
@@ -58,7 +60,7 @@ def install(folder, packages):
     links = [f"--find-links={each}" for each in os.environ.get("PIP_FIND_LINKS", "").split()]
     command = [*UV, "pip", "install", "--python", folder / "bin/python", *links]
     subprocess.run([*command, *packages], check=True)
-    (folder / "ready").touch()
+    (folder / "ready").write_text(repr(packages))
 
 
 def built_from_pins(name, pins, python):

@@ -69,7 +69,7 @@ def hang_of(recording: Recording, views: list[GpuView]) -> Hang | None:
 def _least_still_ns(recording: Recording) -> int:
     if any(each.attached for each in recording.processes):
         return LEAST_STILL_ATTACHED_S * 10**9
-    run = recording.processes[0].run if recording.processes else None
+    run = recording.leading_run
     if run is None or len(run.steps) < 2:
         return LEAST_STILL_AT_START_S * 10**9
     times = step_times(run)

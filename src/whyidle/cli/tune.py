@@ -66,12 +66,12 @@ def tune(
     from whyidle.model.secrets import command_line
     from whyidle.reports.trials import trial_line
     from whyidle.tune import session
+    from whyidle.tune.policy import Policy
     from whyidle.tune.saving import REPORT_NAME, SavedTuning
-    from whyidle.tune.search import Request
 
     if not command:
         raise InputError("Give the command to tune, such as: whyidle tune -- python train.py")
-    request = Request(allow.value, _varied(vary or [], command), _named(only or [], allow))
+    policy = Policy(allow.value, _varied(vary or [], command), _named(only or [], allow))
     budget_s, hosts = _seconds(budget), list(map(_endpoint, allow_host or []))
     if save is not None:
         output.prepare_folder(save)
@@ -94,7 +94,7 @@ def tune(
         output.tell_of_patch(tuning, outputs or [])
         output.write(tuning, [folder / REPORT_NAME, *(outputs or [])], get_detail)
 
-    outcome = session.tune(command, request, budget_s, unprotected, hosts, output.say, keep)
+    outcome = session.tune(command, policy, budget_s, unprotected, hosts, output.say, keep)
     keep(outcome)
     earlier = f"; the earlier tuning is kept in {saved.earlier}" if saved.earlier else ""
     output.say(f"saved in {saved.folder}{earlier}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from whyidle.model.journal import decode_records
 from whyidle.probe.core import records
-from whyidle.probe.core.watch import MODEL_CALL
+from whyidle.probe.core.steps import MODEL_CALL
 
 RANK_PATIENCE_S = 10.0
 STEPS_WITHOUT_WINDOW = 40
@@ -27,11 +27,10 @@ class Progress:
         self._steps_ns: Counter[Path] = Counter()
         self._pauses_ns: Counter[Path] = Counter()
         self._pause_in_step_ns: Counter[Path] = Counter()
-        self._restarts_ns: Counter[Path] = Counter()
         self._stop_by_s = float("inf")
 
     def update(self) -> list[records.BlockResult | records.BatchRead]:
-        """Gives what is new of a trial."""
+        """Read what the journals have gained, and return the records of a trial among it."""
         news = []
         for path in self.folder.glob("*.jsonl"):
             if path.stat().st_size == self._offsets[path]:
@@ -49,8 +48,6 @@ class Progress:
                     self.is_training = record.inferred != MODEL_CALL
                 elif isinstance(record, records.Span) and record.cause in PAUSES:
                     self._pause_in_step_ns[path] += record.own_ns
-                elif isinstance(record, records.Span) and record.cause == "restart":
-                    self._restarts_ns[path] += record.own_ns * bool(self._steps[path])
                 elif isinstance(record, records.TrainingBegan):
                     self.steps_at_window_end = None
                     for totals in (self._steps, self._steps_ns):
@@ -71,7 +68,7 @@ class Progress:
 
     @property
     def trainers(self) -> list[Path]:
-        return [path for path, _ in self._steps.most_common()]
+        return list(self._steps)
 
     @property
     def steps(self) -> int:
@@ -86,18 +83,13 @@ class Progress:
         return max(self._pauses_ns.values(), default=0) / 1e9
 
     @property
-    def restarting_s(self) -> float:
-        """In ending and starting loader workers, after the first epoch."""
-        return max(self._restarts_ns.values(), default=0) / 1e9
-
-    @property
     def stepping_s(self) -> float:
         """The time of all steps so far, without their evaluation and saves."""
         return max((self._steps_ns - self._pauses_ns).values(), default=0) / 1e9
 
     @property
     def has_stopped(self) -> bool:
-        """Once one rank has stopped, the others get a while to reach the same step."""
+        """Whether all ranks have stopped, or one has and the others have had a while to."""
         if not self.stopped:
             return False
         self._stop_by_s = min(self._stop_by_s, time.monotonic() + RANK_PATIENCE_S)

@@ -14,9 +14,9 @@ from whyidle.diagnose.devices import device_reports, environment, host_report
 from whyidle.diagnose.sensor_notes import sensor_notes
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
-from whyidle.model.report import Ceiling, DeviceReport, HostReport, Startup
+from whyidle.model.report import DeviceReport, HostReport, Startup
 from whyidle.rules import RULES
-from whyidle.rules.common.rule import Claim, DeviceContext, MachineContext, Peer, Rule
+from whyidle.rules.common.rule import Claim, DeviceContext, Headroom, MachineContext, Peer, Rule
 
 # A fix seldom removes all of its cause. The low end of a prediction is for this much of it.
 PARTLY = 0.5
@@ -50,7 +50,7 @@ class Examined:
 
 
 def examine(recording: Recording) -> Examined:
-    """Gives its longest phase, which lists them all."""
+    """Judge each phase, and return the longest, which lists them all."""
     parts = phases_of(recording)
     phases = [(each.change, _examine_phase(each.recording)) for each in parts]
     weights = [
@@ -123,27 +123,34 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
         for cause, share in claim.takes.items():
             taken[cause] = taken.get(cause, 0) + share
             context.left[cause] = max(context.share(cause) - share, 0)
+    return _peer(context, _headroom(context, ceilings, claims, taken), claims), claims
+
+
+def _headroom(
+    context: DeviceContext,
+    ceilings: Ceilings,
+    claims: list[tuple[Rule, Claim]],
+    taken: dict[Cause, float],
+) -> Headroom | None:
+    """Replay the device without all that its findings have `taken` from the ledger."""
+    account = context.account
+    if not account.profiled or account.profile.doubts:
+        return None
     gains = [claim.gain[1] for _, claim in claims if claim.gain]
-    together = max(gains, default=None)
+    left = 1 / max(gains, default=1)
     if taken and not len(gains) == len(claims) == 1:
         # A value that is no longer read is not copied either.
         if Cause.SYNC in taken:
-            taken[Cause.COPY] = ledger.share(Cause.COPY)
+            taken = taken | {Cause.COPY: account.share(Cause.COPY)}
         # What no measurement saw may be more of the same losses.
-        unseen = context.share(Cause.UNEXPLAINED) if account.profiled and account.process.run else 0
-        left = max(1 / ceilings.speedup(taken) - unseen, 1 - LARGEST_SHARE)
-        together = max([1 / left, *gains])
-    ceiling = None
-    if account.profiled and not account.profile.doubts:
-        most_busy = ceilings.busiest(without_latency=Cause.QUEUED in taken)
-        busy = ledger.share(*WORKING) - sum(taken.get(cause, 0) for cause in WORKING)
-        busy_then = together and most_busy and min(together * busy, most_busy)
-        ceiling = Ceiling(*(each and round(each, 3) for each in (together, busy_then, most_busy)))
-    return _peer(context, ceiling, claims), claims
+        unseen = context.share(Cause.UNEXPLAINED) if account.process.run else 0
+        left = min(max(1 / ceilings.speedup(taken) - unseen, 1 - LARGEST_SHARE), left)
+    busy = account.share(*WORKING) - sum(taken.get(cause, 0) for cause in WORKING)
+    return Headroom(left, busy, ceilings.busiest(without_latency=Cause.QUEUED in taken))
 
 
 def _peer(
-    context: DeviceContext, ceiling: Ceiling | None, claims: list[tuple[Rule, Claim]]
+    context: DeviceContext, headroom: Headroom | None, claims: list[tuple[Rule, Claim]]
 ) -> Peer:
     places = {
         cause: context.where(lines) for cause, lines in context.account.lines.items() if lines
@@ -164,7 +171,7 @@ def _peer(
     return Peer(
         context.account,
         places,
-        ceiling,
+        headroom,
         context.is_eager,
         context.settings.input_in_graph,
         accumulates,

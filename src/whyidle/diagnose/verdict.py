@@ -1,16 +1,14 @@
 """Puts the findings and the accounts together as a report."""
 
-import math
-
-from whyidle.account.ceilings import LARGEST_SHARE
 from whyidle.account.result import Account
 from whyidle.diagnose import ranks
+from whyidle.diagnose.ceiling import ceiling_of
 from whyidle.diagnose.examine import Examined, examine
 from whyidle.diagnose.findings import Found, find
 from whyidle.diagnose.next_step import next_step
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
-from whyidle.model.report import Ceiling, PhaseReport, Report
+from whyidle.model.report import PhaseReport, Report
 from whyidle.rules.common.rule import LEAST_SHARE, Peer
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
@@ -80,7 +78,7 @@ def conclude(parts: list[Examined]) -> Report:
         host=first.host,
         sampled=sampled,
         environment=first.environment,
-        ceiling=None if verdict == "hang" else _ceiling(found, peers),
+        ceiling=None if verdict == "hang" else ceiling_of(found, peers),
         shown_device=places.index((shown.account.process.rank, shown.account.device))
         if shown
         else None,
@@ -97,39 +95,6 @@ def _phase(change: str | None, examined: Examined, reported: Examined) -> PhaseR
     return PhaseReport(
         *figures, report.verdict, change, rates.batch_size, is_reported, report.findings
     )
-
-
-def _ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
-    """Without all the findings, a job gains no less than without any one of them."""
-    ceiling = _measured_ceiling(found, peers)
-    most = max((each.finding.at_most or 0 for each in found), default=0)
-    if ceiling and (needless := [each.needless_share for each in found if each.needless_share]):
-        work = max(*needless, *(each.share(Cause.COMPUTE) for each in peers))
-        saved = work * (1 - math.prod(1 - each / work for each in needless))
-        left = max(1 / (ceiling.at_most or 1) - saved, 1 - LARGEST_SHARE)
-        most = max(most, round(1 / left, 2))
-    if ceiling is None or most <= (ceiling.at_most or 0):
-        return ceiling
-    is_rounding = most <= (ceiling.at_most or 0) + 0.01
-    return Ceiling(most, ceiling.busy_then if is_rounding else None, ceiling.busy_at_most)
-
-
-def _measured_ceiling(found: list[Found], peers: list[Peer]) -> Ceiling | None:
-    """A rank's own replay keeps its collectives as they were, so their loss comes on top."""
-    own = [each.ceiling for each in peers if each.ceiling]
-    if not own:
-        return None
-    largest = max(own, key=lambda each: each.at_most or 1)
-    sized = [each for each in found if each.finding.at_most and not each.finding.estimated]
-    shared = sum(each.finding.share or 0 for each in sized if each.rule.check_ranks)
-    if not shared:
-        return largest
-    transfer = sum(
-        each.finding.share or 0 for each in sized if each.rule.name == "exposed-communication"
-    )
-    left = min(1 / (largest.at_most or 1) - transfer, 1 - shared)
-    computing = min(each.share(Cause.COMPUTE) for each in peers)
-    return Ceiling(round(1 / max(left, computing, 0.001), 3), None, largest.busy_at_most)
 
 
 def _percent(share: float) -> str:

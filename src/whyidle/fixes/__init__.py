@@ -60,6 +60,13 @@ def _more_prefetch(job: Job, finding: Finding) -> Iterator[Candidate]:
         yield one_of("prefetch", MOST_PREFETCH)
 
 
+def _lasting_workers(job: Job) -> Candidate | None:
+    # A diagnosis is too short to meet the end of most epochs, but it has timed their start.
+    is_measured = job.restart_share > LEAST_RESTART_SHARE
+    candidate = one_of("persistent_workers", "true")
+    return replace(candidate, source="finding", rule="worker-restart") if is_measured else None
+
+
 def _fewer_threads(job: Job) -> Candidate | None:
     spare = max(min(math.floor(job.cores) - job.workers, job.threads // 2), 1)
     may_help = job.threads > 1 and (job.on_gpu or job.workers or job.rules)
@@ -162,9 +169,7 @@ _ENTRIES = [
         },
         TRUE,
         online="numerics",
-        guess=lambda job: (
-            job.restart_share > LEAST_RESTART_SHARE and one_of("persistent_workers", "true")
-        ),
+        guess=_lasting_workers,
     ),
     Fix("pin_memory", "exact", {"torch": _loader("pin_memory")}, TRUE, online="numerics"),
     Fix("debug", "exact", _DEBUG, ("off",)),
@@ -174,6 +179,7 @@ _ENTRIES = [
         dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_GC, "collect", removes_call=True)),
         (*_GC,),
         online="numerics",  # A finalizer may run later.
+        offline_values=("freeze",),  # Nothing would collect what was frozen in mid-run.
     ),
     Fix(
         "empty_cache",

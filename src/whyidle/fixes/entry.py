@@ -21,6 +21,7 @@ class Candidate:
     predicted: tuple[float, float] | None = None
     # Added to the best of them, if that falls short of the prediction.
     partner: Setup | None = None
+    rule: str | None = None  # Of the finding that called for it.
 
     @property
     def name(self) -> str:
@@ -79,6 +80,7 @@ class Fix:
     least: int = 1
     # The level at which `run --auto` may try it. Nothing is replayed there to measure a lower one.
     online: Risk | None = None
+    offline_values: tuple[str, ...] = ()  # That `run --auto` must never try.
     resizes_batches: bool = False
     reaches_evaluation: bool = False
     start_s: float = 0  # How long it may keep a job from its first steps.
@@ -87,3 +89,6 @@ class Fix:
     # What to try for a finding that does not name it, and what to try with no finding at all.
     for_finding: Callable[[Job, Finding], Iterable[Candidate]] = lambda job, finding: ()
     guess: Callable[[Job], Candidate | Literal[False] | None] = lambda job: None
+
+    def online_risk(self, value: str) -> Risk | None:
+        return None if value in self.offline_values else self.online

@@ -51,6 +51,7 @@ class Block(msgspec.Struct, frozen=True):
     most_s: float = 0
     most_calls: int | None = None
     fixes: dict[str, str] = {}  # Switched on for it. Those of the plan stay on.
+    kept: dict[str, str] = {}  # What a real run goes back to, if no further block comes.
     begins_comparison: bool = False  # The other fixes may then free what they hold.
     counts: bool = True  # Whether every step's work is counted.
     checks: bool = False  # Whether losses and checksums of the data are kept.
@@ -59,14 +60,6 @@ class Block(msgspec.Struct, frozen=True):
     # From the snapshot, or with the weights held as they are; on the batches from `first_batch`.
     replay: Literal["train", "held"] | None = None
     first_batch: int = 0
-
-
-class Order(msgspec.Struct):
-    """To a job under `run --auto`, which reads a block's fixes and its two counts of calls."""
-
-    blocks: list[Block]  # Each takes the next number.
-    kept: dict[str, str]  # The fixes to go on with.
-    diagnosis: bool = False
 
 
 class Protection(msgspec.Struct):

@@ -276,3 +276,8 @@ class Recording(msgspec.Struct):
     @property
     def sensors(self) -> Machine | None:
         return self.job.machine if self.job else self.machine
+
+    @property
+    def leading_run(self) -> Run | None:
+        """The steps of the lowest rank, which stand for the job wherever one rank's must."""
+        return self.processes[0].run if self.processes else None

@@ -6,7 +6,7 @@ from whyidle.model.plan import LoaderIdentity
 
 
 class FixState(msgspec.Struct):
-    """As it was last read back."""
+    """A fix, as it was last read back from the job."""
 
     name: str
     value: str
@@ -48,7 +48,7 @@ class BatchRead(msgspec.Struct):
 
 
 class Totals(msgspec.Struct):
-    """Over some steps. Only long collections are among them."""
+    """Times and counts over some steps. Only long collections are among them."""
 
     calls: int = 0
     steps: int = 0
@@ -67,7 +67,7 @@ class Totals(msgspec.Struct):
 
 
 class Checked(msgspec.Struct):
-    """Of a replay's timed steps, or of all the steps of any other block."""
+    """What the checks kept of a replay's timed steps, or of all the steps of any other block."""
 
     batches: list[int | None] = []  # Checksums, for those whose values could be read.
     losses: list[str | None] = []  # One a step, as text, since JSON has no NaN.
@@ -83,7 +83,7 @@ class Checked(msgspec.Struct):
 
 
 class BlockResult(msgspec.Struct):
-    """Of one rank."""
+    """What one rank reports of a block."""
 
     number: int
     world_size: int
@@ -95,7 +95,9 @@ class BlockResult(msgspec.Struct):
     fixes: list[FixState]
     inference: bool = False
     ended: bool = False  # By itself, before the block did.
-    peak_bytes: int = 0  # Not read under `run --auto`, since that resets the job's own figure.
+    peak_bytes: int = (
+        0  # Of the GPU, in a sandboxed job that has one, and otherwise of the process.
+    )
     loader: TrainingLoader | None = None
     unswitchable: list[str] = []
     samples: float = 0  # This and the next two are for a step, and zero if they were not counted.
@@ -105,7 +107,6 @@ class BlockResult(msgspec.Struct):
     batches_per_step: int = 1
     drained_batches: int = 0  # That workers had built before the timed steps began.
     restart_ns: int = 0  # What this loader last took to start and end an epoch.
-    stands_in: bool = False  # Whether that loader is ours, in place of the job's.
     cuts_epochs: bool = False  # So that the job no longer meets its pauses as often as it would.
     profiler_lingers: bool = False
     allocated_bytes: int | None = None  # On the GPU, at the block's end.

@@ -21,9 +21,9 @@ def install(folder: str) -> None:
     plan, plan_path = None, os.path.join(folder, "plan.json")
     started: "list[Probe]" = []
     if os.path.exists(plan_path):
-        from .plan import Plan
+        from .plan import load
 
-        plan = Plan(plan_path)
+        plan = load(plan_path)
 
     if os.environ.get("WHYIDLE_STEPS"):
         from .core.temporary import note_socket_folders, note_sockets

@@ -1,31 +1,65 @@
-"""What the launcher asks of this job beyond watching it: fixes, and a trial's first block."""
+"""What the launcher asks of this job beyond watching it: fixes, and blocks of steps to time."""
 
 import json
 import random
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, NamedTuple, Optional
 
 from .core.imports import after_import
 
 SEED = 0
 
 
-class Plan:
-    def __init__(self, path: str) -> None:
-        """Also does all that must be done before the job's first import."""
-        with open(path, encoding="utf-8") as file:
-            terms = json.load(file)
-        self.fixes: Dict[str, str] = terms["fixes"]
-        self.loader: Optional[Dict[str, Any]] = terms["loader"]
-        self.trial: Optional[Dict[str, Any]] = terms["trial"]
-        self.online: Optional[List[str]] = terms["online"]
-        if terms["protection"] is not None:
-            _protect(terms["protection"])
-        if self.trial is not None:
-            random.seed(SEED)
-            after_import("numpy.random", lambda module: module.seed(SEED))
-        from .fixes import interpreter
+class Block(NamedTuple):
+    """A stretch of a trial. The launcher's type of this name explains the fields."""
 
-        interpreter.before_imports(self.fixes, bool(self.trial) or "gc" in (self.online or ()))
+    settle_calls: int
+    timed_calls: int
+    least_s: float
+    least_calls: int
+    most_s: float
+    most_calls: Optional[int]
+    fixes: Dict[str, str]
+    kept: Dict[str, str]
+    begins_comparison: bool
+    counts: bool
+    checks: bool
+    diagnosis: Optional[str]
+    keeps_snapshot: bool
+    replay: Optional[str]
+    first_batch: int
+
+
+class Plan(NamedTuple):
+    fixes: Dict[str, str]  # Applied from the start.
+    loader: Optional[Dict[str, Any]] = None  # The training loader's identity.
+    trial: Optional[Block] = None  # The first block.
+    online: Optional[List[str]] = None  # In the user's real run: the fixes that may be tried.
+
+    @property
+    def is_sandboxed(self) -> bool:
+        """Whether this is a job of `tune`, which may be seeded, kept waiting and rewound."""
+        return self.trial is not None and self.online is None
+
+    def may_use(self, fix: str) -> bool:
+        return fix in self.fixes or self.is_sandboxed or fix in (self.online or ())
+
+
+def load(path: str) -> Plan:
+    """Read a plan, and do what it needs before the job's first import."""
+    with open(path, encoding="utf-8") as file:
+        terms = json.load(file)
+    first = terms["trial"] and Block(**terms["trial"])
+    plan = Plan(terms["fixes"], terms["loader"], first, terms["online"])
+    if terms["protection"] is not None:
+        _protect(terms["protection"])
+    if plan.is_sandboxed:
+        random.seed(SEED)
+        after_import("numpy.random", lambda module: module.seed(SEED))
+    if plan.fixes.get("debug") == "off":
+        from .fixes.interpreter import LaunchBlocking
+
+        LaunchBlocking.hold_off()
+    return plan
 
 
 def _protect(terms: Dict[str, Any]) -> None:

@@ -7,10 +7,10 @@ import threading
 from typing import Any, Dict, Optional
 
 from .adapters import ADAPTERS
-from .core import patches
 from .core.imports import ImportClock, after_import, forget_imports
 from .core.journal import Journal
 from .core.loop import Loop
+from .core.patches import lasting
 from .plan import Plan
 
 
@@ -18,14 +18,14 @@ class Probe:
     def __init__(self, folder: str, plan: Optional[Plan], light: bool) -> None:
         self.loops: Dict[str, Loop] = {}
         self._folder = folder
-        self._plan = plan
+        self._plan = plan or Plan({})
         self._light = light
 
     def loop(self, name: str) -> Loop:
-        """Frameworks that train together ask for the same one."""
+        """Return the loop of this name. Frameworks that train together ask for the same one."""
         if name not in self.loops:
-            self.loops[name] = Loop(Journal(self._folder), self._plan, self._light)
-            self.loops[name].watch.import_ns = int(ImportClock.total_s * 1e9)
+            self.loops[name] = Loop(self._folder, self._plan, self._light)
+            self.loops[name].watch.process.import_ns = int(ImportClock.total_s * 1e9)
         return self.loops[name]
 
     def install(self) -> None:
@@ -37,11 +37,11 @@ class Probe:
         self._finish()
         atexit.unregister(self._finish)
         forget_imports()
-        patches.undo_all()
+        lasting.undo()
 
     def _finish(self) -> None:
         for loop in self.loops.values():
-            loop.hooks.attempt("exit", loop.finish)
+            loop.watch.hooks.attempt("exit", loop.finish)
 
     def watch(self, module: Any) -> None:
         try:
@@ -49,7 +49,7 @@ class Probe:
             adapter.install(module, self)
             if threading.current_thread() is threading.main_thread():
                 for loop in self.loops.values():
-                    loop.watch.keep_sampling()
+                    loop.sampling.resume()
             open(os.path.join(self._folder, "framework-" + module.__name__), "a").close()
         except Exception as error:
             Journal(self._folder).note_failure(module.__name__, error)

@@ -30,7 +30,7 @@ from whyidle.model.stacks import Stacks
 from whyidle.model.timeline import HostKind, Lines, Modules, Timeline
 from whyidle.model.trial import FixState
 from whyidle.probe.core import records
-from whyidle.probe.core.watch import MODEL_CALL
+from whyidle.probe.core.steps import MODEL_CALL
 from whyidle.readers import kineto, source, tensorflow
 from whyidle.readers.controls import controls_of
 from whyidle.readers.feeding import feeding_stacks

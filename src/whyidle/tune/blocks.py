@@ -25,14 +25,14 @@ FEWEST_STARTED_CALLS = 8
 DIAGNOSED_CALLS = 27
 
 
-def for_diagnosis(left_s: float, kind: Diagnosis, is_first: bool) -> Block:
+def for_diagnosis(left_s: float, kind: Diagnosis, checks: bool) -> Block:
     return Block(
         settle_calls=3,
         timed_calls=3,
         least_calls=DIAGNOSED_CALLS,
-        least_s=3 if is_first else 1.5,
+        least_s=3 if checks else 1.5,
         most_s=left_s / 5,
-        checks=is_first,
+        checks=checks,
         diagnosis=kind,
         keeps_snapshot=True,
     )
@@ -51,7 +51,7 @@ class Rhythm:
         return 1 if self.step_s > SLOW_STEP_S else 2
 
     def switched(self, latest: list[Measurement]) -> Block:
-        """`latest` holds a block of this arm, and then of those that it is compared with."""
+        """Size an arm's next block, from its latest one and then those of the other arms."""
         own = latest[0]
         workers = max(own.loader.workers, 1) if own.loader and own.loader.identity else 1
         # Workers deliver in turn, so only whole turns are timed.
@@ -78,17 +78,12 @@ class Rhythm:
         return Block(2 * self.settle_calls + 1, calls, least_s=least_s, checks=checks)
 
 
-def steady_step_s(run: Run) -> float | None:
-    """Without evaluation and saves."""
-    times = step_times(run)
-    return float(times.unpaused_ns[times.steady].mean()) / 1e9 if times.steady.any() else None
-
-
 def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
     times = step_times(run)
     lengths_ns = times.unpaused_ns - times.hooked_ns[Cause.INPUT]
-    if (step_s := steady_step_s(run)) is None:
+    if not times.steady.any():
         return Rhythm(diagnosis.step_s, 1, False)
+    step_s = float(times.unpaused_ns[times.steady].mean()) / 1e9
     usual_ns = np.median(lengths_ns[times.steady])
     gaps = np.diff(np.flatnonzero(times.steady & (lengths_ns > 3 * usual_ns + STALL_MARGIN_NS)))
     period = int(np.median(gaps)) if len(gaps) >= 2 else 1

@@ -13,8 +13,8 @@ from whyidle.tune.examination import Examination
 SLOW_START_S = 120
 
 
-def candidates(examined: Examination) -> list[Candidate]:
-    """By what the ledger says that each could gain, which is the order of the findings."""
+def candidates(examined: Examination, guesses: bool = True) -> list[Candidate]:
+    """Return what to try, in the order of the findings. Without `guesses`, only what was seen."""
     recording, findings, settings = (
         examined.recording,
         examined.report.findings,
@@ -36,9 +36,10 @@ def candidates(examined: Examination) -> list[Candidate]:
     for rank, finding in enumerate(findings):
         others = [each for fix in FIXES.values() for each in fix.for_finding(job, finding)]
         for each in (*_named(job, finding), *others):
-            ranked.append((rank, replace(each, predicted=finding.predicted)))
+            ranked.append((rank, replace(each, predicted=finding.predicted, rule=finding.rule)))
     for fix in FIXES.values():
-        if settings.trainers[0] in fix.edits and (guess := fix.guess(job)):
+        guess = settings.trainers[0] in fix.edits and fix.guess(job)
+        if guess and (guesses or guess.source != "guess"):
             ranked.append((len(findings), guess))
     return [candidate for _, candidate in sorted(ranked, key=_priority)]
 

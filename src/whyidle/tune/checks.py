@@ -5,14 +5,14 @@ Where it can, a running job replays training from one snapshot. Otherwise new st
 
 import math
 
-from whyidle.fixes import FIXES
 from whyidle.model.plan import Block, Setup
-from whyidle.model.tuning import Risk, riskiest, within
+from whyidle.model.tuning import RISKS, Risk, riskiest, within
 from whyidle.tune import data_checks, learning, outputs
 from whyidle.tune.blocks import LEARNING_S
 from whyidle.tune.examination import Entry, Examination
 from whyidle.tune.failure import JobError
 from whyidle.tune.measurement import Measurement
+from whyidle.tune.policy import Policy
 from whyidle.tune.runner import Runner
 
 REPLAY_S = 0.4
@@ -26,21 +26,24 @@ Runs = tuple[Measurement, Measurement, Measurement]  # Two without the change, a
 
 
 class Checks:
-    def __init__(self, runner: Runner, examined: Examination, allowed: Risk) -> None:
+    def __init__(self, runner: Runner, examined: Examination, policy: Policy) -> None:
         self.learning_s = LEARNING_S
         self.plain_loss: float | None = None
         self.plain_training: Measurement | None = None
         self._runner = runner
         self._examined = examined
-        self._allowed = allowed
+        self._policy = policy
         self._can_replay = True
         self._plain_calls: tuple[int, int] | None = None  # To train for, and to hold for.
         self._plain: dict[object, list[list[Measurement]]] = {}
 
     def objection(self, entry: Entry) -> str | None:
-        """It also sets the trial's class, and whether it learns as well."""
+        """Return why a trial must be rejected, if so. Set its risk level, and how it learns."""
         trial, flags = entry.trial, bool(entry.change.flags)
-        least = riskiest(*(FIXES[name].least_risk for name in entry.change.fixes))
+        least = self._policy.least_risk(entry.change) or RISKS[-1]
+        if self._policy.is_real_run:  # Its fixes have their level by construction.
+            trial.risk = riskiest(self._examined.baseline.risk, least)
+            return None
         plain, twin, own = runs = self._runs(entry, least)
         if fault := data_checks.data_fault(*runs):
             return fault
@@ -52,7 +55,7 @@ class Checks:
         risk = riskiest(measured, least)
         trial.risk = riskiest(self._examined.baseline.risk, risk)
         entry.same_batches = data_checks.same_batch_size(plain, own)
-        if not within(trial.risk, self._allowed):
+        if not within(trial.risk, self._policy.allowed):
             return f"its risk level proved to be {trial.risk}, which --allow rules out"
         if self._examined.diagnosis.result.inference:
             fault = outputs.difference(*runs)
@@ -93,7 +96,7 @@ class Checks:
     def _replays(
         self, setup: Setup, plain: list[list[Block]], own: list[Block]
     ) -> list[list[Measurement]] | None:
-        """All from one start, or none. The plain ones serve again while that start lasts."""
+        """Run all these replays in one start, or return None. The plain ones are run only once."""
         runner, baseline = self._runner, self._examined.baseline.setup
 
         def run(blocks: list[Block], trained: Setup) -> list[Measurement]:
@@ -124,7 +127,7 @@ class Checks:
         return self._runner.start(setup, block)
 
     def plain_starts(self) -> tuple[Measurement, Measurement]:
-        """The first was timed as a screening is."""
+        """Return two checked starts without the change. The first was timed as a screening is."""
         starts = self._examined.starts
         while len(starts) < 2:
             starts.append(self.start(self._examined.baseline.setup))
@@ -147,7 +150,7 @@ class Checks:
         self.plain_loss, entry.loss, entry.learns_less = learning.by_training_loss(plain, own)
 
     def _compare_on_held_batches(self, entry: Entry) -> bool:
-        """Each arm trains for the same time, and the job's own step then gives the held losses."""
+        """Train each arm for the same time, and compare held losses. Return False if it cannot."""
         plain_s, own_s = entry.plain_call_s, entry.call_s
         held_calls = _clamp(HELD_S / plain_s, HELD_CALLS_RANGE)
         seconds = max(self.learning_s, FEWEST_LEARNING_CALLS * max(plain_s, own_s))

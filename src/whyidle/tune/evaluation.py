@@ -18,6 +18,7 @@ from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError, OutOfTimeError
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.pauses import with_pauses
+from whyidle.tune.policy import Policy
 from whyidle.tune.runner import TOO_SHORT, Runner, UnswitchableError
 
 SCREENING_ROUNDS, SCREENING_S = 2, 3.0
@@ -28,6 +29,7 @@ MOST_PAIRS = 400
 MOST_ATTEMPTS = 4
 NARROWING_S = 8.0
 SCREENED = "screened only"
+NEEDS_A_START = "it cannot be switched in a running job; whyidle tune can try it"
 UNSETTLED = "there was no time to settle this"
 
 
@@ -42,11 +44,13 @@ class Tally:
     winners: list[Baseline] = field(default_factory=list)
     examined: list[Examination] = field(default_factory=list)
     proofs: int = 0
+    shuffler: random.Random = field(default_factory=random.SystemRandom)
 
 
 @dataclass
 class Evaluation:
     tally: Tally
+    policy: Policy
     examined: Examination
     checks: Checks
     candidate: Candidate
@@ -89,6 +93,9 @@ class Evaluation:
         self._read_back(entry)
 
     def _screen_started(self, entry: Entry) -> None:
+        if self.policy.is_real_run:
+            entry.drop("rejected", NEEDS_A_START)
+            return
         plain = self.checks.plain_starts()[0]
         entry.latest = self.checks.start(entry.setup)
         entry.screening = [(plain, entry.latest)]
@@ -104,9 +111,11 @@ class Evaluation:
         entry.lines = (earlier.lines if earlier else {}) | lines
         for name in entry.change.fixes.keys() & entry.latest.obstacles.keys():
             entry.drop("rejected", entry.latest.obstacles[name])
+        if not entry.is_out and (reason := self.tally.runner.why_given_up(entry.setup)):
+            entry.drop("rejected", reason)
 
     def restate(self, entry: Entry) -> None:
-        """As its screening stands."""
+        """Report a trial as its screening stands."""
         trial = entry.trial
         if not entry.is_out:
             speedup = proof.speedup_of(self.with_pauses(entry, entry.screening))
@@ -117,7 +126,7 @@ class Evaluation:
         self.tally.on_result(trial)
 
     def check(self, entry: Entry) -> bool:
-        """Whether it is still in the running."""
+        """Run a trial's checks, once. Return whether it has passed them."""
         if not (entry.is_checked or entry.is_out):
             with self._blaming([entry]):
                 if reason := self.checks.objection(entry):
@@ -129,14 +138,14 @@ class Evaluation:
 
     @contextmanager
     def _blaming(self, running: list[Entry]) -> Iterator[None]:
-        """A switch may also break the job after it has been turned off."""
+        """Fail the latest trial if the job breaks, even after its fix has been switched off."""
         try:
             yield
         except JobError as error:
             running[0].drop("failed", error.reason)
 
     def race(self, entries: list[Entry], rounds: int, allowed_s: float) -> None:
-        """A round of screening or more, side by side where the job lasts long enough."""
+        """Screen for a round or more, side by side where the job lasts long enough."""
         runner = self.tally.runner
         lasts, until_s = (
             runner.calls_in_a_start(entries[0].setup) == math.inf,
@@ -150,14 +159,14 @@ class Evaluation:
                 break
 
     def round_of(self, entries: list[Entry]) -> list[tuple[Entry, tuple[Measurement, Measurement]]]:
-        """A block of each, and one without any, in random order."""
+        """Run a block of each trial and one without any, in random order. Return the pairs."""
         for attempt in range(MOST_ATTEMPTS):
             if not (entries := [each for each in entries if not each.is_out]):
                 return []
             if attempt > 1:  # The job keeps ending between the blocks.
                 self.tally.runner.close()
             arms: list[Entry | None] = [None, *entries]
-            random.SystemRandom().shuffle(arms)
+            self.tally.shuffler.shuffle(arms)
             blocks, running, is_switched = {}, entries[:1], entries[0].is_switched
             # Every block is sized before any has run, so that its place cannot affect its length.
             orders = {arm: self._block(arm, entries) for arm in arms}
@@ -202,7 +211,7 @@ class Evaluation:
         return with_pauses(entry, blocks, self.tally.runner.totals, first, has_own_pauses)
 
     def prove(self, entries: list[Entry], allowed_s: float) -> None:
-        """On new blocks: the screening, which chose these, does not count."""
+        """Decide these trials on new blocks. The screening, which chose them, does not count."""
         tally, runner = self.tally, self.tally.runner
         undecided, until_s = list(entries), runner.elapsed_s + allowed_s
         chances = {each: proof.chance_for(tally.proofs + n) for n, each in enumerate(entries, 1)}
@@ -221,9 +230,10 @@ class Evaluation:
                 for entry, pair in self.round_of(undecided):
                     entry.rounds.append(pair)
                 for entry in list(undecided):
-                    is_late = runner.elapsed_s > until_s or len(entry.rounds) >= MOST_PAIRS
+                    is_late = self._is_late(entry, until_s)
                     outcome = None if entry.is_out else self._decide(entry, chances[entry])
-                    if outcome == "faster" and entry.is_switched and not is_late:
+                    may_narrow = entry.is_switched and not (is_late or self.policy.is_real_run)
+                    if outcome == "faster" and may_narrow:
                         waited_s = runner.elapsed_s - won_at_s.setdefault(entry, runner.elapsed_s)
                         gain = proof.gain_of(self.with_pauses(entry, entry.rounds))
                         if gain.high > proof.NARROW * gain.speedup and waited_s < NARROWING_S:
@@ -238,6 +248,15 @@ class Evaluation:
                 outcome = self._decide(entry, chances[entry]) if entry.is_checked else None
                 self._conclude(entry, outcome)
             raise
+
+    def _is_late(self, entry: Entry, until_s: float) -> bool:
+        if self.tally.runner.elapsed_s <= until_s and len(entry.rounds) < MOST_PAIRS:
+            return False
+        # Other load can delay a proof. In a real run, a fix that is well ahead gains on trial too.
+        gains = (
+            entry.rounds and proof.speedup_of(entry.pairs(entry.rounds)) >= proof.GAIN_NOT_TO_MISS
+        )
+        return not (self.policy.is_real_run and gains)
 
     def _decide(self, entry: Entry, chance: float) -> Outcome | None:
         if not entry.rounds:
@@ -277,7 +296,9 @@ class Evaluation:
             trial.one_off_s = round(one_off_s, 1)
             trial.payback_steps = math.ceil(one_off_s / (entry.step_s * (total.speedup - 1)))
         if entry.learns_less is None:
-            self.tally.winners.append(Baseline(entry.setup, trial.risk, total, entry))
+            self.tally.winners.append(
+                Baseline(entry.setup, trial.risk, total, entry, baseline, self.candidate.rule)
+            )
 
 
 def _has_same_steps(entry: Entry) -> bool:

@@ -4,11 +4,12 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from whyidle.diagnose.verdict import diagnose
 from whyidle.model.plan import Setup
 from whyidle.model.recording import Recording, Run
 from whyidle.model.report import Place, Report
 from whyidle.model.tuning import Outcome, Risk, Trial, Unit
-from whyidle.tune.blocks import Rhythm
+from whyidle.tune.blocks import Rhythm, rhythm_of
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.proof import Gain, Pair, speedup_of
 from whyidle.tune.work import common_unit, total
@@ -53,7 +54,7 @@ class Entry:
 
     @property
     def ratio(self) -> float:
-        """As screened, without the job's pauses."""
+        """The speed-up in its screening, without the job's pauses."""
         return 0 if self.is_out or not self.screening else speedup_of(self.pairs(self.screening))
 
     @property
@@ -74,12 +75,14 @@ class Entry:
 
 @dataclass
 class Baseline:
-    """At first, the plain job."""
+    """A proven way to run the job. At first that is the plain job."""
 
     setup: Setup
     risk: Risk = "exact"
     gain: Gain = field(default_factory=Gain)
     entry: Entry | None = None
+    parent: "Baseline | None" = None  # That it was proven against.
+    rule: str | None = None  # Of the finding that called for it.
 
     @property
     def trial(self) -> Trial | None:
@@ -99,3 +102,10 @@ class Examination:
     @property
     def on_gpu(self) -> bool:
         return self.run.settings.device not in (None, "cpu")
+
+
+def examination_of(baseline: Baseline, recording: Recording, diagnosis: Measurement) -> Examination:
+    run = recording.leading_run
+    assert run is not None
+    report, rhythm = diagnose(recording), rhythm_of(run, diagnosis)
+    return Examination(baseline, report, recording, run, diagnosis, rhythm)

@@ -62,7 +62,7 @@ def measure(
     if not result.number and timed.gc_count < FEWEST_RECURRING_COLLECTIONS:
         left_out_ns += timed.gc_ns
     batches = timed.steps * result.batches_per_step
-    restarts_ns = timed.restart_ns * (not result.stands_in)
+    restarts_ns = timed.restart_ns
     steady_ns = max(result.took_ns - paused_ns - left_out_ns - restarts_ns, result.took_ns / 100, 1)
     if result.drained_batches >= FEWEST_DRAINED_BATCHES:
         # Batches that the workers built before the timed steps began are not those steps' work.

@@ -29,14 +29,14 @@ def difference(plain: Measurement, twin: Measurement, trial: Measurement) -> str
 
 
 def _outputs_by_input(run: Measurement) -> dict[int, list[str]]:
-    """An input that recurs with another output is not all that the output depends on."""
+    """Return each input's output, leaving out any input that recurs with another one."""
     first = dict(run.facts.outputs[::-1])
     ambiguous = {key for key, row in run.facts.outputs if row != first[key]}
     return {key: row for key, row in first.items() if key not in ambiguous}
 
 
 def _errors(plain: Measurement, trial: Measurement) -> Floats:
-    """For each input that both had, against the size of a usual output."""
+    """Return the error for each input that both runs had, as a share of a usual output."""
     before, after = _outputs_by_input(plain), _outputs_by_input(trial)
     keys = [key for key in before if len(before[key]) == len(after.get(key, ()))]
     keys = [key for key in keys if len(before[key]) == len(before[keys[0]])]

@@ -2,9 +2,9 @@
 
 from whyidle.fixes import FIXES
 from whyidle.model.trial import Totals
-from whyidle.tune.examination import Entry
+from whyidle.tune.examination import Baseline, Entry
 from whyidle.tune.measurement import Measurement
-from whyidle.tune.proof import Pair
+from whyidle.tune.proof import Gain, Pair, gain_of
 
 
 def with_pauses(
@@ -14,7 +14,7 @@ def with_pauses(
     first: Measurement,
     has_own_pauses: bool,
 ) -> list[Pair]:
-    """They recur as often as in all that the tuning has `seen`, for the work of a `first` step.
+    """Return the pairs with pauses, as frequent as in all that was `seen`, per `first` step's work.
 
     With `has_own_pauses`, both arms ran the same steps, and each keeps what it met there.
     """
@@ -40,3 +40,11 @@ def with_pauses(
         Pair(p.plain_work, p.plain_s + plain_s * p.plain_work, p.work, p.seconds + own_s * p.work)
         for p in pairs
     ]
+
+
+def gain_with_pauses(winner: Baseline | None, seen: Totals, first: Measurement) -> Gain:
+    """Work out a winner's gain over the plain job again, for other pauses than its proofs had."""
+    if winner is None or winner.entry is None:
+        return Gain()
+    pairs = with_pauses(winner.entry, winner.entry.rounds, seen, first, has_own_pauses=False)
+    return gain_with_pauses(winner.parent, seen, first).times(gain_of(pairs))

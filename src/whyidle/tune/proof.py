@@ -66,17 +66,17 @@ class Gain:
 
 
 def chance_for(number: int) -> float:
-    """The share of a tuning's proof with this number, from 1. All of them sum to the whole."""
+    """Return the chance of a false win that a tuning's nth proof may take. All sum to the whole."""
     return FALSE_WIN_CHANCE * 4 / ((number + 3) * (number + 4))
 
 
 def speedup_of(pairs: Sequence[Pair]) -> float:
-    """Of the totals, in which a rare slow step has its true weight."""
+    """Return the speed-up of the pairs' totals, in which a rare slow step has its true weight."""
     return math.exp(Pair(*map(sum, zip(*pairs, strict=True))).log_ratio)
 
 
 def _error(pairs: Sequence[Pair], least_deviation: float) -> float:
-    """Of the speed-up's logarithm, by the delta method."""
+    """Return the standard error of the speed-up's logarithm, by the delta method."""
     columns = np.array(pairs, float)
     effects = columns / columns.mean(axis=0) @ np.array([-1, 1, 1, -1])
     return max(float(effects.std(ddof=1)), least_deviation) / math.sqrt(len(pairs))
@@ -90,7 +90,7 @@ def gain_of(pairs: Sequence[Pair], started: bool = False, tail: float = INTERVAL
 
 
 def evidence(pairs: Sequence[Pair]) -> float:
-    """What bets on the fix in each pair would have multiplied a stake by.
+    """Return what bets on the fix in each pair would have multiplied a stake by.
 
     For a useless fix the random order makes each bet fair, whatever else loads the machine. So by
     Ville's inequality this ever reaches 1 / p with a chance of at most p.
@@ -105,7 +105,7 @@ def evidence(pairs: Sequence[Pair]) -> float:
 def decide_switched(
     steady: Sequence[Pair], pairs: Sequence[Pair], chance: float, is_guess: bool = False
 ) -> Outcome | None:
-    """None if it is still open. `pairs` are the `steady` ones with the job's pauses added."""
+    """Decide a trial, or return None. `pairs` are the `steady` ones with the pauses added."""
     if len(pairs) < FEWEST_PAIRS:
         return None
     gain = gain_of(pairs)
@@ -124,7 +124,7 @@ def loss_or_tie(gain: Gain) -> Outcome:
 def decide_started(
     pairs: Sequence[Pair], chance: float, best_plain_per_s: float, last_chance: bool = False
 ) -> Outcome | None:
-    """None if another round is worth its time."""
+    """Decide a trial from pairs of starts, or return None if another round is worth its time."""
     rounds = len(pairs)
     if rounds < 2:
         return "no-difference" if last_chance else None
@@ -147,7 +147,7 @@ def decide_started(
 
 @functools.cache
 def student_quantile(tail: float, freedom: int) -> float:
-    """The value that Student's t exceeds with this chance."""
+    """Return the value that Student's t exceeds with this chance."""
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         angle = (low + high) / 2
@@ -156,7 +156,7 @@ def student_quantile(tail: float, freedom: int) -> float:
 
 
 def _central_share(angle: float, freedom: int) -> float:
-    """The finite series of Abramowitz and Stegun, 26.7.3 and 26.7.4."""
+    """Return the central share of Student's t, by Abramowitz and Stegun, 26.7.3 and 26.7.4."""
     odd = freedom % 2
     total, term = 0.0, math.cos(angle) if odd else 1.0
     for power in range(odd, freedom - 1, 2):

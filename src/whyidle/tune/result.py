@@ -11,6 +11,7 @@ from whyidle.model.report import Finding, Report
 from whyidle.model.secrets import command_line
 from whyidle.model.tuning import RISKS, Edit, Trial, Tuning
 from whyidle.tune import budget
+from whyidle.tune.examination import Baseline, Examination
 from whyidle.tune.search import Search
 from whyidle.tune.work import common_unit
 
@@ -24,22 +25,15 @@ NO_LOSS = "The loss could not be seen, so learning was checked by the weights al
 
 
 def winning_setup(search: Search) -> Setup:
-    best = search.best(search.request.allowed)
+    best = search.best()
     return best.setup if best else Setup(flags=search.tally.examined[0].baseline.setup.flags)
 
 
 def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool) -> Tuning:
     runner, trials = search.tally.runner, search.tally.trials
-    first, best = search.tally.examined[0], search.best(search.request.allowed)
+    first, best = search.tally.examined[0], search.best()
     by_risk = {risk: search.best(risk) for risk in RISKS}
-    edits: list[Edit] = []
-    patch = None
-    if best and best.entry:
-        flags = Setup(flags=best.setup.flags).labels
-        changed = [each for each in flags if each not in first.baseline.setup.labels]
-        lines = {name: best.entry.lines.get(name, []) for name in best.setup.fixes}
-        script = script_of(first.recording.stacks, first.run.training_stacks)
-        edits, patch = edits_for(best.setup, changed, lines, first.run, script)
+    edits, patch = edits_of(best, first) if best else ([], None)
     untried = {
         each.name: each for each in (*search.unsettled.values(), *search.untried()) if is_final
     }
@@ -48,18 +42,17 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         rhythm = search.tally.examined[-1].rhythm
         notes.append(budget.untried_note(runner, list(untried.values()), rhythm))
     notes += [UNCONFIRMED] * bool(best and best is not search.confirmed)
-    notes += [UNREAD_FLAGS] * bool(search.request.varied)
+    notes += [UNREAD_FLAGS] * bool(search.policy.varied)
     notes += [SHORT_RUN] * any(t.risk == "optimisation" and t.outcome == "faster" for t in trials)
     notes += [NO_LOSS] * (not len(first.diagnosis.losses) and not first.run.settings.inference)
+    notes += beaten_ceiling(first.report, best.trial) if best and best.trial else []
     is_exhausted = is_final and not untried
     summary = _summary(trials, best.trial if best else None, is_exhausted)
     diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
     rewrites, job = _uncured(search), first.recording.job
-    was_varied = search.batch_curve or search.request.varied or search.request.only
+    was_varied = search.batch_curve or search.policy.varied or search.policy.only
     if job and is_exhausted and not (best or rewrites or was_varied):
         diagnosis.next = another_batch_size(job.command, first.report.throughput.batch_size)
-    if best and best.trial:
-        diagnosis = without_ceilings_below(diagnosis, best.trial.speedup or 1)
     work = first.diagnosis.work
     return Tuning(
         **msgspec.structs.asdict(diagnosis),
@@ -82,7 +75,7 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
 
 
 def another_batch_size(command: list[str], size: float | None) -> str:
-    """How to try what no switch has reached, as in a job that forms its own batches."""
+    """Say how to try what no switch has reached, as in a job that forms its own batches."""
     flag = re.compile(rf"(?i)((?:batch[\w-]*|\bbs)[=\0]){size or 0:g}(?=\0|$)")
     varied, count = flag.subn(r"\1{batch}", "\0".join(command))
     if not size or count != 1:
@@ -94,15 +87,26 @@ def another_batch_size(command: list[str], size: float | None) -> str:
     return command_line(["whyidle", "tune", "--vary", values, "--", *varied.split("\0")])
 
 
-def without_ceilings_below(report: Report, speedup: float) -> Report:
-    """A fix may speed up more than the loss that it was tried for."""
-    ceiling = report.ceiling and report.ceiling.at_most
-    if speedup <= (
-        ceiling or max((each.at_most or 1 for each in report.findings), default=speedup)
-    ):
-        return report
-    findings = [msgspec.structs.replace(each, at_most=None) for each in report.findings]
-    return msgspec.structs.replace(report, findings=findings, ceiling=None)
+def edits_of(best: Baseline, first: Examination) -> tuple[list[Edit], str | None]:
+    """Return the edits that would make the winning fixes permanent, and their patch."""
+    assert best.entry is not None
+    flags = Setup(flags=best.setup.flags).labels
+    changed = [each for each in flags if each not in first.baseline.setup.labels]
+    lines = {name: best.entry.lines.get(name, []) for name in best.setup.fixes}
+    script = script_of(first.recording.stacks, first.run.training_stacks)
+    return edits_for(best.setup, changed, lines, first.run, script)
+
+
+def beaten_ceiling(report: Report, best: Trial) -> list[str]:
+    """Return a note if the proven gain is above what the diagnosis gave as the most."""
+    singly = [each.at_most or 0 for each in report.findings]
+    most = (report.ceiling and report.ceiling.at_most) or max(singly, default=0)
+    if not most or (best.speedup or 1) <= most:
+        return []
+    return [
+        f"The measured {best.speedup:.2f}× is above the diagnosis's figure of at most {most:.2f}×, "
+        "which covers only the losses that it found."
+    ]
 
 
 def _summary(trials: list[Trial], best: Trial | None, is_exhausted: bool) -> str:
@@ -122,8 +126,8 @@ def _summary(trials: list[Trial], best: Trial | None, is_exhausted: bool) -> str
 
 
 def _uncured(search: Search) -> list[Finding]:
-    """Findings of the latest diagnosis that have no fix, or whose fixes were tried in vain."""
-    best = search.best(search.request.allowed)
+    """Return the latest findings that have no fix, or whose fixes were tried in vain."""
+    best = search.best()
     in_force = best.setup.labels if best else []
     examined = search.tally.examined
     before = [each for each in examined if set(each.baseline.setup.labels) <= set(in_force)]

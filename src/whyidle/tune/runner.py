@@ -1,9 +1,7 @@
 """Runs blocks of the job with any fixes, within the budget, and starts it only when it must."""
 
 import math
-import time
 from collections import Counter
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -11,9 +9,8 @@ from whyidle.fixes import FIXES
 from whyidle.model.plan import Block, Setup
 from whyidle.model.trial import Totals
 from whyidle.probe.protect import incidents
-from whyidle.sandbox.workspace import Workspace
-from whyidle.tune.failure import HangError, JobError, OutOfTimeError, failure, refusals_in
-from whyidle.tune.job import TrialJob
+from whyidle.tune.failure import HangError, JobError, OutOfTimeError, refusals_in
+from whyidle.tune.jobs import Launcher, RunningJob
 from whyidle.tune.measurement import Measurement, measure
 
 # A trial has hung when it is silent this many times longer than the plain job ever was.
@@ -28,21 +25,20 @@ TOO_SHORT = "the job ends after too few steps for a trial"
 
 
 class UnswitchableError(Exception):
-    """A fix turned out to need a start of its own. The runner knows that from now on."""
+    """A fix has turned out to need a start of its own."""
 
 
 class Runner:
-    def __init__(self, command: Sequence[str], workspace: Workspace, budget_s: float) -> None:
+    def __init__(self, launcher: Launcher, budget_s: float) -> None:
         self.start_s = 0.0  # Until the first step, as of the latest ordinary start.
         self.starts = 0
         self.reserve_s = 0.0  # Kept from the end of the budget.
         self.needs_a_start: set[str] = set()  # Fixes that cannot be switched.
         self._incidents: dict[str, None] = {}  # Of runs that went on all the same.
         self.totals = Totals()  # Of every block so far.
-        self.job: TrialJob | None = None
-        self._command = command
-        self._workspace = workspace
-        self._started_s = time.monotonic()
+        self.job: RunningJob | None = None
+        self._launcher = launcher
+        self._started_s = launcher.now_s()
         self._budget_s = budget_s
         self._step_patience_s = math.inf
         self._sees_samples = False
@@ -52,7 +48,7 @@ class Runner:
 
     @property
     def elapsed_s(self) -> float:
-        return time.monotonic() - self._started_s
+        return self._launcher.now_s() - self._started_s
 
     @property
     def left_s(self) -> float:
@@ -76,16 +72,20 @@ class Runner:
         return length - WARM_UP_CALLS - 1
 
     def make_room(self, setup: Setup, calls: int) -> None:
-        """So that the next blocks all run in one start."""
+        """End the job now if it would end by itself within this many calls."""
         if self.job and self.job.calls > WARM_UP_CALLS and calls > self._calls_left(setup):
             self.close()
 
     def _calls_left(self, setup: Setup) -> float:
         return self.calls_in_a_start(setup) + WARM_UP_CALLS - (self.job.calls if self.job else 0)
 
+    @property
+    def switched_off(self) -> dict[str, str | None]:
+        return self._switched_off | (self.job.switched_off if self.job else {})
+
     def why_given_up(self, setup: Setup) -> str | None:
-        """A fix may switch itself off in any block, long after its own trial."""
-        off = self._switched_off
+        """Say which of these fixes has switched itself off, as one may long after its trial."""
+        off = self.switched_off
         return next((f"{label} {off[label]}" for label in setup.labels if label in off), None)
 
     def close(self) -> None:
@@ -93,22 +93,22 @@ class Runner:
             self.job.close()
 
     def start(self, setup: Setup, block: Block) -> Measurement:
-        """A new start, with every fix applied as `run --apply` does."""
+        """Run a block in a new start, with every fix applied as `run --apply` does."""
         self.close()
         if self.left_s < self.start_s:
             raise OutOfTimeError
-        began_s, self.starts = time.monotonic(), self.starts + 1
+        began_s, self.starts = self._launcher.now_s(), self.starts + 1
         self._uses.clear()
-        self.job = job = TrialJob(self._command, self._workspace, setup, block, self._incidents)
+        self.job = job = self._launcher.start(setup, block, self._incidents)
         measurement = self._measure(job, setup, block, began_s, PATIENCE * self.start_s)
         if measurement is None or measurement.result.timed.calls < 1:
-            raise failure(self._workspace, "it ended after too few steps to time")
+            raise self._launcher.failure("it ended after too few steps to time")
         if job.start_s and not any(FIXES[name].start_s for name in setup.fixes):
             self.start_s = job.start_s
         return measurement
 
     def run(self, setup: Setup, block: Block, applied: bool = False) -> Measurement:
-        """In the running job, if that can be switched to this setup or has it `applied`."""
+        """Run a block in the running job, if that can be switched to this setup or has it."""
         from_start = setup if applied else self._from_start(setup)
         switched = {n: value for n, value in setup.fixes.items() if n not in from_start.fixes}
         key = _key(Setup(switched))
@@ -123,7 +123,7 @@ class Runner:
             settle_calls = block.settle_calls + FIRST_USE_CALLS * is_new
             order = replace(block, fixes=switched, settle_calls=settle_calls)
             self._uses[key] += 1
-            began_s, order = time.monotonic(), self._fitted(order, setup)
+            began_s, order = self._launcher.now_s(), self._fitted(order, setup)
             self.job.order(order)
             measurement = self._measure(self.job, setup, order, began_s, 0)
             if measurement is None or (measurement.result.ended and not block.diagnosis):
@@ -139,14 +139,14 @@ class Runner:
                 continue
             self._sees_samples |= bool(measurement.work.samples)
             return measurement
-        raise failure(self._workspace, TOO_SHORT)
+        raise self._launcher.failure(TOO_SHORT)
 
     def _excuses(self, key: str) -> bool:
         self._uses[f"compiling with {key}"] += 1
         return self._uses[f"compiling with {key}"] <= MOST_REPEATS
 
     def _fitted(self, block: Block, setup: Setup) -> Block:
-        """A job that ends soon must still have room for a pair of blocks."""
+        """Shorten a block so that a job that ends soon still has room for a pair of them."""
         room = self.calls_in_a_start(setup)
         if room == math.inf or block.replay or block.diagnosis:
             return block
@@ -155,22 +155,22 @@ class Runner:
         return replace(block, timed_calls=timed_calls, most_calls=most // timed_calls * timed_calls)
 
     def _measure(
-        self, job: TrialJob, setup: Setup, block: Block, began_s: float, start_patience_s: float
+        self, job: RunningJob, setup: Setup, block: Block, began_s: float, start_patience_s: float
     ) -> Measurement | None:
         patience_s = self._step_patience_s + start_patience_s
         patience_s += sum(FIXES[name].start_s for name in setup.fixes)
         try:
-            results, reads = job.results(block, patience_s, time.monotonic() + self.left_s)
+            results, reads = job.results(block, patience_s, self._launcher.now_s() + self.left_s)
         except (JobError, HangError, OutOfTimeError, KeyboardInterrupt):
             job.close()
             raise
         self._switched_off |= job.switched_off
-        self._incidents |= dict.fromkeys(self._workspace.incidents())
+        self._incidents |= dict.fromkeys(self._launcher.incidents())
         if job.is_over:
             self._lengths[_key(job.applied)] = job.calls
         if not results or not results[0].timed.steps:
             return None
-        measurement = measure(results, reads, time.monotonic() - began_s, self.starts)
+        measurement = measure(results, reads, self._launcher.now_s() - began_s, self.starts)
         self.needs_a_start.update(name for each in results for name in each.unswitchable)
         if not measurement.result.cuts_epochs:
             self.totals = self.totals.plus(measurement.result.whole)

@@ -26,7 +26,7 @@ class SavedTuning:
         self.earlier: Path | None = None
 
     def ready(self) -> Path:
-        """Call this before each write. The first call copies the earlier tuning aside."""
+        """Return the folder to write in. The first call copies the earlier tuning aside."""
         self.folder = self.folder or Path(tempfile.mkdtemp(prefix="whyidle-tuned-"))
         if not self._is_ready:
             try:

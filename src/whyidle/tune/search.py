@@ -1,14 +1,13 @@
 """The loop: diagnose, try what the findings call for, keep what is proven, and diagnose again."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from whyidle.diagnose.verdict import diagnose
-from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
-from whyidle.model.plan import Setup
+from whyidle.model.plan import Diagnosis, Setup
 from whyidle.model.tuning import RISKS, BatchCurve, LossCurve, Risk, within
 from whyidle.tune import blocks, budget, confirmation, curve, narrowing, series
 from whyidle.tune.candidates import candidates
@@ -16,6 +15,7 @@ from whyidle.tune.checks import Checks
 from whyidle.tune.evaluation import UNSETTLED, Evaluation, Tally
 from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError, OutOfTimeError
+from whyidle.tune.policy import Policy
 
 # Once the job is this much faster, its findings may call for a fix again that had lost.
 WORTH_ANOTHER_TRY = 1.25
@@ -26,16 +26,11 @@ LEAST_SHARE_OF_COST = 0.7
 
 
 @dataclass
-class Request:
-    allowed: Risk
-    varied: dict[str, list[str]]
-    only: list[Setup]  # Fixes that the user named, in place of those that findings call for.
-
-
-@dataclass
 class Search:
     tally: Tally
-    request: Request
+    policy: Policy
+    earlier: list[Candidate] = field(default_factory=list)  # Tried first: they won before.
+    broke: set[str] = field(default_factory=set)  # The labels of what failed or was rejected.
     batch_curve: BatchCurve | None = None
     loss_curves: list[LossCurve] = field(default_factory=list)
     confirmed: Baseline | None = None
@@ -45,35 +40,53 @@ class Search:
     _tried_at_speedup: dict[str, float] = field(default_factory=dict)
     _narrowed: set[int] = field(default_factory=set)
     _lost: set[str] = field(default_factory=set)
-    _broke: set[str] = field(default_factory=set)
     _risks: dict[str, Risk] = field(default_factory=dict)
 
     def run(self) -> None:
-        tally, runner = self.tally, self.tally.runner
-        flags = {name: values[0] for name, values in self.request.varied.items()}
+        tally, runner, policy = self.tally, self.tally.runner, self.policy
+        flags = {name: values[0] for name, values in policy.varied.items()}
         first = self._examine(Baseline(Setup(flags=flags)))
         tally.on_result(None)
         tally.on_run(budget.plan(runner, self.untried(), first.rhythm))
+        # The lower levels then get what was proven only on top of a riskier fix.
+        ceilings = RISKS[RISKS.index(policy.allowed) :: -1]
         with contextlib.suppress(OutOfTimeError):
-            # The lower classes then get what was proven only on top of a riskier fix.
-            for ceiling in reversed(RISKS[: RISKS.index(self.request.allowed) + 1]):
+            for ceiling in ceilings[:1] if policy.is_real_run else ceilings:
                 while self._try_next(ceiling):
                     pass
                 self._narrow(ceiling)
         runner.reserve_s = 0
-        with contextlib.suppress(OutOfTimeError):
-            self._confirm()
+        if not policy.is_real_run:
+            with contextlib.suppress(OutOfTimeError):
+                self._confirm()
 
-    def best(self, ceiling: Risk) -> Baseline | None:
-        allowed = [each for each in self.tally.winners if within(each.risk, ceiling)]
+    def anew(self) -> "Search":
+        """Return a search of the same job, which has changed. It begins with what won here."""
+        best, tally = self.best(), dataclasses.replace(self.tally, winners=[], examined=[])
+        earlier = [Candidate([Setup(best.setup.fixes)], "finding", rule=best.rule)] if best else []
+        return Search(tally, self.policy, earlier, self.broke)
+
+    def best(self, ceiling: Risk | None = None) -> Baseline | None:
+        most = ceiling or self.policy.allowed
+        allowed = [each for each in self.tally.winners if within(each.risk, most)]
         return max(allowed, key=lambda each: each.gain.speedup, default=None)
 
-    def untried(self) -> list[Candidate]:
-        """By the latest diagnosis of the best way to run the job."""
-        ceiling = self.request.allowed
-        baseline = self.best(ceiling) or self.tally.examined[0].baseline
+    def latest(self) -> Examination:
+        """Return the diagnosis of the best way to run the job or, without one, the last."""
+        baseline = self.best() or self.tally.examined[0].baseline
         known = [each for each in self.tally.examined if each.baseline is baseline]
-        return self._open((known or self.tally.examined)[-1], baseline, ceiling)
+        return (known or self.tally.examined)[-1]
+
+    def untried(self) -> list[Candidate]:
+        baseline = self.best() or self.tally.examined[0].baseline
+        return self._open(self.latest(), baseline, self.policy.allowed)
+
+    @property
+    def _profiles_once(self) -> bool:
+        # A profiler that stays attached slows every launch, and would flatter a fix for launches.
+        examined = self.tally.examined
+        lingers = bool(examined) and examined[0].diagnosis.result.profiler_lingers
+        return lingers or self.policy.is_real_run
 
     def _examine(self, baseline: Baseline) -> Examination:
         tally, runner = self.tally, self.tally.runner
@@ -83,24 +96,17 @@ class Search:
         labels = " ".join(baseline.setup.labels)
         tally.on_run(f"diagnosing the job {'with ' + labels if labels else 'as it is'}")
         is_new_start = baseline.entry is None or not baseline.entry.is_switched
-        # A profiler that stays attached slows every launch, and would flatter a fix for launches.
-        is_light = bool(tally.examined) and tally.examined[0].diagnosis.result.profiler_lingers
-        block = blocks.for_diagnosis(
-            runner.left_s, "light" if is_light else "profiled", is_new_start
-        )
+        is_checked = is_new_start and not self.policy.is_real_run
+        kind: Diagnosis = "light" if self._profiles_once else "profiled"
+        block = blocks.for_diagnosis(runner.left_s, kind, is_checked)
         diagnosis = (runner.start if is_new_start else runner.run)(baseline.setup, block)
         assert runner.job is not None
-        recording = runner.job.recording()
+        examination = runner.job.examine(baseline, diagnosis)
+        examination.starts = [diagnosis] * is_checked
         if diagnosis.result.profiler_lingers:
             runner.close()
         if baseline.setup.loader is None and diagnosis.loader:
             baseline.setup = replace(baseline.setup, loader=diagnosis.loader.identity)
-        runs = [each.run for each in recording.processes if each.run]
-        run = max(runs, key=lambda each: len(each.steps))
-        rhythm, starts = blocks.rhythm_of(run, diagnosis), [diagnosis] * is_new_start
-        examination = Examination(
-            baseline, diagnose(recording), recording, run, diagnosis, rhythm, starts
-        )
         tally.examined.append(examination)
         return examination
 
@@ -108,7 +114,7 @@ class Search:
         runner, first = self.tally.runner, self.tally.examined[0]
         self.withdraw_what_gave_up()
         baseline = self.best(ceiling) or first.baseline
-        is_named = bool(self.request.varied or self.request.only)
+        is_named = bool(self.policy.varied or self.policy.only)
         if is_named and not self._open(first, baseline, ceiling):
             return False
         try:
@@ -122,9 +128,9 @@ class Search:
         costs_s = [budget.cost_s(runner, each, examined.rhythm) for each in offered]
         for candidate, cost_s in zip(offered, costs_s, strict=True):
             if is_named or runner.left_s > LEAST_SHARE_OF_COST * cost_s:
-                if candidate.partner and not self._is_within(candidate.partner, ceiling):
+                if candidate.partner and not self.policy.allows(candidate.partner, ceiling):
                     candidate.partner = None
-                share_s = runner.left_s * cost_s / sum(costs_s)
+                share_s = 0 if self.policy.is_real_run else runner.left_s * cost_s / sum(costs_s)
                 allowed_s = max(2 * share_s, 2 * cost_s, LEAST_PROVING_S)
                 if candidate.source == "guess":
                     allowed_s = max(min(allowed_s, LONGEST_GUESS_S), 1.5 * cost_s)
@@ -133,32 +139,36 @@ class Search:
         return False
 
     def _narrow(self, ceiling: Risk) -> None:
-        best, first = self.best(ceiling), self.tally.examined[0]
+        best = None if self.policy.is_real_run else self.best(ceiling)
+        first = self.tally.examined[0]
         if best and narrowing.is_wanted(best) and id(best) not in self._narrowed:
             self._narrowed.add(id(best))
             checks, candidate = self._checks[id(first)], Candidate([best.setup])
-            narrowing.narrow(best, Evaluation(self.tally, first, checks, candidate))
+            narrowing.narrow(best, Evaluation(self.tally, self.policy, first, checks, candidate))
 
     def _open(self, examined: Examination, baseline: Baseline, ceiling: Risk) -> list[Candidate]:
         varied = [
             Candidate([Setup(flags={name: value}) for value in values[1:]], "user")
-            for name, values in self.request.varied.items()
+            for name, values in self.policy.varied.items()
         ]
-        named = varied + [Candidate([each], "user") for each in self.request.only]
+        named = varied + [Candidate([each], "user") for each in self.policy.only]
         by_name: dict[str, Candidate] = {}
-        for each in named or candidates(examined):
+        for each in named or self._called_for(examined):
             if self._is_open(each, baseline, ceiling):
                 by_name.setdefault(each.name, each)
         return list(by_name.values())
 
-    def _is_within(self, change: Setup, ceiling: Risk) -> bool:
-        return all(within(FIXES[name].least_risk, ceiling) for name in change.fixes)
+    def _called_for(self, examined: Examination) -> list[Candidate]:
+        # A later diagnosis without a profiler cannot see all that the first one found.
+        diagnoses = [examined, *self.tally.examined[: self._profiles_once]]
+        guesses = not self.policy.is_real_run
+        return [*self.earlier, *(each for n in diagnoses for each in candidates(n, guesses))]
 
     def _is_open(self, candidate: Candidate, baseline: Baseline, ceiling: Risk) -> bool:
         change, name = candidate.changes[0], candidate.name
         is_allowed = within(self._risks.get(name, "exact"), ceiling)
         if (name, id(baseline)) in self._tried or not (
-            is_allowed and self._is_within(change, ceiling)
+            is_allowed and self.policy.allows(change, ceiling)
         ):
             return False
         in_force, own = set(baseline.setup.labels), self.tally.examined[0].diagnosis.loader
@@ -166,7 +176,10 @@ class Search:
             in_force.add(f"workers={own.workers}")
         if any(in_force >= set(each.labels) for each in candidate.changes):
             return False
-        if self._broke.intersection(change.labels):
+        gave_up = {label.partition("=")[0] for label in self.tally.runner.switched_off}
+        if self.broke & set(change.labels) or (
+            gave_up & {*change.fixes} and candidate.source != "user"
+        ):
             return False
         # A doubling went as far as it paid. Trying on from there would only chase noise.
         if candidate.doubles in baseline.setup.fixes or name in self._lost:
@@ -176,9 +189,9 @@ class Search:
 
     def _evaluate(self, candidate: Candidate, examined: Examination, allowed_s: float) -> None:
         tally, baseline = self.tally, examined.baseline
-        checks = Checks(tally.runner, examined, self.request.allowed)
+        checks = Checks(tally.runner, examined, self.policy)
         checks = self._checks.setdefault(id(examined), checks)
-        evaluation, entries = Evaluation(tally, examined, checks, candidate), []
+        evaluation, entries = Evaluation(tally, self.policy, examined, checks, candidate), []
         memory_bytes = examined.run.settings.memory_bytes
         cost_s = budget.cost_s(tally.runner, candidate, examined.rhythm)
         self.unsettled[candidate.name] = candidate
@@ -200,14 +213,15 @@ class Search:
             self._note_outcome(candidate, baseline, entries)
 
     def _note_outcome(self, candidate: Candidate, baseline: Baseline, entries: list[Entry]) -> None:
-        name = candidate.name
+        name, runner = candidate.name, self.tally.runner
+        if runner.why_given_up(baseline.setup):  # That is no fault of this candidate's.
+            return
         won = [each for each in self.tally.winners if each.entry in entries]
         if won:
             self.unsettled.pop(name, None)
         self._tried.add((name, id(baseline)))
         self._tried_at_speedup[name] = max(each.gain.speedup for each in (baseline, *won))
-        self._broke.update(*(each.change.labels for each in entries if each.is_out))
-        runner = self.tally.runner
+        self.broke.update(*(each.change.labels for each in entries if each.is_out))
         if won and won[-1].entry:
             # With no time for both, more proofs are worth more than a confirmation.
             runner.reserve_s, cost_s = 0, confirmation.cost_s(runner, won[-1].entry.step_s)
@@ -235,7 +249,7 @@ class Search:
 
     def _confirm(self) -> None:
         tally = self.tally
-        while (best := self.best(self.request.allowed)) and best.entry:
+        while (best := self.best()) and best.entry:
             reason = None
             if best.entry.is_switched:  # Otherwise its proof was made of such starts.
                 tally.on_run(f"confirming {' '.join(best.setup.labels)} in a new start")

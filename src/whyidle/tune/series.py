@@ -27,7 +27,7 @@ WORTH_STARTS = {"finding": 0.9, "user": 0.8, "guess": 1.06}
 
 
 def doubled(name: str, entries: list[Entry], memory_bytes: int | None) -> Setup | None:
-    """`memory_bytes` is that of the job's GPU, if it has one."""
+    """Return twice the last value, if it may pay and fits the memory of the host or the GPU."""
     last, ratios = entries[-1], [1, *(each.ratio for each in entries)]
     if last.is_out or len(entries) >= MOST_DOUBLINGS:
         return None
@@ -54,7 +54,7 @@ def doubled(name: str, entries: list[Entry], memory_bytes: int | None) -> Setup 
 
 
 def with_partner(candidate: Candidate, entries: list[Entry]) -> Setup | None:
-    """Proving a gain far below the prediction could take the whole budget."""
+    """Add the candidate's partner to its best value, if that falls short of the prediction."""
     best = max(entries, key=lambda each: each.ratio)
     if candidate.partner and candidate.predicted and 0 < best.ratio < candidate.predicted[0]:
         return best.change.plus(candidate.partner)
@@ -62,7 +62,7 @@ def with_partner(candidate: Candidate, entries: list[Entry]) -> Setup | None:
 
 
 def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
-    """Every value that the user named, or else the first that is about as good as any."""
+    """Choose what to prove: all that the user named, or the first value that is as good as any."""
     source = evaluation.candidate.source
     hopeful = [
         each
@@ -78,7 +78,8 @@ def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
     while hopeful:
         ranked = sorted(hopeful, key=lambda each: -each.ratio)
         close = [each for each in ranked[:RACED] if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
-        if len(close) > 1 and all(each.is_switched for each in close):
+        may_race = all(each.is_switched for each in close) and not evaluation.policy.is_real_run
+        if len(close) > 1 and may_race:
             rounds = RACE_ROUNDS - min(len(each.screening) for each in close)
             evaluation.race(close, rounds, RACE_SHARE_OF_BUDGET * evaluation.tally.runner.left_s)
         best = max(each.ratio for each in hopeful)
@@ -96,7 +97,7 @@ def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
 
 
 def _those_that_learn(evaluation: Evaluation, sizes: list[Entry]) -> list[Entry]:
-    """By bisection: beyond some size, each larger batch learns less."""
+    """Find by bisection the sizes that learn as well. Beyond some size, each learns less."""
     end = bisect.bisect(sizes, False, key=lambda each: not _is_sound(evaluation, each))
     return sizes[:end]
 

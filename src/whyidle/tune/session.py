@@ -15,9 +15,11 @@ from whyidle.probe.protect.hosts import Endpoint
 from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune.evaluation import Tally
 from whyidle.tune.failure import HangError, JobError, OutOfTimeError, refusals_in
+from whyidle.tune.policy import Policy
 from whyidle.tune.result import tuning_of, winning_setup
 from whyidle.tune.runner import Runner
-from whyidle.tune.search import Request, Search
+from whyidle.tune.sandboxed import SandboxLauncher
+from whyidle.tune.search import Search
 
 
 class Outcome(NamedTuple):
@@ -28,7 +30,7 @@ class Outcome(NamedTuple):
 
 def tune(
     command: Sequence[str],
-    request: Request,
+    policy: Policy,
     budget_s: float,
     unprotected: bool,
     allowed_hosts: Sequence[Endpoint],
@@ -44,7 +46,7 @@ def tune(
         else:
             workspace.choose_method(command)
         say(f"protection: {workspace.description}")
-        runner, notes = Runner(command, workspace, budget_s), []
+        runner, notes = Runner(SandboxLauncher(command, workspace), budget_s), []
 
         doing = ["starting"]
 
@@ -63,7 +65,7 @@ def tune(
             return Outcome(tuning, winning_setup(search), get_detail)
 
         tally = Tally(runner, announce, lambda trial: on_result(outcome([]), trial))
-        search, hang = Search(tally, request), None
+        search, hang = Search(tally, policy), None
         try:
             search.run()
         except OutOfTimeError:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 from whyidle.model.tuning import Unit
 
@@ -10,9 +10,8 @@ SAME_LENGTH = 0.02
 SAME_SHAPE = 0.25
 
 
-@dataclass(frozen=True)
-class Work:
-    """Zero where it was not counted."""
+class Work(NamedTuple):
+    """What some steps did. A figure is zero where it was not counted."""
 
     steps: float
     samples: float = 0
@@ -28,13 +27,14 @@ class Work:
 
 
 def total(parts: Iterable[Work]) -> Work:
-    columns = zip(*map(astuple, parts), strict=True)
+    columns = zip(*parts, strict=True)
     return Work(*(sum(column) * all(column) for column in columns))
 
 
 def common_unit(before: Work, after: Work) -> Unit:
-    """Each run guesses which tokens are padding, so tokens count only if the shapes bear them out.
+    """Choose the unit in which to compare two runs.
 
+    Each guesses which tokens are padding, so tokens count only if the shapes bear them out.
     Where the gains in tokens and in samples differ unexplained, this is the unit of the smaller.
     """
     if not (before.samples and after.samples):

@@ -7,67 +7,78 @@ import functools
 import sys
 from _thread import get_ident
 from collections.abc import Mapping
-from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Tuple, TypeVar
 
 from ..core.clock import now_ns
+from ..core.evaluation import Evaluation
 from ..core.hooks import RAISED, Args
+from ..core.inference import Inference
 from ..core.loop import Loop
+from ..core.readings import Readings
 from ..core.runtime import Runtime
-from ..core.transparent import hide_frames
-from ..core.watch import WARM_UP_STEPS, Counts
+from ..core.steps import ANNOUNCED, INFERRED, WARM_UP_STEPS, Counts, Leader
+from ..core.training_log import TrainingLog
+from ..core.watch import Watch
+from ..core.weak import WeakMap
 from ..fixes.interpreter import Collections
+
+if TYPE_CHECKING:
+    from ..probe import Probe
 
 T = TypeVar("T")
 DIFFERENTIATES, UPDATES = 1, 2
-MOST_NAMES = 4096
 PIPELINE_WINDOW_NS = 1000000000
+_calls_of = WeakMap()
 
 
-def graph_loop(probe: Any) -> Loop:
-    loop: Loop = probe.loop("graph runtime")
-    if loop.calls is None:
-        loop.calls = Calls(loop)
-        loop.fixes.offer({"gc": Collections})
-        loop.watch.samples_helpers = True
-        loop.watch.is_device_at_work = lambda: bool(loop.calls.inside) or loop.runtime.is_busy()
-        loop.on_restart.append(lambda: setattr(loop.calls, "inside", 0))
-    return loop
+def graph_loop(probe: "Probe") -> Tuple[Loop, "Calls"]:
+    """Return the loop that all graph runtimes of a process share, and what follows their calls."""
+    loop = probe.loop("graph runtime")
+    if _calls_of.get(loop) is None:
+        watch = loop.watch
+        calls = _calls_of[loop] = Calls(watch, loop.inference, loop.evaluation, loop.log)
+        loop.fixes.offer({"gc": Collections}, None)
+        loop.sampling.samples_helpers = True
+        loop.sampling.is_device_at_work = lambda: bool(calls.inside) or watch.runtime.is_busy()
+        loop.on_reset.append(lambda: setattr(calls, "inside", 0))
+    return loop, _calls_of.get(loop)
 
 
 class GraphRuntime(Runtime):
-    _loop: Any
+    def __init__(self, watch: Watch, readings: Readings, log: TrainingLog) -> None:
+        self._watch, self._readings, self._log = watch, readings, log
 
     def shortest_window_ns(self) -> int:
-        """A pipeline's stage is seen only if it begins and ends a batch inside the window."""
-        return PIPELINE_WINDOW_NS if self._loop.settings.get("input_stages_at") else 0
+        # A pipeline's stage is seen only if it begins and ends a batch inside the window.
+        return PIPELINE_WINDOW_NS if self._readings.settings.get("input_stages_at") else 0
 
     def count(self, function: "Function", args: Args, result: Any, steps: int) -> Counts:
-        """The batches among a compiled function's arguments."""
+        """Count the batches among a compiled function's arguments."""
         raise NotImplementedError
 
     def leaves(self, value: Any) -> List[Any]:
+        """Return the arrays in a nest of lists, tuples and dictionaries."""
         raise NotImplementedError
 
     def note_result(self, result: Any) -> None:
-        """The device may still be computing this."""
+        """Note what a call returned, which the device may still be computing."""
 
 
 class Repeats:
-    """Of a compiled function that may make several steps in a call."""
+    """Tells how many steps a compiled function makes in a call, where that may be several."""
 
     is_single = False  # Once that is known for good.
 
     def steps(self) -> int:
-        """Asked once after each call."""
+        """Return the steps of the latest call. This is asked once after each."""
         raise NotImplementedError
 
 
 class Function:
     """What is known of one compiled function."""
 
-    def __init__(self, name: str, compiled: Callable[[], Any] = bool) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.compiled = compiled  # A weak reference to the framework's object.
         self.marks = 0
         self.size: Optional[int] = None  # The elements that it takes and gives.
         self.last_call = -2  # The training call after which it last ran.
@@ -76,8 +87,10 @@ class Function:
 
 
 class Calls:
-    def __init__(self, loop: Any) -> None:
-        self.runtimes: Dict[str, Any] = {}
+    def __init__(
+        self, watch: Watch, inference: Inference, evaluation: Evaluation, log: TrainingLog
+    ) -> None:
+        self.runtimes: Dict[str, GraphRuntime] = {}
         self.on_tensorflow: List[Callable[[], None]] = []
         self.inside = 0  # The thread that is in an outermost call.
         self.traced = False  # Whether that call has traced or compiled.
@@ -86,21 +99,20 @@ class Calls:
         self.counts_batches = True
         self.began_ns = 0  # When the first of those began.
         self.repeats: Optional[Repeats] = None  # Set while that call is traced.
+        self._watch, self._inference = watch, inference
+        self._evaluation, self._log = evaluation, log
         self._batches: Dict[str, Counts] = {}
-        self._loop = loop
-        self._watch = loop.watch
         self._marks = 0
         self._saw_updates = False
-        self._lead: Optional[str] = None
-        self._others: Dict[str, int] = {}
-        self._fast: Optional[Function] = None  # Each call of it is one step, and nothing else.
+        self._leader = Leader()
 
     def announce(self, by_trainer: bool) -> None:
-        self._loop.inference.end()
-        self.announced, self._fast = [] if by_trainer else None, None
+        """Say whether a trainer announces the steps from now on, in place of these calls."""
+        self._inference.end()
+        self.announced = [] if by_trainer else None
 
     def mark(self, marks: int) -> None:
-        """From any thread: a strategy traces each replica on one of its own."""
+        """Note what the function being traced does. A strategy traces on threads of its own."""
         self._marks |= marks
 
     def marks_of(self, trace: Callable[[], T]) -> Tuple[T, int]:
@@ -110,61 +122,17 @@ class Calls:
         finally:
             self._marks |= outer
 
-    def around(
-        self, label: str, runtime: GraphRuntime, own: Optional[Function], bare: Any, hooked: Any
-    ) -> Any:
-        """Wraps a compiled function, or without `own` the `__call__` of them all.
-
-        The one that makes the steps has a fast path.
-        """
-        loop, watch, gc = self._loop, self._watch, self._watch.collections
-
-        @functools.wraps(bare)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            function, thread = self._fast, get_ident()
-            try:
-                if (
-                    function is None
-                    or not (function is own if own else function.compiled() is args[0])
-                    or loop.in_detail
-                    or self.inside
-                    or watch.depth
-                    or thread != watch.thread
-                ):
-                    return hooked(*args, **kwargs)
-                start_ns, claimed_ns = now_ns(), watch.in_spans_ns + gc.read_ns
-                self.inside, self._marks = thread, 0
-                self.traced, result = False, RAISED
-                try:
-                    result = bare(*args, **kwargs)
-                    return result
-                finally:
-                    is_usual = not (self.traced or result is RAISED or self.announced)
-                    if is_usual and (self.announced is not None or loop.end_fast_step()):
-                        self.inside = 0
-                        runtime.note_result(result)
-                        if self.announced is not None:
-                            self.began_ns, self.announced = start_ns, [function]
-                    else:
-                        token = (runtime, function, args[not own :], start_ns, claimed_ns)
-                        loop.hooks.attempt(label, self.after, token, result)
-            except BaseException as error:
-                hide_frames(error)
-                raise
-
-        return call
-
     def before(self, runtime: GraphRuntime, function: Function, args: Args) -> Any:
-        thread, watch = get_ident(), self._watch
+        thread, spans = get_ident(), self._watch.spans
         if self.inside == thread:
             outer, self._marks = self._marks, 0
             return None, function, outer
-        if watch.depth or (thread != watch.thread and (watch.steps or self.inside)):
+        if spans.depth or (thread != spans.thread and (self._watch.steps.count or self.inside)):
             return None
-        if self._loop.evaluation.open and function.marks:
+        if self._evaluation.is_open and function.marks:
             self._end_evaluation(runtime)
         self.inside, self._marks, self.traced = thread, 0, False
-        return runtime, function, args, now_ns(), watch.claimed_ns
+        return runtime, function, args, now_ns(), spans.claimed_ns
 
     def after(self, token: Any, result: Any) -> None:
         runtime, function = token[0], token[1]
@@ -179,141 +147,128 @@ class Calls:
             function.repeats, self.repeats = self.repeats, None
         if result is RAISED:
             return
-        loop = self._loop
         if self.traced:
             self.claim_compile(runtime, token[3], token[4])
         if function.marks:
-            loop.inference.end()
-        elif loop.inference.is_possible and self.announced is None:
+            self._after_training(runtime, function, token[2], token[3], result)
+        elif self.announced is not None:
+            return
+        elif self._inference.is_possible:
             self._infer(runtime, function, token[2], result)
-            return
-        else:
-            if self._watch.steps and self.announced is None:
-                self._beside_training(runtime, function, token, result)
-            return
+        elif self._watch.steps.count:
+            self._beside_training(runtime, function, token, result)
+
+    def _after_training(
+        self, runtime: GraphRuntime, function: Function, args: Args, start_ns: int, result: Any
+    ) -> None:
+        if self._inference.is_possible:
+            self._inference.end()
         runtime.note_result(result)
         repeats = function.repeats if self.announced is None else None
         steps = repeats.steps() if repeats else 1
         if repeats and repeats.is_single:
             function.repeats = None
-        if steps > 1:
-            loop.leave_fast_path()
-        if loop.in_detail and self.counts_batches and function.marks & DIFFERENTIATES:
-            counts = loop.hooks.attempt("batch", runtime.count, function, token[2], result, steps)
-            self.note_batch(function.name, counts or Counts())
-            if loop.trial is not None and self.announced is None:
-                loop.hooks.attempt("loss", lambda: loop.trial.log.keep_loss(loss_among(result)))
+        if self.counts_batches and function.marks & DIFFERENTIATES:
+            in_detail = self._watch.hooks.attempt_in_detail
+            in_detail("batch", self._count, runtime, function, args, result, steps)
+            if self._log.is_kept and self.announced is None:
+                in_detail("loss", lambda: self._log.keep_loss(loss_among(result)))
         if self.announced is None:
-            self.end_update(runtime, function.name, function.marks, steps, token[3])
-            leads = (
-                function.name == self._lead and bool(function.marks & UPDATES) == self._saw_updates
-            )
-            is_plain = leads and function.repeats is None
-            self._fast = function if is_plain and not loop.in_detail else None
+            self.end_update(runtime, function.name, function.marks, steps, start_ns)
         else:
-            self.began_ns = self.began_ns if self.announced else token[3]
+            self.began_ns = self.began_ns if self.announced else start_ns
             self.announced.append(function)
-            self._fast = None if loop.in_detail else function
+
+    def _count(
+        self, runtime: GraphRuntime, function: Function, args: Args, result: Any, steps: int
+    ) -> None:
+        self.note_batch(function.name, runtime.count(function, args, result, steps))
 
     def _infer(self, runtime: GraphRuntime, function: Function, args: Args, result: Any) -> None:
-        """The function with the most to work on is taken to be the model."""
-        loop = self._loop
+        """Count a call as a step if its function has the most to work on, and so is the model."""
         if function.size is None or self.traced:
-            arrays = [*runtime.leaves(args), *runtime.leaves(result)]
-            function.size = _elements(arrays)
-        if function.size < 2 or not loop.inference.leads(id(function), function.size):
-            return
-        runtime.note_result(result)
-        if loop.in_detail:
-            outputs = [each for each in runtime.leaves(result) if len(getattr(each, "shape", ()))]
-            self._watch.forwarded = Counts(int(outputs[0].shape[0]) if outputs else 0)
-            if self._watch.steps < WARM_UP_STEPS:
-                self._watch.note_training_call(takes_batch=True)
-            if loop.trial is not None and loop.trial.log.is_kept:
-                array = sys.modules["numpy"].array
-                loop.trial.log.keep_outputs([], list(map(array, outputs[:2])), array)
-        loop.runtime = runtime
-        loop.inference.end_call()
+            function.size = _elements([*runtime.leaves(args), *runtime.leaves(result)])
+        if function.size > 1 and self._inference.begin_call(id(function), function.size):
+            runtime.note_result(result)
+            self._watch.hooks.attempt_in_detail("batch", self._count_outputs, runtime, result)
+            self._watch.runtime = runtime
+            self._inference.end_call()
+
+    def _count_outputs(self, runtime: GraphRuntime, result: Any) -> None:
+        outputs = [each for each in runtime.leaves(result) if len(getattr(each, "shape", ()))]
+        self._watch.steps.forwarded = Counts(int(outputs[0].shape[0]) if outputs else 0)
+        if self._watch.steps.count < WARM_UP_STEPS:
+            self._watch.note_training_call(takes_batch=True)
+        if self._log.is_kept:
+            array = sys.modules["numpy"].array
+            self._log.keep_outputs([], list(map(array, outputs[:2])), array)
 
     def after_tracing(self, token: Any, _result: Any) -> None:
-        """For a function that was traced ahead of its first call."""
+        """End a call that only traced its function, ahead of running it."""
         self.after(token, RAISED)
 
     def note_batch(self, name: str, counts: Counts) -> None:
-        """One function's batches add up. Another in the same step most likely sees them again."""
-        watch = self._watch
-        if not watch.backward_passes:
+        """Add to a function's batches. Another function in the step most likely sees the same."""
+        steps = self._watch.steps
+        if not steps.backward_passes:
             self._batches.clear()
-        watch.backward_passes += 1
+        steps.backward_passes += 1
         self._batches.setdefault(name, Counts()).add(counts)
-        watch.forwarded = max(self._batches.values(), key=lambda each: each.samples)
-        if self._loop.training_calls < WARM_UP_STEPS and watch.backward_passes < 8:
-            watch.note_training_call(takes_batch=True)
+        steps.forwarded = max(self._batches.values(), key=lambda each: each.samples)
+        if steps.calls < WARM_UP_STEPS and steps.backward_passes < 8:
+            self._watch.note_training_call(takes_batch=True)
 
     def end_update(
         self, runtime: GraphRuntime, name: str, marks: int, steps: int = 1, began_ns: int = 0
     ) -> None:
-        """Gradients stand for steps only in a job where no optimizer is seen."""
-        self._loop.inference.end()
+        """Report an update. A gradient stands for one only in a job where no optimizer is seen."""
+        if self._inference.is_possible:
+            self._inference.end()
         updates = bool(marks & UPDATES)
         if updates and not self._saw_updates:
-            self._saw_updates, self._lead = True, None
+            self._saw_updates, self._leader = True, Leader()
         if updates != self._saw_updates:
             return
-        if self._loop.evaluation.open:
+        if self._evaluation.is_open:
             self._end_evaluation(runtime)
-        if name != self._lead:
-            if self._lead is not None and not self._takes_the_lead(name):
-                return
-            self._lead = name
-        self.end_call(runtime, steps, not updates, began_ns)
+        if self._leader.leads(name):
+            self.end_call(runtime, steps, ANNOUNCED if updates else INFERRED, began_ns)
 
-    def end_call(self, runtime: GraphRuntime, steps: int, inferred: bool, began_ns: int) -> None:
-        loop = self._loop
-        if steps > 1 or not loop.end_fast_step():
-            self._fast, loop.runtime = None, runtime
-            self._watch.adopt_thread()
-            loop.end_call(now_ns(), inferred, steps, began_ns)
+    def end_call(self, runtime: GraphRuntime, steps: int, inferred: int, began_ns: int) -> None:
+        watch = self._watch
+        watch.runtime = runtime
+        watch.spans.adopt_thread()
+        watch.steps.end_call(now_ns(), inferred, steps, began_ns)
 
     def claim_compile(self, runtime: GraphRuntime, start_ns: int, claimed_ns: int) -> None:
-        """All of a call that compiled is lost, but for what it takes when it does not."""
-        loop, watch, end_ns = self._loop, self._watch, now_ns()
-        loop.leave_fast_path()
-        loop.compiled = True
-        start_ns = max(start_ns, loop.extend_last_step(runtime.busy_until_ns))
-        took_ns = end_ns - start_ns - (watch.claimed_ns - claimed_ns)
-        lost_ns = max(took_ns - loop.usual_call_ns, took_ns // 2, 1)
-        watch.claim("compile", start_ns, end_ns, lost_ns, watch.here())
-
-    def _takes_the_lead(self, name: str) -> bool:
-        """An update that comes twice while the leading one rests now marks the steps."""
-        if len(self._others) > MOST_NAMES:
-            self._others.clear()
-        earlier, self._others[name] = self._others.get(name), self._loop.calls_so_far()
-        return earlier == self._others[name]
+        """Charge a call that compiled to compiling, but for what it takes when it does not."""
+        watch, steps, end_ns = self._watch, self._watch.steps, now_ns()
+        steps.compiled = True
+        start_ns = max(start_ns, steps.extend_last(runtime.busy_until_ns))
+        took_ns = end_ns - start_ns - (watch.spans.claimed_ns - claimed_ns)
+        lost_ns = max(took_ns - steps.usual_call_ns, took_ns // 2, 1)
+        watch.spans.claim("compile", start_ns, end_ns, lost_ns, watch.stacks.here())
 
     def _beside_training(
         self, runtime: GraphRuntime, function: Function, token: Any, result: Any
     ) -> None:
-        """A function that takes arrays, and does not run at every step, is taken to evaluate."""
-        loop, watch = self._loop, self._watch
-        now = loop.calls_so_far()
-        rested, function.last_call = now - function.last_call > 1, now
-        if not loop.evaluation.open:
-            arrays = (getattr(leaf, "shape", ()) for leaf in runtime.leaves(token[2]))
-            if not rested or now <= 1 or not any(map(len, arrays)):
+        """Take a function for an evaluation if it takes arrays, and does not run at every step."""
+        evaluation, steps = self._evaluation, self._watch.steps
+        rested, function.last_call = steps.calls - function.last_call > 1, steps.calls
+        if not evaluation.is_open:
+            if not rested or steps.calls <= 1:
+                return
+            if not any(len(getattr(leaf, "shape", ())) for leaf in runtime.leaves(token[2])):
                 return
             if runtime.is_busy():
                 runtime.drain()  # Its own results would wait for that anyway.
-            loop.leave_fast_path()
-            start_ns = max(token[3], loop.extend_last_step(runtime.busy_until_ns))
-            loop.evaluation.begin(start_ns, token[4], watch.here())
-            self._fast = None
+            start_ns = max(token[3], steps.extend_last(runtime.busy_until_ns))
+            evaluation.begin(start_ns, token[4], self._watch.stacks.here())
         runtime.note_result(result)
-        loop.evaluation.extend(now_ns())
+        evaluation.extend(now_ns())
 
     def _end_evaluation(self, runtime: GraphRuntime) -> None:
-        self._loop.evaluation.close(runtime.busy_until_ns)
+        self._evaluation.close(runtime.busy_until_ns)
         runtime.busy_until_ns = 0
 
 
@@ -325,7 +280,7 @@ def _elements(arrays: List[Any]) -> int:
 
 
 def loss_among(result: Any, depth: int = 0) -> Any:
-    """A lone number near the top of what a step returns; by its name, if there are names."""
+    """Return a lone number near the top of what a step returned, by its name if it has one."""
     if hasattr(result, "dtype"):
         return result if "float" in str(result.dtype) and not len(result.shape) else None
     if isinstance(result, Mapping):

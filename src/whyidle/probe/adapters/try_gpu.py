@@ -20,7 +20,7 @@ def tell(**more: Any) -> None:
 
 
 def packages() -> None:
-    """By their folders' names, which Python 3.6 can read, and which survive a broken install."""
+    """Report the installed versions from their folders' names, which survive a broken install."""
     versions: Dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
         for entry in os.listdir(folder):

@@ -17,7 +17,7 @@ def _load_probe(folder):  # type: ignore[no-untyped-def]
 
     class Loader(SourceFileLoader):
         def set_data(self, *_args, **_kwargs):  # type: ignore[no-untyped-def]
-            """On a full disk Python would cache bytecode that is cut short, and trust it later."""
+            """Cache no bytecode: on a full disk it would be cut short, and trusted later."""
 
         def get_code(self, name):  # type: ignore[no-untyped-def]
             code = SourceFileLoader.get_code(self, name)

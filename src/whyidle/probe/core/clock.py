@@ -8,14 +8,14 @@ _unix_ns: Callable[[], int] = getattr(time, "time_ns", lambda: int(time.time() *
 
 
 def unix_offset_ns() -> int:
-    """What to add to `now_ns` to get the clock that the profiler stamps its events with."""
+    """Return what to add to `now_ns` to get the clock that the profiler stamps events with."""
     readings = [(now_ns(), _unix_ns(), now_ns()) for _ in range(5)]
     before, unix, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return unix - (before + after) // 2
 
 
 def own_cpu_clock() -> Optional[int]:
-    """A clock id through which another thread can read the calling thread's CPU time."""
+    """Return a clock id through which another thread can read the calling thread's CPU time."""
     import threading
 
     find = getattr(time, "pthread_getcpuclockid", None)

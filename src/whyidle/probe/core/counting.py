@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Callable, List, Optional
 
 from .padding import Leaf, RealTokens, find_real_tokens, is_token_ids
-from .watch import Counts
+from .steps import Counts
 
 MOST_LEAVES = 32
 MOST_COLUMNS = 8
@@ -55,7 +55,7 @@ class TokenCounter:
         return self._real_tokens is not None
 
     def count(self, samples: int, readable: List[Leaf]) -> Counts:
-        """`readable` holds the batch's arrays that can be read without waiting for a device."""
+        """Count tokens in those of a batch's arrays that can be read without a device sync."""
         if not readable:
             return Counts(samples)
         self._batches += 1
@@ -73,14 +73,14 @@ class TokenCounter:
         return Counts(samples)
 
     def count_batch(self, batch: Any) -> Counts:
-        """Of one whose first axis is known to run over the samples."""
+        """Count a batch whose first axis is known to run over the samples."""
         leaves = [leaf for leaf in named_leaves(batch) if len(leaf[1].shape)]
         readable = [leaf for leaf in leaves if is_numpy(leaf[1])]
         return self.count(int(leaves[0][1].shape[0] or 0), readable) if leaves else Counts()
 
 
 def count_samples(batch: Any, shapes: List[Any], batch_size: Optional[int]) -> int:
-    """`shapes` are those of its arrays, whose first axis may be time."""
+    """Count a batch's samples from the shapes of its arrays, whose first axis may be time."""
     if not shapes:
         return _count_objects(batch, batch_size)
     first = shapes[0]
@@ -90,7 +90,7 @@ def count_samples(batch: Any, shapes: List[Any], batch_size: Optional[int]) -> i
         return len(batch)  # A list of examples that was never stacked.
     largest = max(shapes, key=lambda shape: functools.reduce(operator.mul, shape))
     if len(largest) == 4 and len(first) < 3 and largest[0] <= (batch_size or largest[0]):
-        return int(largest[0])  # Pictures, after their boxes.
+        return int(largest[0])  # Detection batches may list boxes first.
     # Labels and lengths have one entry a sample, whichever axis the sequences put first.
     for shape in shapes[1:]:
         if len(shape) == 1 and shape[0] in first[:2] and shape[0] <= (batch_size or shape[0]):
@@ -101,7 +101,7 @@ def count_samples(batch: Any, shapes: List[Any], batch_size: Optional[int]) -> i
 
 
 def _count_objects(batch: Any, batch_size: Optional[int]) -> int:
-    """A list of examples, or columns of them."""
+    """Count a batch without arrays: a list of examples, or columns of them."""
     if isinstance(batch, Mapping):
         batch = tuple(batch.values())
     if is_numpy(batch):

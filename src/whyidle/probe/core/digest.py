@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Tuple
 
 MOST_PARTS = 2000
 MOST_DEPTH = 6
@@ -11,16 +11,19 @@ MOST_VALUES = 1024
 
 def digest(value: Any) -> int:
     """Return a checksum of whatever can be read, which may be no more than shapes."""
-    parts: List[Optional[bytes]] = []
-    _gather(value, parts, 0)
-    return zlib.crc32(b"|".join(filter(None, parts)))
+    return _checksum(value)[0]
 
 
 def digest_of_values(value: Any) -> Optional[int]:
-    """Return None if any part's values cannot be read, as those on a GPU."""
+    """Return a checksum, or None if any part's values cannot be read, as those on a GPU."""
+    checksum, is_whole = _checksum(value)
+    return checksum if is_whole else None
+
+
+def _checksum(value: Any) -> Tuple[int, bool]:
     parts: List[Optional[bytes]] = []
     _gather(value, parts, 0)
-    return None if None in parts else zlib.crc32(b"|".join(filter(None, parts)))
+    return zlib.crc32(b"|".join(filter(None, parts))), None not in parts
 
 
 def _gather(value: Any, parts: List[Optional[bytes]], depth: int) -> None:

@@ -1,168 +1,161 @@
-"""A switch that changes the running job, and the set of them that a plan asks for."""
+"""A change to the running job that can be switched on and off, and the set that a plan asks for."""
 
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, Generic, List, Optional, Tuple, Type, TypeVar
 
+from ..plan import Plan
 from . import records
 from .literals import without_secret_words
+from .patches import Patches
 from .stacks import NO_STACK
+from .watch import Watch
 
 ALREADY = "the job has that setting already"
 NOT_FITTED = "the job does not train through Model.fit"
 READ_BACK_STEPS = (4, 16, 64, 256, 1024)
+Parts = TypeVar("Parts")  # What a framework's adapter shows its fixes of the job.
 
 
-class Fix:
-    """Its wrappers stay in place, and do nothing while `is_on` is false."""
+class Fix(Generic[Parts]):
+    """A subclass makes its changes in `apply`, through `patches`. Switching off undoes them."""
 
-    def __init__(self, value: str, loop: Any) -> None:
-        self.value = value
-        self.loop = loop
-        self.is_on = True
+    # By then the job has built its model and made its own settings.
+    waits_for_first_step = True
+
+    def __init__(self, name: str, value: str, watch: Watch, job: Parts) -> None:
+        self.name, self.value = name, value
+        self.watch, self.job = watch, job
+        self.patches = Patches()
+        self.is_on = False
+        self.is_from_start = False  # Or else a trial switches it.
         self.stack = NO_STACK  # The line that an edit by hand would change.
         self.gave_up: Optional[str] = None  # When and why.
+        self.on_giving_up: Callable[[Fix[Parts]], None] = lambda fix: None
+        self.prepare()
 
-    @classmethod
-    def prepare(cls, loop: Any) -> None:
-        """What must be in place before the first step, if a trial may want the fix later."""
+    def prepare(self) -> None:
+        """Set up the fix's own state. This must not change the job."""
 
-    def can_turn(self) -> bool:
-        """Whether it can be installed and turned between two steps. Otherwise it costs a start."""
+    def can_switch(self) -> bool:
+        """Whether it can go on and off between two steps. Otherwise a trial needs a new start."""
         return True
 
-    def install(self) -> None:
-        """Runs once its framework has been imported, or when a trial first wants it."""
+    def apply(self) -> None:
+        """Change the job."""
 
     def release(self) -> None:
-        """It is off, and may stay so: free what it holds."""
-
-    def after_first_step(self) -> None:
-        """By now the job has built its model and made its own settings."""
-        self.turn(self.is_on)
-
-    def turn(self, on: bool) -> None:
-        self.is_on = on and self.gave_up is None
+        """Free what the fix holds, since it is off and may stay so."""
 
     def obstacle(self) -> Optional[str]:
-        """The read-back: why the fix has had no effect, or None if it has."""
+        """Read the fix back from the job. Return why it has had no effect, or None if it has."""
         raise NotImplementedError
+
+    def line(self) -> int:
+        """Return the stack of the line that an edit by hand would change."""
+        return self.stack
 
     def note_line(self) -> None:
         if self.stack == NO_STACK:
-            self.stack = self.loop.watch.here()
+            self.stack = self.watch.stacks.here()
+
+    def switch(self, on: bool) -> None:
+        was_on, self.is_on = self.is_on, on and self.gave_up is None
+        if not self.is_on:
+            self.patches.undo()
+        elif not was_on:
+            self.apply()
 
     def give_up(self, reason: str) -> None:
-        """For what it cannot handle. The job goes on as it would have without it."""
+        """Switch off for good, at something that the fix cannot handle."""
         if self.gave_up is None:
-            self.gave_up = "switched itself off in step %d: %s" % (
-                self.loop.watch.steps + len(self.loop.fast_steps) + 1,
-                reason,
-            )
-            self.turn(False)
-            self.loop.fixes.read_back(only=self)
+            step = self.watch.steps.count + 1
+            self.gave_up, self.is_on = "switched itself off in step %d: %s" % (step, reason), False
+            self.patches.undo()
+            self.on_giving_up(self)
 
 
 class FixSet:
     """A trainer and the framework beneath it may each have a fix of one name. Both are applied."""
 
-    def __init__(self, loop: Any, values: Dict[str, str]) -> None:
-        self._loop = loop
-        self._from_start = values
+    def __init__(self, watch: Watch, plan: Plan) -> None:
+        self.all: List[Fix[Any]] = []  # That are or have been on, in the order of application.
+        self._watch, self._plan = watch, plan
+        self._kinds: List[Tuple[str, Type[Fix[Any]], Any]] = []
         self._switched: Dict[str, str] = {}
-        self._kinds: List[Tuple[str, Any]] = []  # In the order of application.
-        self._fixes: Dict[Tuple[str, str], List[Fix]] = {}
-        self._begun = False
-        self._read_backs = list(READ_BACK_STEPS) if values else []
+        self._has_stepped = False
+        self._read_backs = list(READ_BACK_STEPS) if plan.fixes and not plan.trial else []
 
-    def offer(self, kinds: Dict[str, Any]) -> List[Tuple[str, Any]]:
-        """Installs, and returns, those that the plan applies from the start."""
-        loop, taken = self._loop, []
-        if loop.online_trial is not None:
-            kinds = {name: kind for name, kind in kinds.items() if name in loop.plan.online}
-        self._kinds += kinds.items()
-        for name, kind in kinds.items():
-            if name in self._from_start or loop.trial or loop.online_trial:
-                loop.hooks.attempt(name, kind.prepare, loop)
-            if name in self._from_start:
-                fix = kind(self._from_start[name], loop)
-                loop.hooks.attempt(name, fix.install)
-                self._fixes.setdefault((name, fix.value), []).append(fix)
-                taken.append((name, fix))
-        return taken
+    def offer(self, kinds: Dict[str, Type[Fix[Parts]]], job: Parts) -> None:
+        """Add a framework's fixes, in the order of application."""
+        offered = [(name, kind, job) for name, kind in kinds.items() if self._plan.may_use(name)]
+        self._kinds += offered
+        self._create(self._plan.fixes, offered)
+        self._switch()
 
-    def _each(self, values: Dict[str, str]) -> List[Tuple[str, Fix]]:
-        names = [name for name in dict(self._kinds) if name in values]
-        return [(name, fix) for name in names for fix in self._fixes.get((name, values[name]), ())]
-
-    def switched_on(self) -> List[Tuple[str, Fix]]:
-        return self._each(self._switched)
-
-    def installed(self) -> List[Tuple[str, Fix]]:
-        """Return those that are on or have been, in the order of application."""
-        order = list(dict(self._kinds))
-        found = [(name, fix) for (name, _), fixes in self._fixes.items() for fix in fixes]
-        return sorted(found, key=lambda each: order.index(each[0]))
-
-    def unswitchable(self) -> List[str]:
-        return [name for name, kind in self._kinds if not kind("", self._loop).can_turn()]
+    def _create(self, values: Dict[str, str], kinds: List[Tuple[str, Type[Fix[Any]], Any]]) -> None:
+        for name, kind, job in kinds:
+            if name in values:
+                fix = kind(name, values[name], self._watch, job)
+                fix.is_from_start = name in self._plan.fixes
+                fix.on_giving_up = lambda each: self._watch.journal.write(self._state(each))
+                self.all.append(fix)
+        order = [name for name, _, _ in self._kinds]
+        self.all.sort(key=lambda fix: order.index(fix.name))
 
     def switch_to(self, values: Dict[str, str], releases: bool = False) -> None:
-        """Call this between steps, after the first."""
-        attempt = self._loop.hooks.attempt
-        new = {
-            (name, value): [kind(value, self._loop) for each, kind in self._kinds if each == name]
-            for name, value in values.items()
-            if (name, value) not in self._fixes
-        }
-        for name, fix in self.switched_on():
-            if values.get(name) != fix.value:
-                attempt(name, fix.turn, False)
-        self._fixes.update(new)
-        before, self._switched = self._switched, values
-        for name, fix in self.switched_on():
-            if (name, fix.value) in new:
-                attempt(name, fix.install)
-                attempt(name, fix.after_first_step)
-            elif before.get(name) != fix.value:
-                attempt(name, fix.turn, True)
-        for (name, _), fixes in self._fixes.items():
-            for fix in (each for each in fixes if each.is_on and name in self._loop.hooks.failed):
-                fix.is_on = False  # A switch that has raised may have been left half on.
-                self._loop.hooks.attempt("switching %s off" % name, fix.turn, False)
-        for (name, value), fixes in self._fixes.items() if releases else ():
-            for fix in fixes if value not in (values.get(name), self._from_start.get(name)) else ():
-                attempt(name, fix.release)
+        """Switch these fixes on, and all others off but the plan's. Call this between steps."""
+        known = {(fix.name, fix.value) for fix in self.all}
+        self._create(dict(values.items() - known), self._kinds)
+        self._switched = values
+        self._switch()
+        for fix in self.all:
+            if releases and not fix.is_on:
+                self._watch.hooks.attempt(fix.name, fix.release)
+
+    def _switch(self) -> None:
+        hooks, values = self._watch.hooks, self._values()
+        due = [fix for fix in self.all if self._has_stepped or not fix.waits_for_first_step]
+        for fix in reversed(due):
+            if values.get(fix.name) != fix.value:
+                fix.switch(False)
+        for fix in due:
+            if values.get(fix.name) == fix.value:
+                hooks.attempt(fix.name, fix.switch, True)
+            if fix.name in hooks.failed:  # It may have been left half on.
+                fix.switch(False)
+
+    def _values(self) -> Dict[str, str]:
+        return {**self._plan.fixes, **self._switched}
+
+    def unswitchable(self) -> List[str]:
+        fixes = (kind(name, "", self._watch, job) for name, kind, job in self._kinds)
+        return [fix.name for fix in fixes if not fix.can_switch()]
 
     def after_step(self) -> None:
-        if not self._begun:
-            self._begun = True
-            for name, fix in self._each(self._from_start):
-                self._loop.hooks.attempt(name, fix.after_first_step)
-        due = self._read_backs and self._loop.watch.steps >= self._read_backs[0]
-        if due and self._loop.trial is None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._switch()
+        if self._read_backs and self._watch.steps.count >= self._read_backs[0]:
             del self._read_backs[0]
             self.read_back()
 
-    def read_back(self, only: Optional[Fix] = None) -> List[records.FixState]:
+    def read_back(self) -> List[records.FixState]:
+        """Journal, and return, whether each fix that should be on has taken effect."""
         written = []
-        for name, value in {**self._from_start, **self._switched}.items():
-            fixes = self._fixes.get((name, value), [])
-            if only is None or only in fixes:
-                states = [self._state(name, fix) for fix in fixes]
-                unknown = records.FixState(name, value, "it is for another framework", False, -1)
-                states.sort(
-                    key=lambda each: (each.obstacle is not None, each.obstacle == NOT_FITTED)
-                )
-                written.append(states[0] if states else unknown)
-                self._loop.watch.journal.write(written[-1])
+        for name, value in self._values().items():
+            states = [self._state(n) for n in self.all if (n.name, n.value) == (name, value)]
+            states.sort(key=lambda each: (each.obstacle is not None, each.obstacle == NOT_FITTED))
+            unknown = records.FixState(name, value, "it is for another framework", False, NO_STACK)
+            written.append(states[0] if states else unknown)
+            self._watch.journal.write(written[-1])
         return written
 
-    def _state(self, name: str, fix: Fix) -> records.FixState:
-        hooks = self._loop.hooks
-        obstacle = fix.gave_up or hooks.attempt(name, fix.obstacle)
-        if name in hooks.failed:
+    def _state(self, fix: Fix[Any]) -> records.FixState:
+        hooks = self._watch.hooks
+        obstacle = fix.gave_up or hooks.attempt(fix.name, fix.obstacle)
+        if fix.name in hooks.failed:
             obstacle = "it does not fit this version of the framework"
         return records.FixState(
-            name, fix.value, obstacle, obstacle == (fix.gave_up or ""), fix.stack
+            fix.name, fix.value, obstacle, obstacle == (fix.gave_up or ""), fix.line()
         )
 
 

@@ -4,12 +4,11 @@ import functools
 import gc
 import itertools
 import operator
-import sys
 from collections import deque
 from typing import Any, Callable, Deque
 
-from . import patches
 from .clock import now_ns
+from .patches import Interceptor, lasting
 from .stacks import NO_STACK
 from .transparent import wraps
 
@@ -18,16 +17,17 @@ MOST_STAMPS = 8192
 
 
 class CollectionTimer:
-    """Any thread's collection holds the GIL, and so stops the training thread too."""
+    """Times every thread's collections, since each holds the GIL and so stops training."""
 
     def __init__(self, on_long: Callable[[int, int, int], None]) -> None:
         self._on_long = on_long  # Gets its start, its end and its stack.
         self.unread: Deque[int] = deque(maxlen=MOST_STAMPS)  # Times, with a start negative.
-        self.read_ns = self._start_ns = 0  # The total while nothing is unread, for the fast path.
+        self.read_ns = self._start_ns = 0  # The total, while nothing is unread.
+        self.forced = Interceptor()  # Of the job's own calls of gc.collect.
         self._forced_at = NO_STACK
 
     def install(self, here: Callable[[], int]) -> None:
-        patches.append(gc.callbacks, self._callback())
+        lasting.append(gc.callbacks, self._callback())
         original = gc.collect
 
         @wraps(original)
@@ -40,13 +40,13 @@ class CollectionTimer:
                 self.total_ns()
                 self._forced_at = NO_STACK
 
-        for module in list(sys.modules.values()):
-            if type(module) is type(sys) and vars(module).get("collect") is original:
-                patches.replace(module, "collect", collect)
+        lasting.replace_everywhere(original, self.forced.wrap(collect))
 
     def _callback(self) -> Any:
-        """Made of built-ins alone. In Python code, the handler of a signal that came during the
-        collection would run, and the collector discards what a callback raises: Ctrl-C, say.
+        """Return a callback for the collector that stamps the time, made of built-ins alone.
+
+        In Python code, the handler of a signal that came during the collection would run,
+        and the collector discards what a callback raises: Ctrl-C, say.
         """
         signed_ns = map(operator.xor, iter(now_ns, None), itertools.cycle((-1, 0)))
         # Multiplying large integers runs signal handlers too, as does converting to a string.

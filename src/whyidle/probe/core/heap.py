@@ -1,7 +1,4 @@
-"""A profiler keeps many tiny allocations, which stop glibc from reusing freed tensors.
-
-On a CPU job that allocates much, the process can grow by a gigabyte in each profiled step.
-"""
+"""Reads how much memory this process has and how much is left, and gives free memory back."""
 
 import contextlib
 import ctypes
@@ -17,13 +14,14 @@ _MEMORY_FILES = (
 
 
 def resident_bytes() -> int:
-    """Zero where the system does not say."""
+    """Return the resident size of this process, or zero where the system does not say."""
     with contextlib.suppress(OSError), open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return 0
 
 
 def give_back_free_memory() -> None:
+    """Trim the heap. A profiler's tiny allocations stop glibc from reusing freed tensors."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -35,7 +33,7 @@ def private_bytes() -> int:
 
 
 def available_bytes(root: str = "/sys/fs/cgroup") -> int:
-    """Within the machine, and within the limit of each control group that the process is in."""
+    """Return the memory that is free on the machine and in each control group of this process."""
     available = 1024 * _field("/proc/meminfo", "MemAvailable:")
     with open("/proc/self/cgroup") as lines:
         groups = {pathlib.PurePath(line.strip().split(":", 2)[2]) for line in lines}

@@ -6,32 +6,34 @@ import signal
 import traceback
 from typing import Any, Callable, Dict, Optional, Set, Tuple
 
-from . import patches
+from .journal import Journal
+from .patches import Patches, lasting
 from .transparent import hide_frames
-from .watch import Watch
 
 Args = Tuple[Any, ...]
 Before = Callable[[Args, Dict[str, Any]], Any]
 After = Callable[[Any, Any], None]
-
 RAISED = object()
 
 
 class Hooks:
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, journal: Journal) -> None:
+        self.is_active = True  # Not so in a loader's worker, or once the job has ended.
+        self.adds_detail = True  # The loop decides this for each step. No adapter reads it.
         self.is_compiling: Callable[[], bool] = bool  # Set before anything is wrapped.
         self.failed: Set[str] = set()
+        self._journal = journal
 
     def fail(self, label: str, error: Exception) -> None:
-        """Switch a hook off. Call this while handling the error."""
+        """Switch off the hooks with this label. Call this while handling the error."""
         if came_from_signal_handler(error):
             raise error
         if label not in self.failed:
             self.failed.add(label)
-            self._watch.journal.note_failure(label, error)
+            self._journal.note_failure(label, error)
 
     def attempt(self, label: str, action: Callable[..., Any], *args: Any) -> Any:
+        """Return the action's result, or None if it or an earlier one with this label raised."""
         if label in self.failed:
             return None
         try:
@@ -39,11 +41,18 @@ class Hooks:
         except Exception as error:
             return self.fail(label, error)
 
+    def attempt_in_detail(self, label: str, action: Callable[..., Any], *args: Any) -> Any:
+        """Attempt work that is too slow for every step, such as counting a batch's tokens."""
+        return self.attempt(label, action, *args) if self.adds_detail else None
+
     def wrap(
         self, label: str, original: Callable[..., Any], before: Before, after: Optional[After]
     ) -> Callable[..., Any]:
-        """`after` gets what `before` returned and the result; None from `before` skips it."""
-        is_compiling, watch, failed = self.is_compiling, self._watch, self.failed
+        """Return `original` with hooks. `after` gets what `before` returned, and the result.
+
+        If `before` returns None, `after` is not called.
+        """
+        is_compiling, failed = self.is_compiling, self.failed
 
         @functools.wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -52,7 +61,7 @@ class Hooks:
                 return original(*args, **kwargs)
             token, result = None, RAISED
             try:
-                if watch.active and label not in failed:
+                if self.is_active and label not in failed:
                     try:
                         token = before(args, kwargs)
                     except Exception as error:
@@ -78,40 +87,24 @@ class Hooks:
         name: str,
         before: Before,
         after: Optional[After] = None,
-        fast: Callable[[Any, Any], Any] = lambda bare, hooked: hooked,
+        patches: Patches = lasting,
     ) -> None:
-        """`fast` may put a fast path in front of the hooks."""
+        """Put hooks around a function of a module or a class."""
         try:
             bare = getattr(owner, name)
-            wrapper = fast(bare, self.wrap(label, bare, before, after))
-            patches.replace(owner, name, signed_as(bare, wrapper))
+            patches.replace(owner, name, signed_as(bare, self.wrap(label, bare, before, after)))
         except AttributeError as error:
             self.fail(label, error)
 
-    def time(
-        self, cause: str, owner: Any, name: str, applies: Callable[[], bool] = lambda: True
-    ) -> None:
-        """Charge every call on the training thread to a cause."""
-        watch = self._watch
-
-        def before(_args: Args, _kwargs: Dict[str, Any]) -> Any:
-            if not applies():
-                return None
-            if cause != "allocator":
-                watch.announce_pause()
-            return watch.enter() if watch.is_training_thread() else None
-
-        self.patch(cause, owner, name, before, lambda entered, _: watch.leave(cause, entered))
-
 
 def signed_as(original: Any, wrapper: Any) -> Any:
-    """Some libraries read signatures with getfullargspec, which does not look through a wrapper."""
+    """Give the wrapper the original's signature, for libraries that use getfullargspec."""
     if inspect.isfunction(original):
         wrapper.__signature__ = inspect.signature(original)
     return wrapper
 
 
 def came_from_signal_handler(error: Exception) -> bool:
-    """Handlers run between any two lines, ours too, and what they raise belongs to the job."""
+    """Whether one of the job's signal handlers raised the error. They run between our lines too."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

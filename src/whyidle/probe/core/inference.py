@@ -1,15 +1,20 @@
-"""Until a job trains, each call of its model is a step."""
+"""Counts each call of the job's model as a step, until the job is seen to train."""
 
 import contextlib
 import os
 import sys
-from typing import Any, Optional
+from typing import Any, Tuple
 
 from . import records
 from .clock import now_ns
-from .lines import is_standard, with_inner_code
+from .lines import with_inner_code
+from .phases import Phases
+from .process import is_standard
+from .readings import Readings
+from .steps import MODEL_CALL, Leader
 from .transparent import PROBE_FOLDER
-from .watch import MODEL_CALL
+from .watch import Watch
+from .window import Window
 
 # Calls may come before training, as a first evaluation does. Until that is unlikely, whyidle only
 # counts them: it does not end the job, or try fixes on it.
@@ -24,22 +29,24 @@ TRAINING_NAMES = {
     "apply_gradients",
     "value_and_grad",
 }
-# A model of this share of the leading one's size takes over after that many calls of its own.
-TAKEOVERS = ((1 / 8, 16), (0, 200))
+# A smaller model takes the lead after this many calls of its own, and a tiny one after that many.
+SMALLER_PATIENCE, TINY_PATIENCE, TINY_SHARE = 16, 200, 1 / 8
 
 
 class Inference:
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
+    def __init__(self, watch: Watch, readings: Readings, window: Window, phases: Phases) -> None:
+        self.counts_calls_in_doubt = True  # A trial must not spend its blocks on them.
+        self._watch, self._readings, self._window, self._phases = watch, readings, window, phases
+        self._training_marker = os.path.join(watch.journal.folder, "trains")
+        self.reset()
+
+    def reset(self) -> None:
         self.is_possible = True
         self.is_on = False  # Whether the steps so far are such calls.
-        self.is_settled = False
-        self.has_optimizer = False
-        self.generates = False
-        self._lead: Optional[int] = None
-        self._lead_size = self._calls = self._others_calls = self._first_ns = 0
+        self.is_settled = self.has_optimizer = self.generates = False
+        self._leader = Leader()
+        self._leader_size = self._calls = self._first_ns = 0
         self._may_train = False
-        self._training_marker = os.path.join(loop.watch.journal.folder, "trains")
 
     def note_optimizer(self) -> None:
         if not self.has_optimizer:
@@ -47,12 +54,12 @@ class Inference:
             self.announce_training()
 
     def announce_training(self) -> None:
-        """To the job's other processes."""
+        """Let the job's other processes know that one of them trains."""
         with contextlib.suppress(OSError):
             os.symlink("yes", self._training_marker)
 
     def may_end_job(self) -> bool:
-        """A process that calls a model for one that trains, as an actor does, has no say."""
+        """Whether `--steps` may end the job here. Never in an actor that serves a trainer."""
         if not self.is_on:
             return True
         is_helper = not self.has_optimizer and os.path.islink(self._training_marker)
@@ -66,68 +73,59 @@ class Inference:
     def awaits_training(self) -> bool:
         return self.is_in_doubt and self.has_optimizer
 
-    def leads(self, key: int, size: int) -> bool:
-        """Whether this call is a step. A job may call several models, or the parts of one."""
-        if key != self._lead:
-            self._others_calls += 1
-            rested = any(
-                size >= share * self._lead_size and self._others_calls > calls
-                for share, calls in TAKEOVERS
-            )
-            if self._lead is not None and size <= self._lead_size and not rested:
-                return False
-            if self._lead is not None and self._calls > FEWEST_CALLS:
-                self._loop.begin_phase("model")
-            self._lead, self._lead_size = key, size
-        self._others_calls = 0
-        self._begin_call()
-        return True
-
-    def _begin_call(self) -> None:
-        loop = self._loop
+    def begin_call(self, key: int, size: int) -> bool:
+        """Return whether this call is a step. Of several models, the largest makes the steps."""
+        earlier, lead_size = self._leader.key, self._leader_size
+        patience = SMALLER_PATIENCE if size >= TINY_SHARE * lead_size else TINY_PATIENCE
+        if not self._leader.leads(key, patience if size <= lead_size else 0):
+            return False
+        if key != earlier:
+            self._leader_size = size
+            if self._calls > FEWEST_CALLS:
+                self._phases.begin("model")
         if not self._calls:
-            self._first_ns, self._may_train = now_ns(), _names_training(loop.watch)
+            self._first_ns = now_ns()
+            self._may_train = _names_training(self._watch.process.framework_folders)
         self._calls += 1
         if not self.is_settled:
             is_late = now_ns() > self._first_ns + PATIENCE_NS
-            has_enough = self._calls >= min(FEWEST_CALLS, loop.step_limit or FEWEST_CALLS)
+            has_enough = self._calls >= min(FEWEST_CALLS, self._watch.steps.limit or FEWEST_CALLS)
             self.is_settled = has_enough and (
                 is_late or not (self._may_train or self.has_optimizer)
             )
+        return True
 
     def end_call(self) -> None:
-        loop = self._loop
-        if not (self.is_settled or loop.trial is loop.online_trial is None):
-            loop.watch.forget_steps()
-            return
-        self.is_on = True
-        if not loop.end_fast_step():
-            loop.facts["inference"], loop.facts["generates"] = True, self.generates
-            loop.end_call(now_ns(), MODEL_CALL)
+        if self.is_settled or self.counts_calls_in_doubt:
+            self.is_on = True
+            self._readings.facts.update(inference=True, generates=self.generates)
+            self._watch.steps.end_call(now_ns(), MODEL_CALL)
+        else:
+            self._watch.steps.forget()
 
     def end(self) -> bool:
-        """The job has begun to train. Says whether any calls had been counted."""
+        """Note that the job has begun to train. Return whether it had called a model before."""
         if not self.is_possible:
             return False
-        loop, was_on = self._loop, self.is_on
-        self.is_possible = self.is_on = False
+        watch, was_on = self._watch, self.is_on
+        self.is_possible = self.is_on = self.generates = False
         if was_on:
-            loop.leave_fast_path()
-            loop.window.abandon()
-            loop.watch.forget_steps()
-            loop.training_calls, loop.settings, loop.next_reading_ns = 0, {}, 0
-            del loop.facts["inference"], loop.facts["generates"]
-            loop.window.begin_anew()
-            loop.watch.journal.write(records.TrainingBegan(now_ns()))
+            self._window.abandon()
+            watch.steps.forget()
+            watch.hooks.adds_detail, watch.spans.records_collections = True, False
+            self._readings.journal_anew()
+            del self._readings.facts["inference"], self._readings.facts["generates"]
+            self._window.begin_anew()
+            watch.journal.write(records.TrainingBegan(now_ns()))
         return bool(self._calls)
 
 
-def _names_training(watch: Any) -> bool:
+def _names_training(framework_folders: Tuple[str, ...]) -> bool:
     """Whether any code that is running could go on to train, by the names that it uses."""
     frame: Any = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not (is_standard(file) or file.startswith((PROBE_FOLDER, *watch.framework_folders))):
+        if not (is_standard(file) or file.startswith((PROBE_FOLDER, *framework_folders))):
             names = {name for code in with_inner_code(frame.f_code) for name in code.co_names}
             if names & TRAINING_NAMES or "train" in frame.f_code.co_name:
                 return True

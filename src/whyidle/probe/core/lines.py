@@ -1,23 +1,18 @@
 """Traces which line runs when, so that each profiled operator can be given its line."""
 
-import os
 import sys
 from types import CodeType, FrameType
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from .clock import now_ns
+from .process import Process, is_standard
+from .spans import Spans
 from .stacks import NO_STACK, Stacks
 from .transparent import PROBE_FOLDER
 
 # Tracing slows pure Python tenfold. A function that has been seen this often is left alone.
 MOST_EVENTS_PER_FUNCTION = 30000
 MOST_EVENTS = 400000
-
-STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-
-
-def is_standard(file: str) -> bool:
-    return file.startswith(STANDARD_LIBRARY) and "-packages" not in file
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:
@@ -28,20 +23,16 @@ def with_inner_code(code: CodeType) -> Iterator[CodeType]:
 
 
 class LineTracer:
-    def __init__(self, stacks: Stacks, framework_folders: Tuple[str, ...]) -> None:
+    def __init__(self, stacks: Stacks, spans: Spans, process: Process) -> None:
         self.log: List[int] = []  # time, stack, time, stack, ...
-        self.paused = False
         self.running = False
-        self._stacks = stacks
-        self._skipped = (PROBE_FOLDER, "<frozen", *framework_folders)
+        self._stacks, self._spans = stacks, spans
+        self._skipped = (PROBE_FOLDER, "<frozen", *process.framework_folders)
         self._wanted: Dict[str, bool] = {}
         self._known: Dict[Tuple[int, int], Dict[int, int]] = {}
         self._events: Dict[int, int] = {}
         self._current = NO_STACK
         self._deadline_ns = 0
-
-    def skip(self, framework_folders: Tuple[str, ...]) -> None:
-        self._skipped += framework_folders
 
     def start(self, budget_ns: int) -> bool:
         """Trace the calling thread, unless a debugger or a coverage tool already does."""
@@ -58,7 +49,7 @@ class LineTracer:
         return True
 
     def stop(self) -> None:
-        """A traced thread other than the caller lets go of the tracer at its next call."""
+        """Stop tracing. Any thread but the caller lets go of the tracer at its next call."""
         if self.running:
             self.running = False
             self.log += (now_ns(), NO_STACK)
@@ -79,7 +70,7 @@ class LineTracer:
             self.stop()
             return None
         code = frame.f_code
-        if self.paused or not self._is_wanted(code.co_filename):
+        if self._spans.depth or not self._is_wanted(code.co_filename):
             return None
         if self._events.get(id(code), 0) > MOST_EVENTS_PER_FUNCTION:
             return None

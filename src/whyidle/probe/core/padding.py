@@ -24,7 +24,7 @@ def is_token_ids(shape: Any, dtype: Any) -> bool:
 
 
 def find_real_tokens(leaves: List[Leaf]) -> Optional[RealTokens]:
-    """A way to count the model's input tokens in batches like this one."""
+    """Return a function that counts the model's input tokens in batches like this one."""
     for sequence, (name, array) in enumerate(leaves):
         if array.ndim in (2, 3) and not re.search("label|mask|type", name) and all(array.shape):
             finders = (_from_mask, _from_lengths, _from_pad_id)
@@ -96,7 +96,7 @@ def _from_pad_id(leaves: List[Leaf], sequence: int) -> Optional[RealTokens]:
 
 
 def _leading_filler(rows: List[List[Any]]) -> Any:
-    """The value that rows begin with, if it comes in runs and stands almost nowhere else."""
+    """Return the value that rows begin with, if it comes in runs and stands almost nowhere else."""
     first = [row[0] for row in rows]
     value = max(set(first), key=first.count)
     runs = [len(list(next(itertools.groupby(row))[1])) if row[0] == value else 0 for row in rows]

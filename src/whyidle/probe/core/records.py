@@ -74,7 +74,7 @@ class Sample(NamedTuple):
 
 
 class HelperSample(Sample):
-    """Of a thread that the training thread was waiting for."""
+    """A sample of a thread that the training thread was waiting for."""
 
 
 class WorkerBatch(NamedTuple):

@@ -1,8 +1,17 @@
-"""What the core asks of an adapter. Only the first three have no default."""
+"""What the core asks of a framework's adapter. Only the first three methods have no default."""
 
-from typing import Any, Dict
+from typing import Any, Dict, NamedTuple, Optional
 
 from .clock import now_ns
+
+
+class WorkerEpoch(NamedTuple):
+    """Where a training loader with workers stands. A window must end before they restart."""
+
+    batches: int  # Zero until an epoch has ended.
+    position: int
+    is_persistent: bool
+    queue_depth: int
 
 
 class Runtime:
@@ -19,52 +28,58 @@ class Runtime:
         raise NotImplementedError
 
     def stop_profiler(self, folder: str, keeps_running: bool) -> None:
-        """`keeps_running` says that the job goes on, and with no profiler of its own."""
+        """Save the profile. With `keeps_running` the job goes on, and starts no profiler."""
         raise NotImplementedError
 
-    def trace_modules(self, is_on: bool) -> None:
-        pass
+    def reset(self) -> None:
+        """Forget the parent's state, in a forked child."""
 
-    def profiler_obstacle(self) -> Any:
-        """Why no profiler may start now, if so."""
+    def trace_modules(self, is_on: bool) -> None:
+        """Start or stop noting which of the model's modules runs when."""
+
+    def profiler_obstacle(self) -> Optional[str]:
+        """Return why no profiler may start now, if none may."""
+        return None
 
     def shortest_window_ns(self) -> int:
-        """Unless it has had its full number of steps by then."""
+        """Return how long the profiler should run, unless it has had all its steps sooner."""
         return 0
 
     def can_switch_profiler(self) -> bool:
-        """At the end of this step."""
+        """Whether the profiler may start or stop at the end of this step."""
         return True
 
     def can_stop_profiler_here(self) -> bool:
+        """Whether the calling thread may stop the profiler."""
         return True
 
-    def training_loader(self) -> Any:
-        """If it has workers. The window keeps clear of their restarts."""
+    def worker_epoch(self) -> Optional[WorkerEpoch]:
+        return None
 
     def after_step(self, end_ns: int) -> None:
-        """Of a step that was watched in detail."""
+        """Do what is needed only now and then, such as marking the device's clock."""
+
+    def look_for_batch(self) -> None:
+        """Set any hook that is needed to count the next step's samples."""
+
+    def look_for_evaluation(self) -> None:
+        """Set any hook that would show an evaluation. Another thread calls this in a late step."""
 
     def is_busy(self) -> bool:
+        """Whether the device is known to be still at work."""
         return False
 
     def drain(self) -> None:
         """Wait for the device."""
 
     def finish_steps(self) -> None:
-        """The job is ending."""
+        """Find out when the device finishes the last steps, as the job ends."""
         if self.is_busy():
             self.drain()
 
     def has_unannounced_update(self) -> bool:
+        """Whether the weights have been updated by hand since the last step was counted."""
         return False
-
-    def enter_fast_path(self) -> bool:
-        """Whether it has."""
-        return True
-
-    def leave_fast_path(self) -> None:
-        pass
 
     # The rest is for trials.
 
@@ -80,28 +95,9 @@ class Runtime:
         return int(now_ns() - mark)
 
     def device_bytes(self) -> int:
-        """That tensors hold on a GPU, or zero if that is not known."""
+        """Return the memory that tensors hold on a GPU, or zero if that is not known."""
         return 0
 
     def memory_use(self) -> Dict[str, Any]:
-        """On a GPU."""
-        return {}
-
-
-class Trainer:
-    """What a trial asks of whatever can change the job's input, and rewind its training."""
-
-    def begin_block(self) -> None:
-        """Its fixes have just been switched."""
-
-    def after_call(self) -> None:
-        pass
-
-    def begin_timed_steps(self) -> None:
-        pass
-
-    def block_facts(self) -> Dict[str, Any]:
-        return {}
-
-    def checked_facts(self) -> Dict[str, Any]:
+        """Return the GPU's figures for a block's result, and reset its peak."""
         return {}

@@ -13,7 +13,7 @@ from typing import Any, Callable, Dict, Optional, Tuple
 from . import records
 from .clock import now_ns, own_cpu_clock
 from .journal import Journal
-from .lines import is_standard
+from .process import is_standard
 from .stacks import Stacks, files_on_stack, look_after, walk_other
 from .transparent import PROBE_FOLDER
 
@@ -147,7 +147,7 @@ class Sampler:
             ran_ns = -1 if cpu_clock is None else after[1] - before[1]
             close = self.close_left > 0 and not self.is_quiet
             fields = (after[0], weight_ns, ran_ns, after[0] - due_ns, stack, timed, close)
-            self._journal.write_numbers(records.Sample, [fields])
+            self._journal.write_numbers(records.Sample, fields)
             folders = self.helper_folders()
             if not self.is_starting and (_is_waiting(frames[target]) or (timed and folders)):
                 self._sample_helpers(frames, target, weight_ns, folders)
@@ -159,12 +159,12 @@ class Sampler:
     def _sample_helpers(
         self, frames: Dict[int, FrameType], target: int, weight_ns: int, folders: Tuple[str, ...]
     ) -> None:
-        """A thread that waits on a queue is as slow as the thread that fills it."""
+        """Sample the job's other threads, since the training thread may be waiting for one."""
         for thread, frame in frames.items():
             if thread != target and not _is_waiting(frame) and _runs_the_job(frame, folders):
                 stack = self._stacks.number_of(walk_other(frame))
                 fields = (now_ns(), weight_ns, -1, 0, stack, 1, 1)
-                self._journal.write_numbers(records.HelperSample, [fields])
+                self._journal.write_numbers(records.HelperSample, fields)
 
 
 def _is_waiting(frame: FrameType) -> bool:

@@ -24,26 +24,33 @@ _call = methodcaller("__call__")
 class Stacks:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self.reset()
+
+    def reset(self) -> None:
         self._numbers = itertools.count()
         self._stacks: Dict[Tuple[int, ...], int] = {}
         # Holding each code object keeps its id, which the keys use, from being reused.
         self._frames: Dict[Tuple[int, int], Tuple[int, CodeType]] = {}
 
+    def here(self) -> int:
+        """Return the number of the caller's stack."""
+        return self.capture(sys._getframe(1))
+
     def capture(self, leaf: Optional[FrameType]) -> int:
-        """Of the calling thread."""
+        """Return the number of a stack of the calling thread."""
         key = _key(leaf)
         number = self._stacks.get(key)
         return self._add(key, _lines(leaf)) if number is None else number
 
     def number_of(self, places: List[Place]) -> int:
-        """Of another thread's, from `look_after` or `walk_other`."""
+        """Return the number of another thread's stack, from `look_after` or `walk_other`."""
         key = tuple(part for code, instruction, _ in places for part in (id(code), instruction))
         if key in self._stacks:
             return self._stacks[key]
         return self._add(key, [(code, line or _line_before(code, at)) for code, at, line in places])
 
     def describe_traceback(self, entries: Any) -> int:
-        """Of a stack that is long gone. Each entry begins with its file, line and function."""
+        """Number a stack from a traceback's entries, each a file, a line and a function."""
         frames = []
         for entry in entries:
             if not entry[0].startswith(PROBE_FOLDER):
@@ -90,13 +97,13 @@ def _lines(frame: Optional[FrameType]) -> List[Tuple[CodeType, int]]:
 
 
 def _line_before(code: CodeType, instruction: int) -> int:
-    """The jump back to a loop's head may have no line, and is where a long line is first seen."""
+    """Return the last line before an instruction that has none, such as a loop's jump back."""
     earlier = [line for start, line in dis.findlinestarts(code) if line and start <= instruction]
     return earlier[-1] if earlier else code.co_firstlineno
 
 
 def look_after(wait: Callable[[], bool], thread: int) -> Tuple[Dict[int, FrameType], List[Place]]:
-    """All threads' frames, and that thread's stack, as `wait` returns. Nothing if it gives True.
+    """Call `wait`, then return all threads' frames and one's stack, or nothing if it gave True.
 
     `wait` must be a built-in. A line of Python between it and the look would let the job take the
     GIL back, and the sample of a long call would show the line after it.
@@ -116,7 +123,7 @@ def files_on_stack(leaf: FrameType) -> List[str]:
 
 
 def walk_other(leaf: FrameType) -> List[Place]:
-    """All from one moment."""
+    """Return another thread's stack, read without letting that thread run."""
     places: List[Place] = []
     _run(_without_collections(_walking([leaf], places)))
     return places
@@ -136,7 +143,9 @@ def _run(*steps: Iterator[Any]) -> None:
 
 
 def _without_collections(work: Iterator[Any]) -> Iterator[Any]:
-    """Before 3.12, looking at another thread's frames can start a collection in mid-call.
+    """Switch the garbage collector off around some work.
+
+    Before 3.12, looking at another thread's frames can start a collection in mid-call.
 
     That thread then runs on, and the call deadlocks or reads a frame that has been freed. `work`
     is made of built-ins alone, so no other thread runs, or sees that collection is off.

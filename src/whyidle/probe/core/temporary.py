@@ -8,6 +8,8 @@ import os
 import sys
 from typing import Any
 
+from .patches import lasting
+
 LINK_PREFIX = "temporary-"
 
 
@@ -18,7 +20,7 @@ def _note(folder: str, path: Any) -> None:
 
 
 def note_socket_folders(folder: str, util: Any) -> None:
-    """multiprocessing makes one in each worker, and workers are killed without warning."""
+    """Note the folder that multiprocessing makes for its sockets in each process."""
     original = util.get_temp_dir
 
     def get_temp_dir() -> Any:
@@ -30,11 +32,11 @@ def note_socket_folders(folder: str, util: Any) -> None:
             _note(folder, path)
         return path
 
-    util.get_temp_dir = get_temp_dir
+    lasting.replace(util, "get_temp_dir", get_temp_dir)
 
 
 def note_sockets(folder: str, connection: Any) -> None:
-    """Those in a folder of the user's are removed one by one."""
+    """Note each of multiprocessing's sockets, which may be in a folder of the user's."""
     original = connection.arbitrary_address
 
     def arbitrary_address(family: str) -> Any:
@@ -43,11 +45,11 @@ def note_sockets(folder: str, connection: Any) -> None:
             _note(folder, address)
         return address
 
-    connection.arbitrary_address = arbitrary_address
+    lasting.replace(connection, "arbitrary_address", arbitrary_address)
 
 
 def note_those_in_use(folder: str) -> None:
-    """Only now is it known which of them the job has chosen to keep."""
+    """Note the temporary files and folders that the job has not chosen to keep."""
     import gc
 
     tempfile: Any = sys.modules.get("tempfile")

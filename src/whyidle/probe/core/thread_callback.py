@@ -4,6 +4,7 @@ import signal
 import threading
 from typing import Any, Callable
 
+from .patches import Patches
 from .transparent import wraps
 
 
@@ -13,9 +14,10 @@ class ThreadCallback:
         self._thread = 0
         self._at_end = AtThreadEnd(action)
         self._getsignal = signal.getsignal
+        self._patches = Patches()
 
     def install(self) -> None:
-        """Call this on the thread that is to run the action."""
+        """Make the calling thread the one that is to run the action."""
         self._thread = threading.get_ident()
         if threading.current_thread() is not threading.main_thread():
             self._at_end.install()
@@ -23,7 +25,9 @@ class ThreadCallback:
             # A signal wakes even a thread in join(), and this one is harmless if it comes late.
             signal.signal(signal.SIGURG, self._handle)
             self._getsignal = signal.getsignal
-            signal.getsignal = wraps(signal.getsignal)(self._handler_without_ours)
+            self._patches.on_undo(self._stop_listening)
+            hiding = wraps(signal.getsignal)(self._handler_without_ours)
+            self._patches.replace(signal, "getsignal", hiding)
 
     def _handle(self, _number: int, _frame: Any) -> None:
         self._action()
@@ -40,10 +44,11 @@ class ThreadCallback:
             signal.pthread_kill(self._thread, signal.SIGURG)
 
     def remove(self) -> None:
+        self._patches.undo()
+
+    def _stop_listening(self) -> None:
         if self._is_listening():
             signal.signal(signal.SIGURG, signal.SIG_DFL)
-        if getattr(signal.getsignal, "__wrapped__", None) is self._getsignal:
-            signal.getsignal = self._getsignal
 
 
 class AtThreadEnd:
@@ -52,13 +57,13 @@ class AtThreadEnd:
         self._local = threading.local()
 
     def install(self) -> None:
-        """For the calling thread, once."""
+        """Run the action when the calling thread ends."""
         if not hasattr(self._local, "last_act"):
             self._local.last_act = _OnDrop(self._action)
 
 
 class _OnDrop:
-    """A thread drops its thread-local values itself, as it ends."""
+    """Runs an action when the thread that made it drops its thread-local values."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action

@@ -15,6 +15,7 @@ MOST_OUTPUTS, OUTPUT_ROWS, OUTPUT_VALUES, KEY_VALUES = 400, 64, 8, 256
 class TrainingLog:
     def __init__(self) -> None:
         self.is_kept = False
+        self.facts: Dict[str, Any] = {}  # What else an adapter knows, such as the loader.
         self._parts: List[Any] = []
         self._mean_of = 0
         self.clear()
@@ -32,13 +33,13 @@ class TrainingLog:
             self._batches.append(digest_of_values(batch))
 
     def keep_loss(self, loss: Any, running_mean_of: Optional[int] = None) -> None:
-        """It is read only at the end, so that the host never waits for the device."""
+        """Keep a loss as it is. It is read at the block's end, so the host never waits for it."""
         if self.is_kept and loss is not None and len(self._sizes) + len(self._parts) < MOST_LOSSES:
             self._parts = [*self._parts, loss] if running_mean_of is None else [loss]
             self._mean_of = running_mean_of or 0
 
     def keep_outputs(self, inputs: List[Any], outputs: List[Any], copy: Any) -> None:
-        """A few values of each row, with a few of the input that it was made from."""
+        """Keep a few values of each output row, with a few of the input that it came from."""
         made = next(
             (each for each in outputs if "float" in str(each.dtype) and all(each.shape)), None
         )
@@ -68,17 +69,18 @@ class TrainingLog:
             self._sizes += [(step.samples, step.tokens, step.backward_passes)] * steps
         self._parts = []
 
-    def facts(self) -> Dict[str, Any]:
+    def read(self) -> Dict[str, Any]:
         return {
             "batches": self._batches,
             "losses": self._losses_by_step(),
             "outputs": self._outputs_by_input(),
             "sizes": self._sizes,
             "draws": _state_of_generators() != self._generators,
+            **self.facts,
         }
 
     def _losses_by_step(self) -> List[Optional[str]]:
-        """As text, since JSON has no NaN. Running means are undone."""
+        """Return each step's own loss, as text, since JSON has no NaN."""
         losses: List[Optional[str]] = []
         total = 0.0
         for steps, parts, mean_of in self._losses:
@@ -94,7 +96,7 @@ class TrainingLog:
 
 
 def _key_of(row: List[Any]) -> int:
-    """A row of tokens keeps its key however much padding it has, though not with none."""
+    """Hash a row of tokens so that more or less padding gives the same key."""
     while len(row) > 1 and row[-1] == row[-2]:
         row.pop()
     return hash(tuple(row))

@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 
 
 def hide_frames(error: BaseException) -> None:
-    """Call this while handling the error, and follow it with a bare `raise`."""
+    """Take the probe's frames out of an error that is being handled. A bare `raise` must follow."""
     entry = error.__traceback__
     while entry is not None and entry.tb_frame.f_code.co_filename.startswith(PROBE_FOLDER):
         entry = entry.tb_next
@@ -47,9 +47,9 @@ def wraps(original: Any, bypass: Callable[[], bool] = bool) -> Callable[[Functio
 
 
 class PicklesAsOriginal(functools.partial):  # type: ignore[type-arg]
-    """For a wrapper that pickle cannot find by name: cloudpickle and dill would save its closure.
+    """A wrapper that is pickled as the function that it wraps, by cloudpickle and dill too.
 
-    A partial, because calling one adds no frame.
+    It is a partial, because calling one adds no frame.
     """
 
     _whyidle_original: Any

@@ -1,159 +1,229 @@
-"""Runs the blocks of steps that `tune` orders, one after another, and waits between them.
+"""Runs the blocks of steps that the launcher orders, and journals what each one took.
 
-Every rank gets the same orders, and ends each at the same call of the training step.
+Every rank gets the same orders, and begins and ends each at the same call of the training step.
+Under `tune` the job waits for its next order. The user's real run trains on, and looks for one.
 """
 
+import itertools
 import json
 import os
 import resource
 import time
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, Generator, Iterator, List, Optional, Tuple
 
+from ..plan import Block, Plan
 from . import records
 from .clock import now_ns
-from .ranks import first_answer, place_in_job
-from .runtime import Trainer
+from .fix import FixSet
+from .phases import Phases
+from .ranks import Agreement, place_in_job
+from .steps import MODEL_CALL
 from .training_log import TrainingLog
+from .watch import Watch
+from .window import Window
 
 ORDER_POLL_S = 0.002
+LONGEST_POLL_NS = 500000000
+# A real run that has looked this often for an order in vain switches off what was on trial.
+LOOKS_BEFORE_REVERTING = 40
 # Early, while there is much to learn, and once each optimizer has its state.
 SNAPSHOT_CALL = 2
 
-Block = Dict[str, Any]  # The fields of the model's type of that name.
 Totals = Dict[str, int]
 
 
-class Trial:
-    def __init__(self, loop: Any, first: Block) -> None:
-        self.log = TrainingLog()
-        self.facts: Dict[str, Any] = {}  # An adapter adds what it knows, such as the loader.
-        self.trainer = Trainer()  # An adapter puts its own here.
-        self.number = 0
-        self._loop = loop
-        loop.watch.announces_pauses = True
-        self._spent: Totals = {}  # Up to the end of the latest step.
-        self._take(first, calls=0)
+class Trainer:
+    """What a trial asks of the adapter that can change the job's input and rewind its training."""
 
-    def _take(self, block: Block, calls: int) -> None:
-        loop, watch = self._loop, self._loop.watch
-        self.block, self.log.is_kept = block, block["checks"]
-        self._timed_from = calls + block["settle_calls"]
-        self._until = self._timed_from + block["timed_calls"]
-        self._at_order = self._totals(calls)
-        self._at_start: Optional[Totals] = None
-        self._counts: List[Tuple[int, int, int, int]] = []
-        watch.samples_stacks = block["diagnosis"] is not None
-        loop.window.allow(block["diagnosis"] == "profiled")
+    def begin_block(self, block: Block) -> None:
+        """Get ready for a block, whose fixes have just been switched."""
+
+    def after_call(self) -> None:
+        """Follow a call of the training step. In a block with checks, every call is told."""
+
+    def begin_timed_steps(self) -> None:
+        """Note that the block's settling steps are over."""
+
+    def block_facts(self) -> Dict[str, Any]:
+        """Return further fields for the block's result."""
+        return {}
+
+    def checked_facts(self) -> Dict[str, Any]:
+        """Return further fields for the result of a block with checks."""
+        return {}
+
+
+class Trial:
+    def __init__(
+        self,
+        watch: Watch,
+        plan: Plan,
+        fixes: FixSet,
+        log: TrainingLog,
+        window: Window,
+        phases: Phases,
+    ) -> None:
+        assert plan.trial is not None
+        self.due_call = 0  # When `after_call` must next run.
+        self.counts_steps = True  # Whether every step's samples must be counted until then.
+        self._watch, self._fixes, self._log = watch, fixes, log
+        self._window, self._phases = window, phases
+        self._may_wait = watch.spans.announces_pauses = plan.is_sandboxed
+        self._trainer = Trainer()
+        self._agreement = Agreement(watch.journal.folder)
+        self._number, self._is_inference = 0, False
+        self._spent: Totals = {}  # By the end of the latest step.
+        self._take(plan.trial)
+        self._schedule = self._run_blocks()
+
+    def use(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        trainer.begin_block(self._block)
 
     @property
-    def is_settling(self) -> bool:
-        return self._at_start is None
+    def wants_stacks(self) -> bool:
+        return self._block.diagnosis is not None or not self._may_wait
 
-    def calls_to_leave_alone(self) -> int:
-        """How many of the next ones may take the fast path."""
-        if self.block["counts"] or self.is_settling:
-            return 0
-        return int(self._until - self._loop.training_calls - 1)
+    def after_call(self, step: records.Step, steps_in_call: int) -> bool:
+        """Follow a call of the training step. Return False if there are no more orders."""
+        self._log.end_call(steps_in_call, step, is_first=self._watch.steps.calls == 1)
+        self._spent = dict(self._watch.spans.spent)
+        self._is_inference = step.inferred == MODEL_CALL
+        if step.counted and (self.counts_steps or self._at_start is not None):
+            self._counts.append((steps_in_call, step.samples, step.tokens, step.positions))
+        self._trainer.after_call()
+        while self._watch.steps.calls >= self.due_call:
+            self.due_call = next(self._schedule, -1)
+            if self.due_call < 0:
+                return False
+        return True
 
-    def _totals(self, calls: int) -> Totals:
-        watch = self._loop.watch
-        return dict(self._spent, calls=calls, steps=watch.steps, input_ns=watch.all_input_ns)
+    def _take(self, block: Block) -> None:
+        self._block, self._log.is_kept = block, block.checks
+        self._counts: List[Tuple[int, int, int, int]] = []
+        self._at_order = self._totals()
+        self._at_start: Optional[Totals] = None
+        self._window.allow(block.diagnosis == "profiled")
 
-    def after_call(self, steps: int) -> None:
-        loop, step = self._loop, self._loop.watch.last_step
-        self.log.end_call(steps, step, is_first=loop.training_calls == 1)
-        self._spent = dict(loop.watch.spent)
-        if step.counted:
-            self._counts.append((steps, step.samples, step.tokens, step.positions))
-        self.trainer.after_call()
-        if self.is_settling:
-            if loop.training_calls >= self._timed_from:
-                self._begin_timing()
-        elif loop.training_calls >= self._until:
-            if self._goes_on():
-                self._until += self.block["timed_calls"]
-            else:
-                self._report(loop.runtime.time_since_ns(self._mark), ended=False)
-                self._take_next_order()
+    def _run_blocks(self) -> Iterator[int]:
+        """Yield the number of each call after which there is something to do."""
+        watch, first_call = self._watch, 0
+        while True:
+            self.counts_steps, timed_from = True, first_call + self._block.settle_calls
+            yield timed_from
+            mark = self._begin_timing()
+            for calls in itertools.count(self._block.timed_calls, self._block.timed_calls):
+                yield timed_from + calls
+                if not self._goes_on(calls):
+                    break
+            self._report(watch.runtime.time_since_ns(mark), ended=False)
+            self._number, self.counts_steps = self._number + 1, False
+            block = self._wait_for_order() if self._may_wait else (yield from self._train_on())
+            if block is None:
+                return
+            self._begin(block)
+            first_call = watch.steps.calls
 
-    def _begin_timing(self) -> None:
-        if self.block["replay"]:
-            self.log.clear()
-        if self.block["counts"]:
+    def _begin(self, block: Block) -> None:
+        self._fixes.switch_to(block.fixes, releases=block.begins_comparison)
+        self._log.clear()
+        self._take(block)
+        self._trainer.begin_block(block)
+        if self._may_wait:
+            self._watch.steps.start_ns = now_ns()
+        if block.diagnosis:
+            self._phases.begin_diagnosis()
+
+    def _begin_timing(self) -> Any:
+        self.counts_steps = self._block.counts
+        if self._block.replay:
+            self._log.clear()
+        if self._block.counts:
             del self._counts[:]
-        self._at_start = self._totals(self._loop.training_calls)
-        self._at_order = self._at_order if self.number else self._at_start
-        self.trainer.begin_timed_steps()
-        self._mark, self._start_ns = self._loop.runtime.mark_time(), now_ns()
+        self._at_start = self._totals()
+        self._at_order = self._at_order if self._number else self._at_start
+        self._trainer.begin_timed_steps()
+        mark, self._start_ns = self._watch.runtime.mark_time(), now_ns()
+        return mark
 
-    def _goes_on(self) -> bool:
-        block, took_s = self.block, (now_ns() - self._start_ns) / 1e9
-        calls = self._until - self._timed_from
-        lacks_calls = calls < block["least_calls"] and took_s < block["most_s"]
-        goes_on = bool(took_s < block["least_s"] or lacks_calls) and calls != block["most_calls"]
-        link = os.path.join(self._loop.watch.journal.folder, "after-call-%d" % self._until)
-        return first_answer(link, str(goes_on)) == "True"
+    def _goes_on(self, calls: int) -> bool:
+        block, took_s = self._block, (now_ns() - self._start_ns) / 1e9
+        lacks_calls = calls < block.least_calls and took_s < block.most_s
+        goes_on = (took_s < block.least_s or lacks_calls) and calls != block.most_calls
+        return bool(self._agreement.on("go-on-%d-%d" % (self._number, calls), int(goes_on)))
 
-    def _take_next_order(self) -> None:
-        loop = self._loop
-        loop.drain()
-        loop.window.close()
-        self.number += 1
-        block = self._await_order()
-        if block is None:
-            loop.stop()
-            return
-        loop.fixes.switch_to(block["fixes"], block["begins_comparison"])
-        self.log.clear()
-        self._take(block, loop.training_calls)
-        self.trainer.begin_block()
-        loop.watch.step_start_ns = now_ns()
-        if block["diagnosis"]:
-            loop.begin_diagnosis()
+    def _order_path(self) -> str:
+        return os.path.join(self._watch.journal.folder, "order-%d" % self._number)
 
-    def _await_order(self) -> Optional[Block]:
-        folder = self._loop.watch.journal.folder
-        while os.path.isdir(folder):
-            try:
-                with open(os.path.join(folder, "order-%d" % self.number), "rb") as file:
-                    return json.loads(file.read())  # type: ignore[no-any-return]
-            except FileNotFoundError:
-                time.sleep(ORDER_POLL_S)
-        return None
+    def _read_order(self) -> Optional[Block]:
+        with open(self._order_path(), "rb") as file:
+            fields = json.loads(file.read())
+        return None if fields is None else Block(**fields)
+
+    def _wait_for_order(self) -> Optional[Block]:
+        self._watch.drain()
+        self._window.close()
+        while not os.access(self._order_path(), os.F_OK):
+            if not os.path.isdir(self._watch.journal.folder):
+                return None
+            time.sleep(ORDER_POLL_S)
+        return self._read_order()
+
+    def _train_on(self) -> Generator[int, None, Optional[Block]]:
+        """Let the job train until an order is there. The longer that takes, the rarer the looks."""
+        steps, began_ns = self._watch.steps, now_ns()
+        for look in itertools.count():
+            wait_ns = min((now_ns() - began_ns) // 8, LONGEST_POLL_NS)
+            is_there = not self._window.is_open and os.access(self._order_path(), os.F_OK)
+            calls = 0 if is_there else wait_ns // max(steps.typical_ns(), 1) + 1
+            calls = self._agreement.on("look-%d-%d" % (self._number, look), calls)
+            if not calls:
+                break
+            if look == LOOKS_BEFORE_REVERTING:
+                self._fixes.switch_to(self._block.kept, releases=True)
+            yield steps.calls + calls
+        return self._read_order()
 
     def end(self) -> None:
-        """The job is ending by itself."""
-        if not self.is_settling and self._loop.watch.steps:
-            self._report(self._loop.watch.step_start_ns - self._start_ns, ended=True)
+        """Report the block in progress, as the job ends by itself."""
+        steps = self._watch.steps
+        if self._at_start is not None and steps.count:
+            self._report(steps.start_ns - self._start_ns, ended=True)
+
+    def _totals(self) -> Totals:
+        steps = self._watch.steps
+        return dict(self._spent, calls=steps.calls, steps=steps.count, input_ns=steps.all_input_ns)
 
     def _report(self, took_ns: int, ended: bool) -> None:
-        loop, before, self._at_start = self._loop, self._at_start or {}, None
-        totals = self._totals(loop.training_calls)
+        watch, totals = self._watch, self._totals()
+        before, self._at_start = self._at_start or {}, None
         result = {
-            "number": self.number,
+            "number": self._number,
             "world_size": place_in_job()[1] or 1,
             "ended": ended,
-            "inference": loop.inference.is_on,
-            "calls_so_far": loop.training_calls,
+            "inference": self._is_inference,
+            "calls_so_far": watch.steps.calls,
             "took_ns": took_ns,
             "timed": {name: total - before.get(name, 0) for name, total in totals.items()},
             "whole": {name: total - self._at_order.get(name, 0) for name, total in totals.items()},
             "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            "graph_runtime": not loop.runtime.is_eager,
-            "loader": self.facts.get("loader"),
-            "fixes": [each._asdict() for each in loop.fixes.read_back()],
-            "unswitchable": loop.fixes.unswitchable() if not self.number else [],
+            "graph_runtime": not watch.runtime.is_eager,
+            "loader": self._log.facts.get("loader"),
+            "fixes": [each._asdict() for each in self._fixes.read_back()],
+            "unswitchable": [] if self._number else self._fixes.unswitchable(),
             **self._work_per_step(),
-            **loop.runtime.memory_use(),
-            **self.trainer.block_facts(),
+            # In a real run, the peak that this resets is the job's own figure.
+            **(watch.runtime.memory_use() if self._may_wait else {}),
+            **self._trainer.block_facts(),
         }
-        if self.block["checks"]:
-            result["checked"] = {**self.log.facts(), **self.facts, **self.trainer.checked_facts()}
-        loop.watch.journal.write(records.BlockResult(result))
+        if self._block.checks:
+            result["checked"] = {**self._log.read(), **self._trainer.checked_facts()}
+        watch.journal.write(records.BlockResult(result))
 
     def _work_per_step(self) -> Dict[str, float]:
-        """Where few steps are counted, all are alike but for an epoch's short last batch."""
-        rows = self._counts if self.block["counts"] else sorted(self._counts)[-1:]
+        """Return a step's mean samples, tokens and positions, for those that were counted."""
+        # Where few steps are counted, all are alike but for an epoch's short last batch.
+        rows = self._counts if self._block.counts else sorted(self._counts)[-1:]
         means = {}
         for column, name in enumerate(("samples", "tokens", "positions"), 1):
             known = [row for row in rows if row[column] > 0]

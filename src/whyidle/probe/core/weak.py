@@ -6,7 +6,7 @@ from typing import Any, Dict, Tuple
 
 
 class WeakMap:
-    """WeakKeyDictionary forgets keys in Python, where what a signal handler raises is lost."""
+    """A map with weak keys that runs no Python as one dies, where Ctrl-C would be lost."""
 
     def __init__(self) -> None:
         self._entries: Dict[int, Tuple[Any, Any]] = {}
@@ -18,7 +18,3 @@ class WeakMap:
     def get(self, key: Any) -> Any:
         entry = self._entries.get(id(key))
         return entry and entry[1]
-
-    def key_with_id(self, number: int) -> Any:
-        entry = self._entries.get(number)
-        return entry and entry[0]()

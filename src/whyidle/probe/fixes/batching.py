@@ -11,7 +11,7 @@ BATCHES_IN_POOL = 50
 def bucketed(
     order: Iterable[int], lengths: Sequence[int], batch_size: int, rng: random.Random
 ) -> Iterator[int]:
-    """The same examples, such that cutting them every `batch_size` gives little padding."""
+    """Reorder the examples so that cutting them every `batch_size` gives little padding."""
     remaining = iter(order)
     while True:
         pool = list(itertools.islice(remaining, BATCHES_IN_POOL * batch_size))

@@ -1,7 +1,6 @@
 """Fixes to Python itself and to the environment, whatever the framework."""
 
 import atexit
-import functools
 import gc
 import operator
 import os
@@ -10,45 +9,32 @@ from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 from ..core.clock import now_ns
 from ..core.fix import Fix
 from ..core.heap import resident_bytes
-from ..core.transparent import wraps
+from ..core.patches import Interceptor, lasting
 
 REST_PER_UNIT_OF_WORK = 100
 ROUTINE_CALLS = 16
 GARBAGE_SHARE, GARBAGE_BYTES = 0.02, 32 * 2**20
 
 
-class Skippable:
-    """Wraps a function that frees memory. It is wrapped early: the job may import it by name."""
-
-    def __init__(self, owner: Any, name: str) -> None:
-        self.fix: Optional[RareCalls] = None
-        original = getattr(owner, name)
-
-        @wraps(original)
-        def skippable(*args: Any, **kwargs: Any) -> Any:
-            call = functools.partial(original, *args, **kwargs)
-            return call() if self.fix is None else self.fix.around(call)
-
-        setattr(owner, name, skippable)
-
-
-class RareCalls(Fix):
+class RareCalls(Fix[Any]):
     """Skips routine calls that free memory, so that those left take 1% of the time."""
 
-    function: Skippable
     skipped_result: Any = None
 
-    def install(self) -> None:
-        self._skipped = self._is_running = False
+    def prepare(self) -> None:
+        self._skipped = False
         self._due_ns = 0
         self._sites: Dict[int, Tuple[int, bool]] = {}  # By stack: its latest step, and if routine.
 
-    def turn(self, on: bool) -> None:
-        """Call this in training only: before that, such calls free what loading left behind."""
-        self.is_on = on
-        if on != self._is_running:  # Time passes for it only while it is on.
-            self._is_running, self.function.fix = on, self if on else None
-            self._due_ns += now_ns() if on else -now_ns()
+    def calls(self) -> Interceptor:
+        """Return where the function's calls can be taken over."""
+        raise NotImplementedError
+
+    def apply(self) -> None:
+        self.patches.replace(self.calls(), "around", self.around)
+        # Time passes for it only while it is on.
+        self._due_ns += now_ns()
+        self.patches.on_undo(lambda: setattr(self, "_due_ns", self._due_ns - now_ns()))
 
     def around(self, call: Callable[[], Any]) -> Any:
         start_ns = now_ns()
@@ -64,7 +50,7 @@ class RareCalls(Fix):
 
     def _is_routine(self) -> bool:
         """Whether this line also ran in a recent step. One between stages may free a model."""
-        stack, step = self.loop.watch.here(), self.loop.calls_so_far()
+        stack, step = self.watch.stacks.here(), self.watch.steps.calls
         latest, is_routine = self._sites.get(stack, (step, False))
         self._sites[stack] = step, is_routine if step == latest else step - latest <= ROUTINE_CALLS
         return self._sites[stack][1]
@@ -84,16 +70,17 @@ class Collections(RareCalls):
     skipped_result = 0
     _limits: Sequence[float] = (0, 0)
 
-    def _read_memory(self) -> Tuple[int, int]:
-        return resident_bytes(), self.loop.runtime.device_bytes()
+    def calls(self) -> Interceptor:
+        return self.watch.spans.collections.forced
 
-    def turn(self, on: bool) -> None:
-        super().turn(on)
+    def apply(self) -> None:
+        super().apply()
         if self.value == "freeze":
-            gc.freeze() if on else gc.unfreeze()
+            gc.freeze()
             # At exit, frozen objects would never be finalised, nor their files flushed.
-            atexit.unregister(gc.unfreeze)
             atexit.register(gc.unfreeze)
+            self.patches.on_undo(lambda: atexit.unregister(gc.unfreeze))
+            self.patches.on_undo(gc.unfreeze)
 
     def around(self, call: Callable[[], Any]) -> Any:
         if self.value == "rare":
@@ -105,6 +92,9 @@ class Collections(RareCalls):
             return call()
         finally:
             gc.freeze()
+
+    def _read_memory(self) -> Tuple[int, int]:
+        return resident_bytes(), self.watch.runtime.device_bytes()
 
     def is_needed(self) -> bool:
         return any(map(operator.gt, self._read_memory(), self._limits))
@@ -126,19 +116,17 @@ class Collections(RareCalls):
 class LaunchBlocking:
     held_off = False
 
-
-def before_imports(fixes: Dict[str, str], may_switch: bool) -> None:
-    if may_switch or "gc" in fixes:
-        Collections.function = Skippable(gc, "collect")
-    if fixes.get("debug") == "off":
+    @classmethod
+    def hold_off(cls) -> None:
+        """Keep CUDA_LAUNCH_BLOCKING at 0 for good. This must run before the job's first import."""
         environment: Any = type(os.environ)
         set_variable = environment.__setitem__
 
         def without_blocking(variables: Any, name: Any, value: Any) -> None:
             if name == "CUDA_LAUNCH_BLOCKING" and value == "1":
-                LaunchBlocking.held_off, value = True, "0"
+                cls.held_off, value = True, "0"
             set_variable(variables, name, value)
 
-        environment.__setitem__ = without_blocking
+        lasting.replace(environment, "__setitem__", without_blocking)
         if "CUDA_LAUNCH_BLOCKING" in os.environ:
             os.environ["CUDA_LAUNCH_BLOCKING"] = os.environ["CUDA_LAUNCH_BLOCKING"]

@@ -3,29 +3,12 @@
 import importlib
 from typing import Any, Dict, List, Optional
 
-from ..adapters.keras.feeding import DEFAULT_BATCH_SIZE, kind_of
+from ..adapters.keras.feeding import DEFAULT_BATCH_SIZE, kind_of, tensorflow_of
+from ..adapters.keras.model_fix import KerasFix
 from ..adapters.keras.names import all_layers
-from ..core.fix import ALREADY, NOT_FITTED, Fix
+from ..core.fix import ALREADY, NOT_FITTED
 
 POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
-
-
-class KerasFix(Fix):
-    package = ""
-    hindrance: Optional[str] = NOT_FITTED
-
-    def can_turn(self) -> bool:
-        return getattr(self.loop.trial.trainer, "can_refit", False)
-
-    def before_compile(self, model: Any) -> None:
-        pass
-
-    def before_fit(self, model: Any, arguments: Dict[str, Any]) -> Optional[str]:
-        """Gives what kept it from taking effect."""
-        raise NotImplementedError
-
-    def obstacle(self) -> Optional[str]:
-        return self.hindrance
 
 
 def _forget_functions(model: Any) -> None:
@@ -36,12 +19,12 @@ class BatchSize(KerasFix):
     def before_fit(self, model: Any, arguments: Dict[str, Any]) -> Optional[str]:
         size = int(self.value)
         x: Any = arguments.get("x")
-        self.stack = self.loop.watch.here()
+        self.stack = self.watch.stacks.here()
         if kind_of(x) == "arrays":
             before = arguments.get("batch_size") or DEFAULT_BATCH_SIZE
             arguments["batch_size"] = size
         elif kind_of(x) == "tf.data" and hasattr(x, "unbatch"):
-            before = self.loop.calls.runtimes["tensorflow"].pipelines.describe(x).batch_size
+            before = tensorflow_of(self.job.calls).pipelines.describe(x).batch_size
             shapes = [
                 each.shape
                 for each in importlib.import_module("tensorflow").nest.flatten(x.element_spec)
@@ -85,17 +68,19 @@ class JitCompile(KerasFix):
 
 
 class MixedPrecision(KerasFix):
-    """Keras 3 lets a built layer change its policy. Before that, it must be set from the start."""
+    """Sets the layers' policy: at `compile` in Keras 3, and before the first layer in Keras 2."""
 
     _wanted_already = False
 
-    def can_turn(self) -> bool:
+    def can_switch(self) -> bool:
         return False
 
-    def install(self) -> None:
-        layer = importlib.import_module(self.package + ".layers").Layer
+    def apply(self) -> None:
+        layer = importlib.import_module(self.job.package + ".layers").Layer
         if not hasattr(layer, "dtype_policy") or hasattr(layer, "_set_dtype_policy"):
-            self.loop.hooks.patch("mixed_precision", layer, "__init__", self._before_layer)
+            self.watch.hooks.patch(
+                self.name, layer, "__init__", self._before_layer, patches=self.patches
+            )
 
     def _before_layer(self, _args: Any, _kwargs: Dict[str, Any]) -> None:
         if self.hindrance == NOT_FITTED and not hasattr(self, "_is_set"):
@@ -149,7 +134,7 @@ class Workers(KerasFix):
         x: Any = arguments.get("x")
         if kind_of(x) != "PyDataset":
             return "only a PyDataset, a Sequence or a tf.data map can take workers"
-        self.stack = self.loop.watch.here()
+        self.stack = self.watch.stacks.here()
         if hasattr(type(x), "workers"):
             before, x.workers = x.workers, workers
         else:
@@ -168,7 +153,7 @@ class DebugOff(KerasFix):
         return None
 
 
-FIXES = {
+FIXES: Dict[str, Any] = {
     "batch_size": BatchSize,
     "workers": Workers,
     "debug": DebugOff,
@@ -176,20 +161,3 @@ FIXES = {
     "jit_compile": JitCompile,
     "mixed_precision": MixedPrecision,
 }
-
-
-class Changes:
-    def __init__(self, loop: Any, package: str) -> None:
-        self._hooks, self._switched_on = loop.hooks, loop.fixes.switched_on
-        KerasFix.package = package
-        self._fixes = loop.fixes.offer(FIXES)
-
-    def before_compile(self, model: Any) -> None:
-        for name, fix in self._fixes:
-            self._hooks.attempt(name, fix.before_compile, model)
-
-    def before_fit(self, model: Any, arguments: Dict[str, Any], compiled_at: int) -> None:
-        switched = [each for each in self._switched_on() if isinstance(each[1], KerasFix)]
-        for name, fix in self._fixes + switched:
-            fix.stack = compiled_at
-            fix.hindrance = self._hooks.attempt(name, fix.before_fit, model, arguments)

@@ -3,6 +3,7 @@
 import sys
 from typing import Any, Dict, Optional
 
+from ..adapters.graph_runtime import Calls
 from ..core.fix import Fix
 from ..core.transparent import wraps
 
@@ -13,26 +14,27 @@ def _dataset_class() -> Any:
     return sys.modules["tensorflow.python.data.ops.dataset_ops"].DatasetV2
 
 
-class FromStart(Fix):
-    """Changes how something is built, and so cannot be turned in a running job."""
+class FromStart(Fix[Calls]):
+    """Changes how something is built, and so cannot be switched in a running job."""
 
+    waits_for_first_step = False
     changed = False
 
-    def can_turn(self) -> bool:
+    def can_switch(self) -> bool:
         return False
 
 
 class ParallelMaps(FromStart):
-    """Their order stays as it was."""
+    """Runs each of the job's maps on several threads, in the same order as before."""
 
-    def install(self) -> None:
+    def apply(self) -> None:
         original = _dataset_class().map
 
         @wraps(original)
         def parallel(dataset: Any, map_func: Any, *args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1).f_code.co_filename
             # TensorFlow maps over its own generators, which must not run twice at once.
-            is_the_jobs = not caller.startswith(self.loop.watch.framework_folders)
+            is_the_jobs = not caller.startswith(self.watch.process.framework_folders)
             if is_the_jobs and not args and kwargs.get("num_parallel_calls") is None:
                 kwargs.pop("synchronous", None)
                 kwargs["num_parallel_calls"] = max(int(self.value), 1)
@@ -40,40 +42,40 @@ class ParallelMaps(FromStart):
                 self.note_line()
             return original(dataset, map_func, *args, **kwargs)
 
-        _dataset_class().map = parallel
+        self.patches.replace(_dataset_class(), "map", parallel)
 
     def obstacle(self) -> Optional[str]:
         return None if self.changed else "the job has no map that runs one call at a time"
 
 
 class Prefetch(FromStart):
-    def install(self) -> None:
-        original, loop = _dataset_class().__iter__, self.loop
+    def apply(self) -> None:
+        original = _dataset_class().__iter__
 
         @wraps(original)
         def prefetching(dataset: Any) -> Any:
-            if loop.watch.is_training_thread() and not loop.calls.inside:
+            if self.watch.spans.is_training_thread() and not self.job.inside:
                 dataset, self.changed = dataset.prefetch(int(self.value)), True
                 self.note_line()
             return original(dataset)
 
-        _dataset_class().__iter__ = prefetching
+        self.patches.replace(_dataset_class(), "__iter__", prefetching)
 
     def obstacle(self) -> Optional[str]:
         return None if self.changed else NO_DATASET
 
 
 class DebugOff(FromStart):
-    def install(self) -> None:
+    def apply(self) -> None:
         config = sys.modules["tensorflow"].config
 
         def held_off(run_eagerly: bool) -> None:
             if run_eagerly:
-                self.changed, self.stack = True, self.loop.watch.here()
+                self.changed, self.stack = True, self.watch.stacks.here()
 
         for name in ("run_functions_eagerly", "experimental_run_functions_eagerly"):
             if hasattr(config, name):
-                setattr(config, name, held_off)
+                self.patches.replace(config, name, held_off)
 
     def obstacle(self) -> Optional[str]:
         return None if self.changed else "the job turns no debug switch on"

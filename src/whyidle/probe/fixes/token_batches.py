@@ -18,7 +18,7 @@ class Budget(NamedTuple):
     boundaries: Sequence[int] = ()
 
     def widths(self, lengths: Any) -> Any:
-        """What each length is padded to. An empty example still takes a position."""
+        """Return what each length is padded to. An empty example still takes a position."""
         widths = np.maximum(lengths, 1)
         if self.boundaries:
             edges = np.array([*self.boundaries, 0], dtype=widths.dtype)
@@ -61,7 +61,7 @@ def plan(lengths: Any, order: Any, budget: Budget, ranks: int, rng: Any) -> Batc
 
 
 def cut(lengths: Any, order: Any, budget: Budget) -> Tuple[Any, Any, Any]:
-    """The order from longest to shortest, and where in it each batch starts and ends."""
+    """Return the order from longest to shortest, and where in it each batch starts and ends."""
     longest = lengths.max(1)
     for key in _sort_keys(lengths, longest, budget):
         # NumPy sorts 16-bit numbers in linear time.
@@ -81,7 +81,7 @@ def cut(lengths: Any, order: Any, budget: Budget) -> Tuple[Any, Any, Any]:
 
 
 def _sort_keys(lengths: Any, longest: Any, budget: Budget) -> List[Any]:
-    """The last one counts most. Within a width the order stays random, so batches differ."""
+    """Return the keys to sort by, the main one last. Within a width the order stays random."""
     if lengths.shape[1] == 1:
         return [budget.widths(longest)]
     source, target = budget.widths(lengths[:, 0]), budget.widths(lengths[:, 1])

@@ -12,6 +12,7 @@ from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
 from ..adapters import FILE_FUNCTIONS
 from ..core.imports import after_import
+from ..core.patches import lasting
 from . import incidents
 from .shadow import Shadow, physical
 
@@ -114,13 +115,13 @@ class Diversion:
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if original in able:
                 able.add(replacement)
-        setattr(module, name, replacement)
+        lasting.replace(module, name, replacement)
         # Before 3.11, pathlib keeps its own references, and a .pth file may have imported it.
         accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
         for kept in [
             key for key, value in getattr(accessor, "__dict__", {}).items() if value is original
         ]:
-            setattr(accessor, kept, replacement)
+            lasting.replace(accessor, kept, replacement)
         return replacement
 
     def _divert_native(
@@ -131,7 +132,7 @@ class Diversion:
             original = getattr(owner, function)
         except AttributeError:
             return
-        setattr(owner, function, self._diverted(original, position, name, use))
+        lasting.replace(owner, function, self._diverted(original, position, name, use))
 
     def _divert_arrow(self, util: Any) -> None:
         """Most paths reach Arrow's C++ through this function, which does not say what for."""
@@ -144,7 +145,7 @@ class Diversion:
                 return text
             return self._locate(text, READS if os.path.isfile(text) else EDITS)
 
-        util._stringify_path = locate
+        lasting.replace(util, "_stringify_path", locate)
 
     def _locate(self, path: Any, use: int, dir_fd: Optional[int] = None) -> Any:
         try:
@@ -277,11 +278,11 @@ def _map_large_files_privately(numpy: Any) -> None:
             mode = "c"
         return create(kind, filename, dtype, mode, *args, **kwargs)
 
-    numpy.memmap.__new__ = staticmethod(new)
+    lasting.replace(numpy.memmap, "__new__", staticmethod(new))
 
 
 def _raw_file(file: Any) -> Any:
-    """By exact types: other libraries register their files as Python's, and differ."""
+    """Return the raw file under one of Python's own file objects, judged by its exact type."""
     file = file.buffer if type(file) is io.TextIOWrapper else file
     is_buffered = type(file) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
     return file.raw if is_buffered else file

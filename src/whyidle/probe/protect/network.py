@@ -14,6 +14,7 @@ import sys
 from typing import Any, Callable, Dict, List, Sequence, Set
 
 from ..core.imports import after_import
+from ..core.patches import lasting
 from . import incidents
 from .hosts import Endpoint, hosts_allowed_at, parse_endpoint
 
@@ -63,12 +64,18 @@ class Requests:
             return send_parts(connection, parts, *args)
 
         self._guard(kind, "send", "sendall")
-        kind.sendmsg = sendmsg
-        kind.connect = lambda connection, address: self._connect(connect, connection, address)
+        lasting.replace(kind, "sendmsg", sendmsg)
+        lasting.replace(
+            kind, "connect", lambda each, address: self._connect(connect, each, address)
+        )
 
     def _guard_tls(self, ssl: Any) -> None:
         self._guard(ssl.SSLSocket, "send", "write")
         write, offer = ssl.SSLObject.write, ssl.SSLContext.set_alpn_protocols
+
+        def offer_plain_http(context: Any, names: Any) -> Any:
+            # HTTP/2 compresses its requests, so servers are not offered it beside HTTP/1.1.
+            return offer(context, ["http/1.1"] if "http/1.1" in names else names)
 
         def write_checked(stream: Any, data: Any) -> Any:
             """Asynchronous clients encrypt here, out of sight of the socket."""
@@ -78,11 +85,8 @@ class Requests:
                 self._judge(vars(stream).setdefault("_whyidle", new), data)
             return write(stream, data)
 
-        ssl.SSLObject.write = write_checked
-        # HTTP/2 compresses its requests, so servers are not offered it beside HTTP/1.1.
-        ssl.SSLContext.set_alpn_protocols = lambda context, names: offer(
-            context, ["http/1.1"] if "http/1.1" in names else names
-        )
+        lasting.replace(ssl.SSLObject, "write", write_checked)
+        lasting.replace(ssl.SSLContext, "set_alpn_protocols", offer_plain_http)
 
     def _guard(self, kind: Any, *names: str) -> None:
         def guarded(send: Any) -> Any:
@@ -93,7 +97,7 @@ class Requests:
             return checked
 
         for name in names:
-            setattr(kind, name, guarded(getattr(kind, name)))
+            lasting.replace(kind, name, guarded(getattr(kind, name)))
 
     def _connect(self, connect: Callable[..., None], connection: Any, address: Any) -> None:
         callers: List[str] = []
@@ -164,7 +168,7 @@ def _with_flag(flag: int, connect: Callable[..., None], connection: Any, address
 
 
 def _connect_to_worker(connection: Any, address: Any) -> bool:
-    """Each tensor from a loader's worker takes a connection, and asking would slow every batch."""
+    """Connect to a loader's worker without asking the supervisor, which would slow each batch."""
     import ctypes
 
     number = CONNECT_CALL.get(os.uname().machine)

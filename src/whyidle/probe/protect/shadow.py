@@ -64,7 +64,7 @@ class Shadow:
         return self.root + full
 
     def _reveal(self, path: str) -> None:
-        """In a folder that could not be listed, a stand-in is made when it is asked for."""
+        """Make the stand-in for a name that is asked for in a folder that could not be listed."""
         for folder in self._unlisted:
             start = self.root + folder + "/"
             if path.startswith(start):
@@ -161,7 +161,7 @@ def _relink(link: str, target: str) -> None:
 
 
 def _swap_in(draft: str, link: str) -> None:
-    """In one step if possible, so that no other rank finds the name missing."""
+    """Swap the names in one step if possible, so that no other rank finds one missing."""
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and not exchange(_HERE, os.fsencode(draft), _HERE, os.fsencode(link), _EXCHANGE):
         unlink(draft)
@@ -171,7 +171,7 @@ def _swap_in(draft: str, link: str) -> None:
 
 
 def physical(path: str) -> str:
-    """With every link resolved, but for the last name."""
+    """Return a path with every link resolved, but for its last name."""
     folder, name = os.path.split(path)
     opened = open_descriptor(folder or ".", os.O_PATH)
     try:

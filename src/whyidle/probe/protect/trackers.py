@@ -6,6 +6,7 @@ import os
 from typing import Any, Dict
 
 from ..core.imports import after_import
+from ..core.patches import lasting
 
 # These name things on a server, which the scratch store lacks.
 DROPPED_VARIABLES = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
@@ -54,11 +55,11 @@ def install(scratch: str) -> None:
 
 
 def _pin(function: str, result: str, module: Any) -> None:
-    setattr(module, function, lambda *_args, **_kwargs: result)
+    lasting.replace(module, function, lambda *_args, **_kwargs: result)
 
 
 def _start_runs_afresh(fluent: Any) -> None:
-    """A run or an experiment that is resumed by its id is on the server alone."""
+    """Have MLflow begin a new run where the job would resume one that only its server has."""
     original = fluent.start_run
 
     @functools.wraps(original)
@@ -66,7 +67,7 @@ def _start_runs_afresh(fluent: Any) -> None:
         others = {key: kwargs[key] for key in kwargs.keys() - {"run_id", "experiment_id"}}
         return original(None, None, *args[2:], **others)
 
-    fluent.start_run = start_run
+    lasting.replace(fluent, "start_run", start_run)
 
 
 def _force(path: str, forced: Dict[str, Any], module: Any) -> None:
@@ -79,4 +80,4 @@ def _force(path: str, forced: Dict[str, Any], module: Any) -> None:
         def switched_off(*args: Any, **kwargs: Any) -> Any:
             return original(*args, **dict(kwargs, **forced))
 
-        setattr(owner, name, switched_off)
+        lasting.replace(owner, name, switched_off)

@@ -11,7 +11,7 @@ from whyidle.account.result import Account, LineWeights, Profile
 from whyidle.model.cause import Cause
 from whyidle.model.control import Control
 from whyidle.model.recording import Recording, Run, Settings
-from whyidle.model.report import Ceiling, Compute, Evidence, Place
+from whyidle.model.report import Compute, Evidence, Place
 from whyidle.model.timeline import Timeline
 
 LEAST_SHARE = 0.05
@@ -126,12 +126,21 @@ class MachineContext:
 
 
 @dataclass
+class Headroom:
+    """What a replay leaves of one device's time, without all that its findings lose."""
+
+    left: float  # This and the next are shares of the time as it was.
+    busy: float
+    busy_at_most: float | None  # If the host took no time at all.
+
+
+@dataclass
 class Peer:
     """One device, once its own rules have run."""
 
     account: Account
     places: dict[Cause, list[Place]]
-    ceiling: Ceiling | None
+    headroom: Headroom | None
     is_eager: bool
     input_in_graph: bool
     accumulates: bool

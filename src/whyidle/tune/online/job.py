@@ -1,37 +1,101 @@
-"""The real run, which takes orders between two steps and never waits for one."""
+"""The user's real run, which takes orders between two steps and never waits for one."""
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from whyidle.collect.progress import Progress
-from whyidle.model.plan import Block, Order
-from whyidle.model.recording import Job, Recording
-from whyidle.model.trial import BlockResult
+from whyidle.collect.progress import RANK_PATIENCE_S, Progress
+from whyidle.model.plan import Block, Setup
+from whyidle.model.recording import Job
+from whyidle.model.report import Place
+from whyidle.model.trial import BatchRead, BlockResult
 from whyidle.probe.core import records
 from whyidle.readers import live
-from whyidle.tune.job import write_order
-from whyidle.tune.measurement import Measurement, measure
+from whyidle.tune.examination import Baseline, Examination, examination_of
+from whyidle.tune.failure import JobError, OutOfTimeError
+from whyidle.tune.jobs import lines_of_fixes, write_order
+from whyidle.tune.measurement import Measurement
 
 POLL_S = 0.02
+UNDIAGNOSED_POLL_S = 0.2  # The job may take minutes to start, and may never train.
 
 
-class JobEndedError(Exception):
+class JobEndedError(OutOfTimeError):
     pass
 
 
+class OutOfReachError(Exception):
+    """Some of the job's ranks would get no orders."""
+
+
 class OnlineJob:
+    """It is its own launcher, since its one start is the user's."""
+
     def __init__(self, folder: Path, job_so_far: Callable[[], Job]) -> None:
-        self.folder = folder
         self.progress = Progress(folder)
         self.has_ended = threading.Event()
-        self.ranks = 1
-        self._job_so_far = job_so_far
-        self._number = 1
+        self.kept: dict[str, str] = {}  # The fixes that are proven.
+        self.applied, self.calls, self.is_over = Setup(), 0, False
+        self.start_s: float | None = None
+        self.longest_step_s = 0.0
+        self._folder, self._job_so_far = folder, job_so_far
+        self._number, self._has_started = 0, False
         self._results: list[BlockResult] = []
+
+    now_s = staticmethod(time.monotonic)
+
+    def start(self, applied: Setup, first: Block, harmless: Collection[str]) -> "OnlineJob":
+        if self._has_started:  # The very first block is in the job's plan.
+            self.order(first)
+        self._has_started = True
+        return self
+
+    def incidents(self) -> list[str]:
+        return []
+
+    def failure(self, reason: str) -> JobError:
+        return JobError(reason, [])
+
+    @property
+    def switched_off(self) -> dict[str, str | None]:
+        return self.progress.switched_off
+
+    def order(self, block: Block) -> None:
+        self._number += 1
+        # The job pays for one profiler window, as under plain `run`.
+        diagnosis = block.diagnosis and "light"
+        write_order(self._folder, self._number, replace(block, kept=self.kept, diagnosis=diagnosis))
+
+    def results(
+        self, block: Block, patience_s: float, until_s: float
+    ) -> tuple[list[BlockResult], list[BatchRead]]:
+        give_up_s = float("inf")
+        while True:
+            self._results = [n for n in self._results if n.number == self._number and not n.ended]
+            if results := self._results[:]:
+                give_up_s = min(give_up_s, time.monotonic() + RANK_PATIENCE_S)
+                if len(results) >= results[0].world_size or time.monotonic() > give_up_s:
+                    self.calls = results[0].calls_so_far
+                    return results, []
+            self.wait(POLL_S if self._number else UNDIAGNOSED_POLL_S)
+
+    def examine(self, baseline: Baseline, diagnosis: Measurement) -> Examination:
+        while not self.progress.can_be_diagnosed:
+            self.wait(UNDIAGNOSED_POLL_S)
+        recording = live.read(self._folder, self._job_so_far())
+        if len(recording.processes) != diagnosis.result.world_size:
+            raise OutOfReachError
+        return examination_of(baseline, recording, diagnosis)
+
+    def lines_of_fixes(self) -> dict[str, list[Place]]:
+        return lines_of_fixes(self.progress)
+
+    def close(self) -> None:
+        """Leave the job running, since it is the user's."""
 
     def wait(self, seconds: float) -> None:
         has_ended = self.has_ended.wait(seconds)
@@ -43,32 +107,7 @@ class OnlineJob:
         if has_ended:
             raise JobEndedError
 
-    def let_train(self, steps: int, seconds: float, poll_s: float = 0.1) -> None:
-        until_steps, until_s = self.progress.steps + steps, time.monotonic() + seconds
-        while self.progress.steps < until_steps or time.monotonic() < until_s:
-            self.wait(poll_s)
-
-    def keep(self, fixes: dict[str, str], diagnosis: bool = False) -> None:
-        self._order(Order([], fixes, diagnosis))
-
-    def run(self, blocks: list[Block], then: dict[str, str]) -> list[Measurement]:
-        """One after another, on all ranks. The job goes on with the fixes in `then`."""
-        first, self._results = self._number, []
-        self._order(Order(blocks, then))
-        while len(self._results) < self.ranks * len(blocks):
-            self.wait(POLL_S)
-        by_block = [[r for r in self._results if r.number == n] for n in range(first, self._number)]
-        return [measure(results, [], 0, 1) for results in by_block]
-
-    def _order(self, order: Order) -> None:
-        write_order(self.folder, self._number, order)
-        self._number += max(len(order.blocks), 1)
-
-    def recording(self) -> Recording:
-        """Since the latest diagnosis began."""
-        return live.read(self.folder, self._job_so_far())
-
 
 def whole_run(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """For the reader of a journal: no diagnosis makes it forget, and no trial is in force."""
+    """Filter a journal so that no diagnosis makes its reader forget, and no trial is in force."""
     return (each for each in lines if not each.startswith((b'["NewDiagnosis"', b'["FixState"')))

@@ -1,4 +1,4 @@
-"""Runs the search on a thread beside the launcher, so that it can never hold the job up."""
+"""Searches the user's real run on a thread of the launcher, and again when its pace changes."""
 
 import contextlib
 import threading
@@ -6,56 +6,145 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from whyidle.model.plan import Setup
+from whyidle.model.plan import Block, Plan, Setup
 from whyidle.model.recording import Job, Recording
-from whyidle.model.report import Place, Report
-from whyidle.model.tuning import AutoRun, Risk
+from whyidle.model.report import Report
+from whyidle.model.trial import Totals
+from whyidle.model.tuning import AutoRun, Risk, Trial
 from whyidle.readers import live
-from whyidle.tune.job import lines_of_fixes
-from whyidle.tune.online.choices import names_allowed
-from whyidle.tune.online.job import JobEndedError, OnlineJob, whole_run
-from whyidle.tune.online.result import auto_run_of, kept_setup
-from whyidle.tune.online.search import OnlineSearch
+from whyidle.tune import blocks
+from whyidle.tune.evaluation import Tally
+from whyidle.tune.examination import Baseline
+from whyidle.tune.online import result
+from whyidle.tune.online.job import JobEndedError, OnlineJob, OutOfReachError, whole_run
+from whyidle.tune.pauses import gain_with_pauses
+from whyidle.tune.policy import Policy
+from whyidle.tune.runner import Runner
+from whyidle.tune.search import Search
+
+NO_BUDGET_S = 1e9
+PACE_STEPS, PACE_S, PACE_POLL_S = 20, 3.0, 1.0
+NEW_PACE, TIMES_SEEN = 1.3, 2
+# Each search costs the job a little, so each comes later than the last.
+FIRST_REST_S, LONGEST_REST_S = 10.0, 1800.0
+ELSEWHERE = "--auto changed nothing: some of the job's ranks are out of its reach."
 
 
 class OnlineSession:
     def __init__(self, allowed: Risk, say: Callable[[str], None]) -> None:
-        self.allowed = allowed
-        self.fix_names = names_allowed(allowed)
-        self.search: OnlineSearch | None = None
-        self._say = say
-        self._lines: dict[str, list[Place]] = {}
+        self._policy, self._say = Policy(allowed, is_real_run=True), say
+        self._state = result.AutoState(self._policy)
+        self._job: OnlineJob | None = None
         self._started_s = time.monotonic()
+        self._counted = (0, 0.0)  # The steps, and their time, that the saving so far covers.
         self._thread = threading.Thread(target=self._run, daemon=True)
 
+    def plan(self, light: bool) -> Plan:
+        first = blocks.for_diagnosis(NO_BUDGET_S, "light" if light else "profiled", checks=False)
+        return Plan({}, trial=first, online=self._policy.fix_names)
+
     def follow(self, folder: Path, job_so_far: Callable[[], Job]) -> None:
-        if self.search is None:
-            job = OnlineJob(folder, job_so_far)
-            self.search = OnlineSearch(job, self.allowed, self._say, self._started_s)
+        if self._job is None:
+            self._job = OnlineJob(folder, job_so_far)
             self._thread.start()
 
     def end(self, folder: Path, job: Job) -> Recording:
-        """Gives the whole run. Call this while its journals are still there."""
+        """Return the whole run's recording. Call this while its journals are still there."""
         self.follow(folder, lambda: job)
-        assert self.search is not None
-        self.search.job.has_ended.set()
+        assert self._job is not None
+        self._job.has_ended.set()
         self._thread.join()
-        self.search.job.progress.update()
-        self.search.drop_what_gave_up()
-        self._lines = lines_of_fixes(self.search.job.progress)
         return live.read(folder, job, whole_run)
 
     def result(self, whole: Report) -> tuple[AutoRun, Setup]:
-        assert self.search is not None
-        return auto_run_of(self.search, whole, self._lines), kept_setup(self.search)
+        assert self._job is not None
+        progress, state = self._job.progress, self._state
+        pauses = Totals(steps=progress.steps, checkpoint_ns=round(1e9 * progress.paused_s))
+        run = result.auto_run_of(state, whole, pauses, time.monotonic() - self._started_s)
+        return run, state.kept.setup if state.kept else Setup()
 
     def _run(self) -> None:
-        assert self.search is not None
+        job, state = self._job, self._state
+        assert job is not None
         try:
-            self.search.run()
+            self._tune(job)
         except JobEndedError:
-            pass
+            if state.searches:
+                state.searches[-1].withdraw_what_gave_up()
+                self._count_saving(job)
+        except OutOfReachError:
+            state.notes.append(ELSEWHERE)
         except Exception as error:
-            self.search.notes.append(f"--auto stopped looking, on an error of its own: {error!r}")
+            state.notes.append(f"--auto stopped looking, on an error of its own: {error!r}")
             with contextlib.suppress(OSError):  # A fix that was on trial must not stay on.
-                self.search.job.keep(self.search.kept.setup.fixes)
+                job.order(Block(0, 1, fixes=job.kept, begins_comparison=True))
+
+    def _tune(self, job: OnlineJob) -> None:
+        """Search, and train with what was kept, in turn until the job ends."""
+        state, runner, rest_s = self._state, Runner(job, NO_BUDGET_S), FIRST_REST_S
+        search = Search(Tally(runner, lambda _: None, self._note_result), self._policy)
+        while True:
+            state.searches.append(search)
+            state.is_searching = True
+            search.run()
+            job.wait(0)
+            self._count_saving(job)
+            state.is_searching = False
+            if state.kept and not search.best():
+                self._say(f"{' '.join(state.kept.setup.labels)} is off again: it no longer gains")
+            self._keep(search.best())
+            runner.run(Setup(job.kept), Block(1, 1, begins_comparison=True))
+            self._await_change(job, search, rest_s)
+            self._count_saving(job)
+            search, rest_s = search.anew(), min(2 * rest_s, LONGEST_REST_S)
+
+    def _note_result(self, trial: Trial | None) -> None:
+        state, job = self._state, self._job
+        assert job is not None
+        search, kept = state.searches[-1], state.kept
+        if trial is None:  # The plain job has just been diagnosed.
+            self._counted = job.progress.steps, job.progress.stepping_s
+            report = search.tally.examined[0].report
+            offer = result.gain_by_numerics(report, self._policy)
+            if offer and len(state.searches) == 1:
+                self._say(offer)
+        elif (best := search.best()) and best.entry and trial is best.trial and best is not kept:
+            if not (kept and kept.setup.fixes == best.setup.fixes):
+                gain = best.gain.speedup / (best.parent.gain.speedup if best.parent else 1)
+                cause = f", for {best.rule}" if best.rule else ""
+                self._say(f"{' '.join(best.entry.change.labels)} is on: {gain:.2f}× as fast{cause}")
+            self._keep(best)
+        elif kept and (trial is kept.trial or search.tally.runner.why_given_up(kept.setup)):
+            self._keep(best)
+
+    def _keep(self, best: Baseline | None) -> None:
+        assert self._job is not None
+        self._state.kept, self._job.kept = best, best.setup.fixes if best else {}
+
+    def _count_saving(self, job: OnlineJob) -> None:
+        """Set the steps since the last count against their time in the plain job."""
+        state, now = self._state, (job.progress.steps, job.progress.stepping_s)
+        steps, took_s = now[0] - self._counted[0], now[1] - self._counted[1]
+        self._counted, search = now, state.searches[-1]
+        if not search.tally.examined:
+            return
+        first, best = search.tally.examined[0], search.best()
+        speedup = gain_with_pauses(best, Totals(), first.diagnosis).speedup
+        plain_step_s = best.entry.step_s * speedup if best and best.entry else first.rhythm.step_s
+        plain_s = steps * plain_step_s if state.is_searching else took_s * speedup
+        state.saved_s += plain_s - took_s
+
+    def _await_change(self, job: OnlineJob, search: Search, rest_s: float) -> None:
+        """Return once the pace has changed for good, or a fix has given up on any rank."""
+        progress, until_s, kept = job.progress, time.monotonic() + rest_s, search.best()
+        usual_s, unusual = search.latest().rhythm.step_s, 0
+        while unusual < TIMES_SEEN or time.monotonic() < until_s:
+            steps, stepping_s, began_s = progress.steps, progress.stepping_s, time.monotonic()
+            while progress.steps < steps + PACE_STEPS or time.monotonic() < began_s + PACE_S:
+                job.wait(PACE_POLL_S)
+            if kept and search.tally.runner.why_given_up(kept.setup):
+                self._count_saving(job)
+                search.withdraw_what_gave_up()
+                return
+            step_s = (progress.stepping_s - stepping_s) / (progress.steps - steps)
+            unusual = 0 if usual_s / NEW_PACE < step_s < usual_s * NEW_PACE else unusual + 1

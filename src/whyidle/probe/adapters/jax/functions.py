@@ -4,11 +4,11 @@ import functools
 import weakref
 from typing import Any, Dict
 
-from ...core import patches
-from ...core.hooks import Args
-from ...core.loop import Loop
+from ...core.hooks import Args, Hooks
+from ...core.patches import lasting
+from ...core.readings import Readings
 from ...core.transparent import PicklesAsOriginal, wraps
-from ..graph_runtime import DIFFERENTIATES, UPDATES, Function, Repeats
+from ..graph_runtime import DIFFERENTIATES, UPDATES, Calls, Function, Repeats
 from .runtime import Jax
 
 
@@ -31,9 +31,11 @@ class Scan(Repeats):
 
 
 class Functions:
-    def __init__(self, jax: Any, loop: Loop, runtime: Jax) -> None:
+    def __init__(
+        self, jax: Any, hooks: Hooks, calls: Calls, readings: Readings, runtime: Jax
+    ) -> None:
         self._jax = jax
-        self._loop = loop
+        self._hooks, self._calls, self._readings = hooks, calls, readings
         self._runtime = runtime
         # JAX does not trace a function again when it is wrapped anew.
         self._known: Any = weakref.WeakKeyDictionary()
@@ -41,16 +43,16 @@ class Functions:
         self._last_lowered = Function("")
 
     def install(self) -> None:
-        jax, hooks = self._jax, self._loop.hooks
-        patches.replace(jax, "jit", self._compiling(jax.jit, ""))
-        patches.replace(jax, "pmap", self._compiling(jax.pmap, "pmap:"))
-        patches.replace(jax.lax, "scan", self._scanning(jax.lax.scan))
+        jax, hooks = self._jax, self._hooks
+        lasting.replace(jax, "jit", self._compiling(jax.jit, ""))
+        lasting.replace(jax, "pmap", self._compiling(jax.pmap, "pmap:"))
+        lasting.replace(jax.lax, "scan", self._scanning(jax.lax.scan))
         for name in ("grad", "value_and_grad"):
-            patches.replace(jax, name, self._differentiating(getattr(jax, name)))
-        hooks.patch("grad", jax, "vjp", lambda args, kwargs: self._loop.calls.mark(DIFFERENTIATES))
+            lasting.replace(jax, name, self._differentiating(getattr(jax, name)))
+        hooks.patch("grad", jax, "vjp", lambda args, kwargs: self._calls.mark(DIFFERENTIATES))
         hooks.patch("jit", jax.stages.Lowered, "compile", lambda args, kwargs: True, self._compiled)
         hooks.patch(
-            "jit", jax.stages.Compiled, "__call__", self._before_compiled, self._loop.calls.after
+            "jit", jax.stages.Compiled, "__call__", self._before_compiled, self._calls.after
         )
 
     def _compiling(self, transform: Any, prefix: str) -> Any:
@@ -60,14 +62,14 @@ class Functions:
                 transform(**kwargs)  # Raises, where it cannot be used as a decorator.
                 return functools.partial(compile_watched, **kwargs)
             compiled = transform(*args, **kwargs)
-            if not self._loop.watch.active:
+            if not self._hooks.is_active:
                 return compiled
-            return self._loop.hooks.attempt("jit", self._watched, compiled, prefix) or compiled
+            return self._hooks.attempt("jit", self._watched, compiled, prefix) or compiled
 
         return compile_watched
 
     def _scanning(self, original: Any) -> Any:
-        calls, leaves = self._loop.calls, self._runtime.leaves
+        calls, leaves = self._calls, self._runtime.leaves
 
         @wraps(original)
         def scan(*args: Any, **kwargs: Any) -> Any:
@@ -90,7 +92,7 @@ class Functions:
             return function
 
     def _watched(self, compiled: Any, prefix: str) -> Any:
-        hooks, calls, runtime = self._loop.hooks, self._loop.calls, self._runtime
+        hooks, calls, runtime = self._hooks, self._calls, self._runtime
         function = self._function_of(getattr(compiled, "__wrapped__", compiled), prefix)
 
         def before_lowering(_args: Args, _kwargs: Dict[str, Any]) -> Any:
@@ -100,8 +102,7 @@ class Functions:
         def before(args: Args, kwargs: Dict[str, Any]) -> Any:
             return calls.before(runtime, function, (*args, kwargs) if kwargs else args)
 
-        hooked = self._loop.hooks.wrap("jit", compiled, before, calls.after)
-        watched = Watched(calls.around("jit", runtime, function, compiled, hooked), compiled)
+        watched = Watched(hooks.wrap("jit", compiled, before, calls.after), compiled)
         watched.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
         watched.lower = hooks.wrap("jit", compiled.lower, before_lowering, calls.after_tracing)
         return watched
@@ -111,17 +112,17 @@ class Functions:
 
     def _before_compiled(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
         function = self._ahead_of_time.get(id(args[0]))
-        return function and self._loop.calls.before(self._runtime, function, args[1:])
+        return function and self._calls.before(self._runtime, function, args[1:])
 
     def _differentiating(self, transform: Any) -> Any:
-        hooks, calls, runtime = self._loop.hooks, self._loop.calls, self._runtime
+        hooks, calls, runtime = self._hooks, self._calls, self._runtime
         function = Function("grad")
         function.marks = DIFFERENTIATES
 
         def before(args: Args, _kwargs: Dict[str, Any]) -> Any:
             if calls.inside or runtime.is_traced(args):
                 return calls.mark(DIFFERENTIATES)
-            self._loop.facts["compiles_step"] = False
+            self._readings.facts["compiles_step"] = False
             return calls.before(runtime, function, args)
 
         @wraps(transform)

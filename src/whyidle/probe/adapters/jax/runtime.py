@@ -2,12 +2,15 @@
 
 import sys
 from collections import Counter
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List
 
 from ...core.clock import now_ns
 from ...core.counting import TokenCounter, is_numpy, named_leaves
 from ...core.hooks import Args
-from ...core.watch import Counts
+from ...core.readings import Readings
+from ...core.steps import Counts
+from ...core.training_log import TrainingLog
+from ...core.watch import Watch
 from ..graph_runtime import GraphRuntime
 from .backlog import Backlog
 
@@ -23,13 +26,13 @@ class _Notes:
 
 
 class Jax(GraphRuntime):
-    def __init__(self, jax: Any, loop: Any) -> None:
+    def __init__(self, jax: Any, watch: Watch, readings: Readings, log: TrainingLog) -> None:
+        super().__init__(watch, readings, log)
         self._jax = jax
-        self._loop = loop
         self._backlog = Backlog(lambda at_ns: setattr(self, "busy_until_ns", at_ns))
         self._tokens = TokenCounter()
         self._devices: List[Any] = []
-        self._lone_number: Optional[int] = None  # Its place in the results, if it has a fixed one.
+        self._smallest: Dict[int, int] = {}  # Its place among a result's arrays, by their number.
         self.is_busy = self._backlog.is_busy  # type: ignore[method-assign]
         self.drain = self._backlog.drain  # type: ignore[method-assign]
 
@@ -43,23 +46,19 @@ class Jax(GraphRuntime):
         return any(isinstance(leaf, self._jax.core.Tracer) for leaf in self.leaves(value))
 
     def note_result(self, result: Any) -> None:
-        """Follows the smallest array, which costs the least memory to hold on to."""
-        place = self._lone_number
-        if not self._loop.in_detail and place is not None and type(result) is tuple:
-            self._backlog.latest = result[place] if place < len(result) else None
-            return
-        arrays = [leaf for leaf in self.leaves(result) if hasattr(leaf, "is_deleted")]
+        # It follows the smallest array, which costs the least memory to hold on to.
+        top = result if type(result) is tuple else ()
+        arrays = [each for each in top if getattr(each, "ndim", None) == 0][-1:]
+        if not (arrays and hasattr(arrays[0], "is_deleted")):
+            arrays = [leaf for leaf in self.leaves(result) if hasattr(leaf, "is_deleted")]
         if not arrays or isinstance(arrays[0], self._jax.core.Tracer):
             return
-        if not self._loop.in_detail:
-            self._backlog.latest = arrays[-1]
-            return
-        top = result if type(result) is tuple else ()
-        lone = [place for place, each in enumerate(top) if getattr(each, "ndim", None) == 0]
-        self._lone_number = lone[-1] if lone else None
-        self._backlog.note(top[lone[-1]] if lone else min(arrays[::-1], key=lambda each: each.size))
-        if self._loop.training_calls < CALLS_COMPARED:
-            self._devices = sorted(arrays[0].sharding.addressable_devices, key=lambda each: each.id)
+        if len(arrays) not in self._smallest:
+            self._smallest[len(arrays)] = min(range(len(arrays)), key=lambda n: arrays[n].size)
+        self._backlog.note(arrays[self._smallest[len(arrays)]])
+        if self._watch.steps.calls < CALLS_COMPARED:
+            first = next(leaf for leaf in self.leaves(result) if hasattr(leaf, "is_deleted"))
+            self._devices = sorted(first.sharding.addressable_devices, key=lambda each: each.id)
 
     def count(self, function: Any, args: Args, result: Any, steps: int) -> Counts:
         leaves = self.leaves(args)
@@ -74,8 +73,7 @@ class Jax(GraphRuntime):
         names = {id(leaf): name for name, leaf in named_leaves(args[-2:])}
         readable = [(names.get(id(leaf), ""), _on_host(leaf)) for leaf in batch]
         readable = [(name, leaf) for name, leaf in readable if leaf is not None]
-        if self._loop.trial is not None:
-            self._loop.trial.log.keep_batch([leaf for _, leaf in readable])
+        self._log.keep_batch([leaf for _, leaf in readable])
         samples = batch[0].shape[0]
         scanned = function.repeats.length if function.repeats else None
         if scanned and scanned != samples:
@@ -103,7 +101,7 @@ class Jax(GraphRuntime):
                 facts["debug_switch"] = switch
         return facts
 
-    def trial_facts(self, stopped: bool) -> Dict[str, Any]:
+    def memory_use(self) -> Dict[str, Any]:
         statistics = (self._devices[0].memory_stats() if self._devices else None) or {}
         peak_bytes = statistics.get("peak_bytes_in_use")
         return (
@@ -124,7 +122,7 @@ class Jax(GraphRuntime):
 
 
 def _find_batch(notes: _Notes, inputs: List[Any], outputs: List[Any]) -> None:
-    """The state comes back in the same shapes. Of the rest, the batch is what changes."""
+    """Find the batch among a step's arguments: it changes, and does not come back as state does."""
 
     def form(leaf: Any) -> Any:
         return getattr(leaf, "shape", ()), str(getattr(leaf, "dtype", ""))
@@ -148,7 +146,7 @@ def _find_batch(notes: _Notes, inputs: List[Any], outputs: List[Any]) -> None:
 
 
 def _on_host(leaf: Any) -> Any:
-    """As a NumPy array, if reading it makes nobody wait."""
+    """Return a leaf as a NumPy array, or None if reading it would make the host wait."""
     if is_numpy(leaf):
         return leaf
     if leaf.dtype.kind != "i" or leaf.is_deleted() or not leaf.is_ready():

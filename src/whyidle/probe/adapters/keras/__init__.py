@@ -3,13 +3,20 @@
 import importlib
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, Optional
 
-from ...fixes.keras import Changes
-from ..graph_runtime import graph_loop
+from ...core.loop import Loop
+from ..graph_runtime import Calls, graph_loop
+from .feeding import tensorflow_of
+from .fit_steps import FitSteps
 from .fitting import Fitting
 from .layers import Layers
+from .model_fix import KerasJob
 from .names import defining_class
+from .refitting import Refitting
+
+if TYPE_CHECKING:
+    from ...probe import Probe
 
 OPTIMIZERS = (
     ("src.optimizers.base_optimizer", "BaseOptimizer", "apply"),
@@ -21,42 +28,54 @@ OPTIMIZERS = (
 )
 
 
-def install(keras: Any, probe: Any) -> None:
-    on_torch = keras.__name__ == "keras" and keras.backend.backend() == "torch"
-    watch(keras.__name__, probe.loop("torch") if on_torch else graph_loop(probe), on_torch)
+def install(keras: Any, probe: "Probe") -> None:
+    if keras.__name__ == "keras" and keras.backend.backend() == "torch":
+        watch(keras.__name__, probe.loop("torch"), None)
+    else:
+        watch(keras.__name__, *graph_loop(probe))
 
 
-def watch(package: str, loop: Any, on_torch: bool = False) -> None:
+def watch(package: str, loop: Loop, calls: Optional[Calls]) -> None:
+    """Hook a Keras. There are no `calls` on PyTorch, whose own adapter finds the steps."""
+
+    from ...fixes.keras import FIXES
+
     def part(name: str) -> Any:
         return importlib.import_module("%s.%s" % (package, name))
 
-    hooks, model = loop.hooks, part("models").Model
-    loop.watch.add_framework(os.path.dirname(importlib.import_module(package).__file__ or ""))
-    layers = Layers(loop)
-    hooks.attempt("layers", layers.install, part("layers"))
-    changes = Changes(loop, package)
-    fitting = Fitting(loop, part("backend").backend(), layers, changes, on_torch)
-    hooks.attempt("Keras", fitting.install, model, part("callbacks").CallbackList)
+    watch, model, attempt = loop.watch, part("models").Model, loop.watch.hooks.attempt
+    watch.process.add_framework(os.path.dirname(importlib.import_module(package).__file__ or ""))
+    layers, refitting = Layers(watch, loop.readings), Refitting(watch, loop.log, loop.fixes)
+    attempt("layers", layers.install, part("layers"))
+    loop.fixes.offer(FIXES, KerasJob(package, refitting.can_refit, calls))
+    steps = None
+    if calls is not None:
+        backend = part("backend").backend()
+        steps = FitSteps(watch, loop.readings, loop.phases, loop.log, calls, backend)
+        attempt("Keras", steps.install, model, part("callbacks").CallbackList)
+        attempt("optimizer", _watch_optimizers, package, calls)
+        if loop.trial is not None and loop.plan.is_sandboxed:
+            loop.trial.use(refitting)
+            steps.after_call = refitting.leave_fit_if_due
+    fitting = Fitting(watch, loop.readings, loop.fixes, layers, refitting, steps)
+    attempt("Keras", fitting.install, model)
     # In a job that trains nothing, each batch of these is a step.
     is_pause = {"checkpoint": lambda: True, "evaluation": lambda: not loop.inference.is_possible}
     for cause, methods in (("checkpoint", "save save_weights"), ("evaluation", "evaluate predict")):
         for method in methods.split():
-            hooks.time(cause, defining_class(model, method), method, is_pause[cause])
-    if not on_torch:
-        hooks.attempt("optimizer", _watch_optimizers, package, loop)
+            watch.time(cause, defining_class(model, method), method, is_pause[cause])
 
 
-def _watch_optimizers(package: str, loop: Any) -> None:
-    """For loops of the job's own. TensorFlow may not have finished importing yet."""
+def _watch_optimizers(package: str, calls: Calls) -> None:
+    """Hook Keras's optimizers, for the job's own loops, once TensorFlow has been imported."""
 
     def with_tensorflow() -> None:
-        runtime = loop.calls.runtimes["tensorflow"]
         for module, name, method in OPTIMIZERS:
             kind = getattr(sys.modules.get("%s.%s" % (package, module)), name, None)
             if kind is not None and not package.startswith("tensorflow."):
-                runtime.watch_optimizer(kind, method)
+                tensorflow_of(calls).watch_optimizer(kind, method)
 
-    if "tensorflow" in loop.calls.runtimes:
+    if "tensorflow" in calls.runtimes:
         with_tensorflow()
     else:
-        loop.calls.on_tensorflow.append(with_tensorflow)
+        calls.on_tensorflow.append(with_tensorflow)

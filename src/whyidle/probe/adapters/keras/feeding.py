@@ -1,13 +1,23 @@
 """Counts what `fit` trains on, where the batches themselves never pass through Python's hands."""
 
 import inspect
-from typing import Any, Dict, Iterator, Optional
+from typing import TYPE_CHECKING, Any, Dict, Iterator, Optional, cast
 
 from ...core.counting import TokenCounter, is_numpy, named_leaves
-from ...core.watch import Counts
+from ...core.patches import Patches
+from ...core.steps import Counts
+from ..graph_runtime import Calls
+
+if TYPE_CHECKING:
+    from ..tensorflow.runtime import TensorFlow
 
 DEFAULT_BATCH_SIZE = 32
 ROWS_COUNTED = 4096
+
+
+def tensorflow_of(calls: Optional[Calls]) -> "TensorFlow":
+    assert calls is not None
+    return cast("TensorFlow", calls.runtimes["tensorflow"])
 
 
 def kind_of(x: Any) -> str:
@@ -22,8 +32,8 @@ def kind_of(x: Any) -> str:
 
 
 class Feeding:
-    def __init__(self, loop: Any, arguments: Dict[str, Any]) -> None:
-        """May put a stand-in for a generator into the arguments."""
+    def __init__(self, calls: Calls, arguments: Dict[str, Any]) -> None:
+        """Read what `fit` is given. A generator among the arguments gets a stand-in."""
         x: Any = arguments.get("x", arguments.get("generator"))
         self.kind = kind_of(x)
         self.batch_size: Optional[int] = None
@@ -33,13 +43,13 @@ class Feeding:
         self._latest: Any = None
         self._rows = Counts()
         self._mean_size = 0.0
-        self._patched: Any = None
+        self._patches = Patches()
         if self.kind == "arrays":
             self._read_arrays(x, arguments)
         elif self.kind == "DataLoader":
             self.batch_size = x.batch_size
         elif self.kind == "tf.data":
-            pipelines = loop.calls.runtimes["tensorflow"].pipelines
+            pipelines = tensorflow_of(calls).pipelines
             pipeline = pipelines.training = pipelines.describe(getattr(x, "_original_dataset", x))
             self.batch_size, self.examples = pipeline.batch_size or None, pipeline.examples
             self._mean_size = pipeline.mean_batch_size
@@ -74,14 +84,13 @@ class Feeding:
                 self._latest = batch
             return batch
 
-        kind.__getitem__, self._patched = __getitem__, (kind, original)
+        self._patches.replace(kind, "__getitem__", __getitem__)
 
     def close(self) -> None:
-        if self._patched is not None:
-            self._patched[0].__getitem__ = self._patched[1]
+        self._patches.undo()
 
     def count(self, first_batch: int, batches: int) -> Counts:
-        """Of a stream, the batch that was built last stands for those in training."""
+        """Count these batches. Of a stream, the one that was built last stands for them."""
         if self._latest is not None:
             one = self._tokens.count_batch(self._latest)
             return Counts(one.samples * batches, one.tokens * batches, one.positions * batches)

@@ -5,13 +5,20 @@ from typing import Any, Dict, List, Tuple
 
 
 def defining_class(kind: type, method: str) -> type:
-    """A method put on a subclass instead makes load_model think that the job overrode it."""
+    """Return the class to patch. On a subclass, load_model would think the method overridden."""
     return next(each for each in kind.__mro__ if method in vars(each))
 
 
 def by_name(function: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Dict[str, Any]:
-    """The arguments of a method, without its instance."""
+    """Return the arguments of a method by name, without its instance."""
     return dict(zip(list(inspect.signature(function).parameters)[1:], args), **kwargs)
+
+
+def steps_per_execution(model: Any) -> int:
+    steps = getattr(model, "steps_per_execution", None) or getattr(
+        model, "_steps_per_execution", None
+    )
+    return 1 if steps is None else int(steps if type(steps) is int else steps.numpy())
 
 
 def all_layers(model: Any) -> List[Any]:

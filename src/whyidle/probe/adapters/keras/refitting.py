@@ -5,10 +5,14 @@ import itertools
 import operator
 from typing import Any, Dict, List, Optional, Tuple
 
+from ...core.fix import FixSet
 from ...core.heap import has_room_for
-from ...core.runtime import Trainer
-from ...core.trial import SNAPSHOT_CALL
+from ...core.training_log import TrainingLog
+from ...core.trial import SNAPSHOT_CALL, Trainer
+from ...core.watch import Watch
+from ...plan import Block
 from .feeding import DEFAULT_BATCH_SIZE, kind_of
+from .model_fix import switched_on
 
 # All that a fix changes on a model, with the functions that were compiled for those values.
 STATE = (
@@ -19,13 +23,14 @@ HELD_BATCHES = 32
 
 
 class Refit(BaseException):
-    """Not an Exception, so that neither Keras nor a hook stops it on its way out of `fit`."""
+    """Leaves `fit`. It is no Exception, so that neither Keras nor a hook catches it."""
 
 
 class Refitting(Trainer):
-    def __init__(self, loop: Any) -> None:
-        self.is_due = False
-        self._loop = loop
+    def __init__(self, watch: Watch, log: TrainingLog, fixes: FixSet) -> None:
+        self._watch, self._log, self._fix_set = watch, log, fixes
+        self._block: Optional[Block] = None  # There is none outside a trial.
+        self._is_due = False
         self._model: Any = None
         self._states: Dict[Tuple[Any, ...], Dict[str, Any]] = {}
         self._fixes: Tuple[Any, ...] = ()
@@ -35,70 +40,72 @@ class Refitting(Trainer):
         self._has_refitted = False
 
     def follow(self, model: Any, arguments: Dict[str, Any]) -> None:
-        """A `fit` of the job's own is beginning, or with no model has ended."""
+        """Note that a `fit` of the job's own begins or, with no model, that it has ended."""
         # A generator or a PyDataset would still be read by the threads of the last fit.
         can_refit = kind_of(arguments.get("x")) in ("arrays", "tf.data")
         self._model = model if can_refit and hasattr(model, "make_train_function") else None
         self._arguments, self._states, self._fixes, self._held = dict(arguments), {}, (), []
 
-    @property
     def can_refit(self) -> bool:
-        return self._model is not None
+        return self._model is not None and self._block is not None
+
+    @property
+    def _replay(self) -> Optional[str]:
+        return self._block.replay if self._block else None
 
     def _switched_on(self) -> Tuple[Any, ...]:
-        return tuple(
-            each for each in self._loop.fixes.switched_on() if hasattr(each[1], "before_fit")
-        )
+        return tuple(fix for fix in switched_on(self._fix_set) if not fix.is_from_start)
 
-    def begin_block(self) -> None:
-        is_wanted = self._switched_on() != self._fixes or self._loop.trial.block["replay"]
-        self.is_due, self._held_losses = bool(is_wanted and self.can_refit), None
+    def begin_block(self, block: Block) -> None:
+        self._block = block
+        is_wanted = self._switched_on() != self._fixes or self._replay
+        self._is_due, self._held_losses = bool(is_wanted and self.can_refit()), None
 
-    def leave_fit(self) -> None:
-        self.is_due, self._has_refitted = False, True
-        self._sync()
-        raise Refit
+    def leave_fit_if_due(self) -> None:
+        if self._is_due:
+            self._is_due, self._has_refitted = False, True
+            self._sync()
+            raise Refit
 
     def before_refit(self) -> None:
-        model, block = self._model, self._loop.trial.block
+        model = self._model
         self._states[self._fixes] = {
             name: vars(model)[name] for name in STATE if name in vars(model)
         }
         self._fixes = self._switched_on()
         vars(model).update(self._states.get(self._fixes) or self._states[()])
-        if block["replay"] == "held":
-            entered = self._loop.watch.enter()
+        if self._replay == "held":
+            entered = self._watch.spans.enter()
             try:
                 self._held_losses = [repr(self._loss_of(each)) for each in self._held_batches()]
             finally:
-                self._loop.watch.leave_unclaimed(entered)
-        elif block["begins_comparison"]:
+                self._watch.spans.leave_unclaimed(entered)
+        elif self._block and self._block.begins_comparison:
             self._restore()
 
     def after_call(self) -> None:
-        loop = self._loop
-        if loop.training_calls == SNAPSHOT_CALL and loop.trial.block["keeps_snapshot"]:
-            variables = self._variables() if self.can_refit else []
+        if self._watch.steps.calls == SNAPSHOT_CALL and self._block and self._block.keeps_snapshot:
+            variables = self._variables() if self.can_refit() else []
             if has_room_for(4 * sum(functools.reduce(operator.mul, v.shape, 1) for v in variables)):
                 self._snapshot = [(each, each.numpy().copy()) for each in variables]
 
     def begin_timed_steps(self) -> None:
-        if self._loop.trial.block["replay"] == "train":
+        if self._replay == "train":
             self._restore()
 
     def block_facts(self) -> Dict[str, Any]:
         if self._switched_on() != self._fixes:
-            return {"unswitchable": [name for name, _ in self._switched_on()]}
+            return {"unswitchable": [fix.name for fix in self._switched_on()]}
         return {"cuts_epochs": self._has_refitted}
 
     def checked_facts(self) -> Dict[str, Any]:
-        if not (self._loop.trial.block["replay"] and self._snapshot and self.can_refit):
+        if not (self._replay and self._snapshot and self.can_refit()):
             return {}
         held = {} if self._held_losses is None else {"losses": self._held_losses}
         return {"rewound": True, **held}
 
     def _sync(self) -> None:
-        """On JAX, `fit` keeps the state to itself until it is asked."""
+        """Bring the variables up to date. On JAX, `fit` keeps their values to itself."""
         getattr(self._model, "jax_state_sync", bool)()
 
     def _variables(self) -> List[Any]:
@@ -117,7 +124,7 @@ class Refitting(Trainer):
             self._held = list(itertools.islice(x, HELD_BATCHES))
         elif not self._held:
             columns = (x, self._arguments.get("y"), self._arguments.get("sample_weight"))
-            examples = self._loop.trial.facts["loader"]["examples"]
+            examples = self._log.facts["loader"]["examples"]
             starts = range(0, examples - size + 1, max(examples // HELD_BATCHES, size))
             self._held = [_rows(columns, slice(start, start + size)) for start in starts]
         return self._held

@@ -1,50 +1,54 @@
 """The adapter for PyTorch."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, Optional, Tuple
 
 from ...core import patches, ranks
 from ...core.imports import after_import
+from ...core.loop import Loop
+from ...core.patches import Interceptor, lasting
 from . import compiler
-from .blocks import BlockHooks
 from .runtime import PyTorch
-from .trial import TrialHooks
+
+if TYPE_CHECKING:
+    from ...probe import Probe
 
 
-def install(torch: Any, probe: Any) -> None:
+def install(torch: Any, probe: "Probe") -> None:
     loop = probe.loop("torch")
-    watch, hooks = loop.watch, loop.hooks
-    watch.add_framework(os.path.dirname(torch.__file__))
-    hooks.is_compiling = compiler.is_compiling
-    runtime = loop.runtime = PyTorch(loop)
-    for part in (*runtime.parts, runtime.graph_steps):
-        hooks.attempt(type(part).__name__.lower(), part.install)
-
-    hooks.time("checkpoint", torch, "save")
+    watch = loop.watch
+    watch.process.add_framework(os.path.dirname(torch.__file__))
+    watch.hooks.is_compiling = compiler.is_compiling
+    runtime = watch.runtime = PyTorch(loop)
+    runtime.install()
+    watch.time("checkpoint", torch, "save")
     # pickle finds a function by its home module.
-    patches.replace(torch.serialization, "save", torch.save)
-    hooks.time("allocator", torch.cuda, "empty_cache")
-    patches.replace(torch.cuda.memory, "empty_cache", torch.cuda.empty_cache)
-    if loop.plan is not None:
-        from ...fixes.pytorch import registry
+    lasting.replace(torch.serialization, "save", torch.save)
+    watch.time("allocator", torch.cuda, "empty_cache")
+    empty_cache = Interceptor()
+    lasting.replace(torch.cuda, "empty_cache", empty_cache.wrap(torch.cuda.empty_cache))
+    lasting.replace(torch.cuda.memory, "empty_cache", torch.cuda.empty_cache)
+    if loop.plan.fixes or loop.plan.trial:
+        _install_fixes(loop, runtime, empty_cache)
 
-        registry.install(loop)
-    if loop.trial is not None:
-        loop.trial.trainer = TrialHooks(loop, runtime)
-    if loop.online_trial is not None:
-        loop.online_trial.trainer = BlockHooks(loop, runtime)
-
-    def process_group() -> Any:
+    def process_group() -> Optional[Tuple[int, int]]:
         group = torch.distributed
         is_ready = group.is_available() and group.is_initialized()
         return (group.get_rank(), group.get_world_size()) if is_ready else None
 
-    def watch_compiler(_module: Any) -> None:
-        hooks.attempt("compile", compiler.install, watch, hooks, runtime)
-
-    patches.append(ranks.process_groups, process_group)
-    after_import("torch._dynamo", watch_compiler)
+    lasting.append(ranks.process_groups, process_group)
+    after_import("torch._dynamo", runtime.watch_compiler)
     # A child that inherits the running profiler aborts as it exits.
     patches.on_fork(loop.window.close, lambda: None)
-    patches.on_undo(runtime.forwards.disarm)
-    patches.on_undo(runtime.rollouts.remove_hook)
+
+
+def _install_fixes(loop: Loop, runtime: PyTorch, empty_cache: Interceptor) -> None:
+    from ...fixes.pytorch import registry
+    from .blocks import BlockHooks
+    from .trial import TrialHooks
+
+    job, source = registry.install(loop, runtime, empty_cache)
+    if loop.trial is not None and loop.plan.is_sandboxed:
+        loop.trial.use(TrialHooks(loop.watch, loop.log, runtime, job.roots, source))
+    elif loop.trial is not None:
+        loop.trial.use(BlockHooks(runtime.loaders, source, loop.watch.steps))

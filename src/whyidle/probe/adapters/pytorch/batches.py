@@ -6,7 +6,7 @@ import torch
 
 from ...core.counting import TokenCounter, count_samples, named_leaves
 from ...core.padding import Leaf
-from ...core.watch import Counts
+from ...core.steps import Counts
 
 MOST_SPARSE_AXES = 4  # The indices of a sparse batch can pass for padded tokens.
 
@@ -18,7 +18,7 @@ class BatchCounter:
         self._tokens = TokenCounter()
 
     def count_call(self, args: Tuple[Any, ...]) -> Counts:
-        """Of a model's arguments."""
+        """Count the batch among a model's arguments."""
         if is_single_sample(args) and args[0].dim() == 1 and args[0].is_floating_point():
             return Counts(1)
         return self.count(args, None) if leaves_of(args) else Counts()

@@ -7,7 +7,7 @@ from typing import Any, Deque, Tuple
 import torch
 
 from ...core import records
-from ...core.watch import Watch
+from ...core.journal import Journal
 
 # At the job's end. A GPU that has hung must not keep the job from exiting.
 LAST_STEPS_PATIENCE_S = 2.0
@@ -20,8 +20,8 @@ def record_event(gpu: int) -> Any:
 
 
 class DeviceClock:
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._inherited: Any = None
         self.reset()
 
@@ -41,10 +41,10 @@ class DeviceClock:
             time.sleep(0.001)
 
     def _read_finished(self) -> bool:
-        """Whether any are left."""
+        """Journal the steps that the GPU has finished. Return whether any are left."""
         while self._pending and self._pending[0][1].query():
             end_ns, event = self._pending.popleft()
             self._last_ns += int(self._last.elapsed_time(event) * 1e6) if self._last else 0
             self._last = event
-            self._watch.journal.write_numbers(records.DeviceEnd, [(end_ns, self._last_ns)])
+            self._journal.write_numbers(records.DeviceEnd, (end_ns, self._last_ns))
         return bool(self._pending)

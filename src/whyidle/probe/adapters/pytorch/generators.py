@@ -37,7 +37,7 @@ def have_drawn_since(earlier: States) -> bool:
 
 @contextlib.contextmanager
 def seeded(number: int) -> Iterator[States]:
-    """Gives their states as seeded, and puts the earlier ones back afterwards."""
+    """Seed the generators and yield their states. Put the earlier states back afterwards."""
     outer = states()
     try:
         seed(number)

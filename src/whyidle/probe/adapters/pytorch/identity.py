@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
 from ...core.literals import without_secret_literals
+from ...core.process import is_installed
 from ...core.transparent import PROBE_FOLDER
 
 Identity = Dict[str, Any]
@@ -18,7 +19,7 @@ _NOT_THE_BUILDER = (PROBE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 
 
 class Options(NamedTuple):
-    """A loader as it was really built."""
+    """A loader's options, with the fixes that are in force."""
 
     identity: Optional[Identity]
     workers: int
@@ -70,7 +71,7 @@ class Identities:
         self._by_dataset: Dict[int, Tuple[Any, Identity]] = {}
 
     def note(self, arguments: Dict[str, Any]) -> Identity:
-        """Call this with the arguments of a DataLoader that is being built."""
+        """Return the identity of a DataLoader that is being built with these arguments."""
         dataset, sampler = arguments["dataset"], sampler_of(arguments)
         in_order = sampler is None or isinstance(sampler, SequentialSampler)
         line, in_library = _building_line()
@@ -96,12 +97,12 @@ class Identities:
 
 
 def _building_line() -> Tuple[str, bool]:
-    """Its text, which unlike its number survives edits above it."""
+    """Return the text of the line that builds a loader, and whether it is in a library."""
     frame = sys._getframe(1)
     while True:
         file = frame.f_code.co_filename
         line = linecache.getline(file, frame.f_lineno).strip()
         only_forwards = file.startswith(_NOT_THE_BUILDER) or "*args" in line
         if frame.f_back is None or not only_forwards:
-            return without_secret_literals(line), "-packages" in file
+            return without_secret_literals(line), is_installed(file)
         frame = frame.f_back

@@ -6,27 +6,39 @@ from typing import Any
 import torch
 
 from ...core.hooks import Args
-from ...core.watch import WARM_UP_STEPS, Counts
+from ...core.inference import Inference
+from ...core.steps import WARM_UP_STEPS, Counts
+from ...core.training_log import TrainingLog
+from ...core.watch import Watch
 from ...core.weak import WeakMap
 from .batches import BatchCounter, leaves_of
-from .top_level import Listener
+from .engine import EngineState
+from .loaders import Loaders
+from .rollouts import Rollouts
+from .top_level import TopLevelListener
 
 # Padded batches may grow by one position by chance.
 FEWEST_CONTINUATIONS = 3
 
 
 def _extends(ids: Any, earlier: Any) -> bool:
-    """Texts that are sorted by length grow too. Beam search reorders its rows."""
+    """Whether the first row is one of the earlier rows, in any order, with one more token."""
     return bool(ids.device == earlier.device and (earlier == ids[0, :-1]).all(1).any())
 
 
-class ModelCalls(Listener):
-    def __init__(self, loop: Any, runtime: Any) -> None:
-        self._loop, self._watch, self._runtime = loop, loop.watch, runtime
+class ModelCalls(TopLevelListener):
+    def __init__(
+        self,
+        watch: Watch,
+        inference: Inference,
+        log: TrainingLog,
+        engine: EngineState,
+        loaders: Loaders,
+        rollouts: Rollouts,
+    ) -> None:
+        self._watch, self._inference, self._log = watch, inference, log
+        self._engine, self._loaders, self._rollouts = engine, loaders, rollouts
         self.reset()
-
-    def install(self) -> None:
-        self._runtime.top_level.listen(self)
 
     def reset(self) -> None:
         self.weight: Any = lambda: None
@@ -38,7 +50,7 @@ class ModelCalls(Listener):
         self._inputs: Any = None
 
     def _size(self, module: Any) -> int:
-        """Its weights. A frozen TorchScript model has none to show."""
+        """Return how many weights a module has, or 1 for a frozen TorchScript model."""
         size = self._sizes.get(module)
         if size is None:
             if any(map(torch.nn.parameter.is_lazy, module.parameters())):
@@ -48,26 +60,28 @@ class ModelCalls(Listener):
         return int(size)
 
     def wants(self, module: Any) -> bool:
-        if self._loop.inference.has_optimizer and torch.is_grad_enabled():
+        if self._inference.has_optimizer and torch.is_grad_enabled():
             return False
-        return not self._runtime.graph_steps.capturing and bool(self._size(module))
+        return not self._engine.is_capturing and bool(self._size(module))
 
     def before(self, module: Any, args: Args) -> None:
-        loop, watch = self._loop, self._watch
-        watch.adopt_thread()
-        if loop.inference.has_optimizer:
-            self._runtime.rollouts.before_training(module, args)
-        self._is_step = loop.inference.leads(id(module), self._size(module))
-        if self._is_step and loop.in_detail:
-            if watch.steps <= WARM_UP_STEPS:
-                self.weight = weakref.ref(next(module.parameters(), module))
-                watch.note_training_call(takes_batch=True)
-            self._runtime.loaders.settle(is_inference=True)
-            self._count(args)
-            self._inputs = args if loop.trial is not None and loop.trial.log.is_kept else None
+        self._watch.spans.adopt_thread()
+        if self._inference.has_optimizer:
+            self._rollouts.before_training(module, args)
+        self._is_step = self._inference.begin_call(id(module), self._size(module))
+        if self._is_step:
+            self._loaders.settle(is_inference=True)
+            self._watch.hooks.attempt_in_detail("batch", self._describe, module, args)
+
+    def _describe(self, module: Any, args: Args) -> None:
+        if self._watch.steps.count <= WARM_UP_STEPS:
+            self.weight = weakref.ref(next(module.parameters(), module))
+            self._watch.note_training_call(takes_batch=True)
+        self._count(args)
+        self._inputs = args if self._log.is_kept else None
 
     def _count(self, args: Args) -> None:
-        watch, inference = self._watch, self._loop.inference
+        steps, inference = self._watch.steps, self._inference
         ids = [
             n for _, n in leaves_of(args) if n.dim() == 2 and n.dtype in (torch.int64, torch.int32)
         ]
@@ -86,14 +100,14 @@ class ModelCalls(Listener):
             elif self._continuations == FEWEST_CONTINUATIONS - 1:
                 self._earlier_ids = ids[0]
         if inference.generates and rows:
-            watch.fetched, watch.forwarded = Counts(), Counts(0 if continues else rows, rows, rows)
-        elif not self._runtime.loaders.gave_tensors or not watch.fetched.samples:
-            watch.fetched, watch.forwarded = Counts(), self._counter.count_call(args)
+            steps.fetched, steps.forwarded = Counts(), Counts(0 if continues else rows, rows, rows)
+        elif not self._loaders.gave_tensors or not steps.fetched.samples:
+            steps.fetched, steps.forwarded = Counts(), self._counter.count_call(args)
 
     def after(self, module: Any, result: Any) -> None:
         inputs, self._inputs = self._inputs, None
-        if inputs is not None and not (self._loop.inference.generates and self._continuations):
+        if inputs is not None and not (self._inference.generates and self._continuations):
             given, made = ([each.detach() for _, each in leaves_of(n)] for n in (inputs, result))
-            self._loop.trial.log.keep_outputs(given, made, torch.Tensor.clone)
+            self._log.keep_outputs(given, made, torch.Tensor.clone)
         if self._is_step:
-            self._loop.inference.end_call()
+            self._inference.end_call()

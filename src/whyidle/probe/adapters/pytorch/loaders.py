@@ -2,55 +2,62 @@
 
 import functools
 import inspect
+import weakref
 from collections import deque
 from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 
 import torch
 from torch.utils.data import dataloader
-from torch.utils.data._utils import worker
 
 from ...core import records
 from ...core.clock import now_ns
+from ...core.evaluation import Evaluation
 from ...core.hooks import RAISED, Args
 from ...core.imports import after_import
+from ...core.sampling import Sampling
+from ...core.spans import Entered
 from ...core.stacks import NO_STACK
-from ...core.watch import PROFILED, TRACED, Counts, Entered
+from ...core.steps import PROFILED, TRACED, Counts
+from ...core.watch import Watch
 from ...core.weak import WeakMap
+from ...core.window import Window
+from . import private_names
 from .batches import BatchCounter, bytes_of
-from .compiler import is_dynamo_compiling
-from .identity import start_method
+from .identity import Identity, Options, options_of, start_method
 from .workers import watch_workers
 
 MOST_REMEMBERED = 64
-NOBODY = 0
 STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 
 
-class _Loader:
+class KnownLoader:
     """What we know of one DataLoader, kept off the object so that it is never pickled."""
 
-    def __init__(self, loader: Any, built_at: int, options: Any, arguments: Any) -> None:
-        self.read(loader, options)
-        self.arguments = arguments  # For trials: the loader may be gone before its epoch is.
-        self.built_at = built_at
+    def __init__(self, loader: Any, built_at: int) -> None:
+        self.read(loader)
+        self.options: Optional[Options] = None  # Read only for a job with fixes.
+        self.built_at, self.used_at = built_at, NO_STACK
         self.kind = type(loader)
         self.streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self.counter = BatchCounter()
         self.trains = False
         self.epoch_batches = 0  # Known once an epoch has ended.
-        self.position = 0
-        self.iterator = NOBODY  # Its id, once the training thread has had a batch from it.
-        self.used_at = NO_STACK
-        self.batch_bytes = 0
+        self.position = self.batch_bytes = 0
+        self.iterator: Callable[[], Any] = lambda: None  # A reference would keep its workers alive.
 
-    def read(self, loader: Any, options: Any) -> None:
-        """Of the loader itself, or of one that stands in for it."""
-        self.options = options
+    def read(self, loader: Any) -> None:
+        """Read the options of the loader itself, or of a copy that has the fixes in force."""
         self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self.workers, self.pins = loader.num_workers, bool(loader.pin_memory)
         self.stacks_samples = loader.batch_sampler is not None
+        # A trainer may wrap the batch sampler, to share its batches out among ranks.
+        self.is_shared_out = hasattr(loader.batch_sampler, "batch_sampler")
         self.persistent = getattr(loader, "persistent_workers", False)
         self.queue_depth = self.workers * (getattr(loader, "prefetch_factor", None) or 2)
+
+    def count(self, batch: Any) -> Counts:
+        self.batch_bytes = self.batch_bytes or bytes_of(batch)
+        return self.counter.count(batch, self.batch_size)
 
     def describe(self) -> Dict[str, Any]:
         parameters = inspect.signature(self.kind).parameters.values()
@@ -76,181 +83,188 @@ class _Fetches:
     def __init__(self, entered: Entered) -> None:
         self.entered = entered
         self.end_ns = entered[0]
-        self.own_ns = 0
-        self.batches = 0
-        self.restart_ns = 0
+        self.own_ns = self.restart_ns = self.batches = 0
         self.counts = Counts()
 
 
 class Loaders:
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
-        self._watch = loop.watch
-        self._hooks = loop.hooks
-        self.read_options: Callable[[Any], Any] = lambda loader: None
-        self.read_arguments: Callable[[Any], Any] = lambda loader: None
-        self.on_batch: Callable[[Any], None] = lambda batch: None
+    def __init__(
+        self, watch: Watch, evaluation: Evaluation, window: Window, sampling: Sampling
+    ) -> None:
+        self.reads_options = False
+        self.on_doubtful_fetch: Callable[[], None] = lambda: None  # It may be an evaluation's.
+        self.on_batch: Optional[Callable[[Any], None]] = None
+        self._watch, self._evaluation = watch, evaluation
+        self._window, self._sampling = window, sampling
         self.reset()
 
     def reset(self) -> None:
-        self.pending: Dict[Tuple[_Loader, bool], _Fetches] = {}
+        # By the loader, and whether gradients were on.
+        self.pending: Dict[Tuple[KnownLoader, bool], _Fetches] = {}
         self.gave_tensors = False
-        self.training: Optional[_Loader] = None
+        self.training: Optional[KnownLoader] = None
         self.replaced_training_loader = False
         self.restart_ns = 0  # What the latest start of an epoch's workers took.
+        self.training_fetch_ns = 0  # When the first since the latest backward pass began.
         self._built_at: Dict[int, int] = {}
         self._known = WeakMap()  # Loaders and their iterators.
         self._described: List[Dict[str, Any]] = []
-        self._described_loaders: Deque[_Loader] = deque(maxlen=MOST_REMEMBERED)
-        self._evaluated: Optional[_Loader] = None
+        self._described_loaders: Deque[KnownLoader] = deque(maxlen=MOST_REMEMBERED)
+        self._evaluated: Optional[KnownLoader] = None
         self._evaluation_input_ns = 0
 
     def install(self) -> None:
+        private_names.require("loader")
+        attempt = self._watch.hooks.attempt
         self._watch_class(dataloader.DataLoader)
-        fast = functools.partial(self._loop.around_fetch, is_compiling=is_dynamo_compiling)
-        iterator = dataloader._BaseDataLoaderIter
-        self._hooks.patch("loader", iterator, "__next__", self._before_next, self._after_next, fast)
-        watch_workers(self._watch, self._hooks, worker)
-        after_import(
-            STATEFUL, functools.partial(self._hooks.attempt, "torchdata", self._watch_stateful)
-        )
+        self.time_fetches(dataloader._BaseDataLoaderIter)
+        attempt("worker", watch_workers, self._watch, self._sampling)
+        after_import(STATEFUL, functools.partial(attempt, "torchdata", self._watch_stateful))
+
+    def time_fetches(self, iterator: Any) -> None:
+        self._watch.hooks.patch("loader", iterator, "__next__", self._before_next, self._after_next)
 
     def _watch_class(self, loader: Any) -> None:
-        self._hooks.patch("loader", loader, "__init__", self._before_init)
+        patch = self._watch.hooks.patch
+        patch("loader", loader, "__init__", self._before_init)
         # A subclass may make its iterator without the first of these.
         for name in ("__iter__", "_get_iterator")[: 1 + hasattr(loader, "_get_iterator")]:
-            self._hooks.patch("loader", loader, name, self._before_iter, self._after_iter)
+            patch("loader", loader, name, self._before_iter, self._after_iter)
 
     def _watch_stateful(self, module: Any) -> None:
-        """torchdata's loader calls none of DataLoader's methods, and has workers of its own."""
+        """Watch torchdata's loader, which calls none of DataLoader's methods."""
         self._watch_class(module.StatefulDataLoader)
-        watch_workers(self._watch, self._hooks, module)
+        watch_workers(self._watch, self._sampling, module)
 
     def _before_init(self, args: Args, kwargs: Dict[str, Any]) -> None:
         # Trainers rebuild the user's loader around the same dataset. The first line is theirs.
         dataset = args[1] if len(args) > 1 else kwargs.get("dataset")
         if len(self._built_at) > MOST_REMEMBERED:
             self._built_at.clear()
-        self._built_at.setdefault(id(dataset), self._watch.here())
+        self._built_at.setdefault(id(dataset), self._watch.stacks.here())
+
+    def known(self, loader: Any) -> KnownLoader:
+        known: Optional[KnownLoader] = self._known.get(loader)
+        if known is None:
+            built_at = self._built_at.get(id(loader.dataset), NO_STACK)
+            known = self._known[loader] = KnownLoader(loader, built_at)
+            known.options = options_of(loader, None) if self.reads_options else None
+        return known
+
+    def note_fixes(self, known: KnownLoader, changed: Any, identity: Identity) -> None:
+        """Describe a loader as a copy of it is, which has the fixes in force."""
+        known.read(changed)
+        known.options = options_of(changed, identity)
+
+    def note_iterator(self, known: KnownLoader, iterator: Any) -> None:
+        self._known[iterator], known.iterator = known, weakref.ref(iterator)
 
     def _before_iter(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
         loader, watch = args[0], self._watch
-        if watch.depth:
+        if watch.spans.depth:
             return None
-        known = self._known.get(loader)
-        if known is None:
-            built_at = self._built_at.get(id(loader.dataset), NO_STACK)
-            facts = self.read_options(loader), self.read_arguments(loader)
-            known = self._known[loader] = _Loader(loader, built_at, *facts)
-        known.used_at = watch.here()
-        known.position, known.iterator = 0, NOBODY
-        if not watch.is_training_thread():
+        known = self.known(loader)
+        known.used_at, known.position = watch.stacks.here(), 0
+        if not watch.spans.is_training_thread():
             return known, None
-        self._loop.leave_fast_path()
-        if watch.steps and self.trains_from(loader):
+        if watch.steps.count and self.trains_from(known):
             watch.journal.write(records.Epoch(now_ns()))
         if known.workers and getattr(loader, "_iterator", None) is None:
-            self._loop.window.close()  # A forked worker would inherit the running profiler.
-            watch.sampler.stop()
-        return known, watch.enter()
+            self._window.close()  # A forked worker would inherit the running profiler.
+            self._sampling.stop()
+        return known, watch.spans.enter()
 
-    def _after_iter(self, token: Tuple[_Loader, Optional[Entered]], iterator: Any) -> None:
+    def _after_iter(self, token: Tuple[KnownLoader, Optional[Entered]], iterator: Any) -> None:
         known, entered = token
         if entered is not None:
-            self._add(known, entered, starts_or_ends_epoch=True)
-            self._watch.keep_sampling()
+            self._add(known, entered, None, is_at_edge=True)
+            self._sampling.resume()
         if iterator is not RAISED:
-            self._known[iterator] = known
+            self.note_iterator(known, iterator)
 
     def _before_next(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
-        watch = self._watch
-        if watch.depth or not watch.is_training_thread():
-            return None
-        known = self._known.get(args[0])
-        if known is None:
-            return None
-        self._loop.leave_fast_path()
-        known.iterator = id(args[0])
-        return known, watch.enter()
+        spans = self._watch.spans
+        known = spans.is_outermost() and self._known.get(args[0])
+        return (known, spans.enter()) if known else None
 
-    def _after_next(self, token: Tuple[_Loader, Entered], batch: Any) -> None:
+    def _after_next(self, token: Tuple[KnownLoader, Entered], batch: Any) -> None:
         known, entered = token
-        counts = None
         if batch is RAISED:
             known.epoch_batches = known.position
+            self._add(known, entered, None, is_at_edge=True, batches=1)
         else:
-            counts = self._hooks.attempt("batch", known.counter.count, batch, known.batch_size)
-            known.batch_bytes = known.batch_bytes or self._hooks.attempt("batch", bytes_of, batch)
-        fetches = self._add(known, entered, batch is RAISED or not known.position)
-        self.on_batch(batch)
+            counts = self._watch.hooks.attempt_in_detail("batch", known.count, batch)
+            self._add(known, entered, counts, is_at_edge=not known.position, batches=1)
+            if self.on_batch is not None:
+                self.on_batch(batch)
         known.position += 1
-        fetches.batches += 1
-        if counts is not None:
-            fetches.counts.add(counts)
 
-    def _add(self, known: _Loader, entered: Entered, starts_or_ends_epoch: bool) -> _Fetches:
-        watch = self._watch
-        end_ns, own_ns = watch.leave_unclaimed(entered)
-        key = (known, torch.is_grad_enabled())
-        fetches = self.pending.get(key)
+    def _add(
+        self,
+        known: KnownLoader,
+        entered: Entered,
+        counts: Optional[Counts],
+        is_at_edge: bool,
+        batches: int = 0,
+    ) -> None:
+        """End a fetch. One at an epoch's edge may have started or stopped workers."""
+        steps, with_gradients = self._watch.steps, torch.is_grad_enabled()
+        end_ns, own_ns = self._watch.spans.leave_unclaimed(entered)
+        if steps.phase in (TRACED, PROFILED):
+            span = records.Span("input", entered[0], end_ns, own_ns, known.used_at)
+            self._watch.journal.write(span)
+        if known.trains:
+            self.training_fetch_ns = self.training_fetch_ns or entered[0]
+            if with_gradients and not is_at_edge:
+                self._give_to_step(known, own_ns, counts)
+                return
+        fetches = self.pending.get((known, with_gradients))
         if fetches is None:
             if len(self.pending) > MOST_REMEMBERED:
                 self.pending.clear()
-            fetches = self.pending[key] = _Fetches(entered)
+            fetches = self.pending[known, with_gradients] = _Fetches(entered)
+            self.on_doubtful_fetch()
         fetches.end_ns = end_ns
         fetches.own_ns += own_ns
-        if starts_or_ends_epoch and known.workers and not known.persistent:
+        fetches.batches += batches
+        fetches.counts.add(counts or Counts())
+        if is_at_edge and known.workers and not known.persistent:
             fetches.restart_ns += own_ns
-        if watch.phase in (TRACED, PROFILED):
-            watch.journal.write(records.Span("input", entered[0], end_ns, own_ns, known.used_at))
-        return fetches
 
-    def trains_from(self, loader: Any) -> bool:
-        known, training = self._known.get(loader), self.training
-        return bool(known and (known.trains or (training and known.built_at == training.built_at)))
+    def _give_to_step(self, known: KnownLoader, own_ns: int, counts: Optional[Counts]) -> None:
+        steps, counter = self._watch.steps, known.counter
+        steps.input_ns += own_ns
+        # Without a batch size, the model's own arguments are the better witness.
+        if counts is not None and counter.is_certain:
+            steps.fetched.add(counts)
+        self.training, self.gave_tensors = known, counter.saw_tensors and counter.is_certain
 
-    def training_options(self) -> Any:
+    def trains_from(self, known: KnownLoader) -> bool:
+        """Whether this loader has fed training, or comes from the same call as one that has."""
+        return known.trains or bool(self.training and known.built_at == self.training.built_at)
+
+    def training_options(self) -> Optional[Options]:
         return self.training.options if self.training else None
-
-    def training_iterator(self) -> Any:
-        return self._known.key_with_id(self.training.iterator if self.training else NOBODY)
-
-    def note_options(self, loader: Any, iterator: Any = None) -> None:
-        """Read a loader's options again, or read them for an iterator that it now drives."""
-        known = self._known.get(loader if iterator is None else iterator)
-        if known is not None:
-            known.read(loader, self.read_options(loader)._replace(identity=known.options.identity))
-
-    def has_workers(self, iterator: Any) -> bool:
-        known = self._known.get(iterator)
-        return bool(known.workers if known else iterator._num_workers)
-
-    def known_as(self, iterator_id: int) -> Any:
-        return self._known.get(self._known.key_with_id(iterator_id))
 
     def describe_anew(self) -> None:
         del self._described[:]
         if self.training is not None:
             self.training.trains = False
 
-    def _for_evaluation(self) -> List[Tuple[_Loader, bool]]:
+    def _for_evaluation(self) -> List[Tuple[KnownLoader, bool]]:
         return [key for key in self.pending if not (key[0].trains and key[1])]
-
-    def next_training_fetch_ns(self) -> int:
-        starts = [each.entered[0] for (known, _), each in self.pending.items() if known.trains]
-        return min(starts, default=0)
 
     def begin_evaluation(self) -> None:
         starts = [self.pending[key].entered for key in self._for_evaluation()]
-        start_ns, claimed_ns = min(starts, default=(now_ns(), self._watch.claimed_ns))
-        self._loop.evaluation.begin(start_ns, claimed_ns, self._watch.here())
+        start_ns, claimed_ns = min(starts, default=(now_ns(), self._watch.spans.claimed_ns))
+        self._evaluation.begin(start_ns, claimed_ns, self._watch.stacks.here())
 
     def give_to_evaluation(self, ending: bool = False) -> None:
-        """When evaluation is `ending`, a new loader's batch is the next training batch."""
+        """Count the pending fetches as evaluation. At its end, a new loader's may train."""
         for key in self._for_evaluation():
             if not (ending and key[1] and not key[0].epoch_batches):
                 fetches = self.pending.pop(key)
-                self._loop.evaluation.extend(fetches.end_ns)
+                self._evaluation.extend(fetches.end_ns)
                 self._evaluation_input_ns += fetches.own_ns
                 self._evaluated = key[0]
         if ending and self._evaluated is not None:
@@ -261,44 +275,39 @@ class Loaders:
             self._evaluated, self._evaluation_input_ns = None, 0
 
     def forget_inference(self) -> None:
-        """The loaders that fed the model before training began were an evaluation's."""
+        """Take the loaders that fed the model before training began for an evaluation's."""
         self.describe_anew()
         self.training, self.gave_tensors = None, False
         for known in self._described_loaders:
             known.trains = False
 
     def settle(self, is_inference: bool = False) -> None:
-        """A backward pass has begun, so what is still pending was fetched for training."""
-        watch = self._watch
-        for (known, with_gradients), fetches in self.pending.items():
+        """Give the pending fetches to the step, since a backward pass shows that it trains."""
+        self.training_fetch_ns = 0
+        while self.pending:
+            known, with_gradients = key = next(iter(self.pending))
+            fetches, has_stepped = self.pending.pop(key), self._watch.steps.count
             is_trained_on = with_gradients or known.trains or is_inference
-            if not is_trained_on and fetches.batches > 1 and watch.steps:
+            if not is_trained_on and fetches.batches > 1 and has_stepped:
                 # The model's calls were hidden, in compiled code perhaps, but this is evaluation.
-                self._loop.evaluation.begin(*fetches.entered, known.used_at)
-                self._loop.evaluation.extend(fetches.end_ns)
-                self._loop.evaluation.close()
+                self._evaluation.begin(*fetches.entered, known.used_at)
+                self._evaluation.extend(fetches.end_ns)
+                self._evaluation.close()
                 continue
-            watch.input_ns += fetches.own_ns
-            # Without a batch size, the model's own arguments are the better witness.
-            if known.counter.is_certain:
-                watch.fetched.add(fetches.counts)
             if fetches.restart_ns:
                 span = (fetches.entered[0], fetches.end_ns, fetches.restart_ns, known.used_at)
-                watch.journal.write(records.Span("restart", *span))
-                watch.spent["restart_ns"] += fetches.restart_ns
+                self._watch.spans.record("restart", *span)
                 self.restart_ns = fetches.restart_ns
             # Before the first step, loaders also serve to build vocabularies and the like.
-            if watch.steps and not known.trains:
+            if has_stepped and not known.trains:
                 known.trains = True
                 self._described_loaders.append(known)
                 self._describe(known, records.Loader)
-            if self.training not in (None, known) and watch.steps:
+            if self.training and self.training is not known and has_stepped:
                 self.replaced_training_loader |= self.training.built_at == known.built_at
-            self.training = known
-            self.gave_tensors = known.counter.saw_tensors and known.counter.is_certain
-        self.pending.clear()
+            self._give_to_step(known, fetches.own_ns, fetches.counts)
 
-    def _describe(self, known: _Loader, kind: Any) -> None:
+    def _describe(self, known: KnownLoader, kind: Any) -> None:
         facts = known.describe()
         if facts not in self._described and len(self._described) < MOST_REMEMBERED:
             self._described.append(facts)

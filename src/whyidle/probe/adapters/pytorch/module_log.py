@@ -5,9 +5,10 @@ from typing import Any, Dict, List, Tuple
 
 from ...core import records
 from ...core.clock import now_ns
-from .top_level import POST_HOOKS, PRE_HOOKS
+from ...core.watch import Watch
+from .engine import EngineState
+from .module_hook import ModuleHook
 
-HOOK_ID = -4
 MOST_ENTRIES, MOST_ROOTS = 200000, 64
 FEWEST_REPEATED_BLOCKS = 3
 NO_MODULE = -1
@@ -17,12 +18,13 @@ _WRAPPERS = re.compile(
 
 
 class ModuleLog:
-    def __init__(self, loop: Any) -> None:
-        self._loop, self._watch = loop, loop.watch
+    def __init__(self, watch: Watch, engine: EngineState, hook: ModuleHook) -> None:
+        self._watch, self._engine, self._hook = watch, engine, hook
         self.reset()
 
     def reset(self) -> None:
-        self.remove_hooks()
+        self._hook.before.discard(self._before)
+        self._hook.after.discard(self._after)
         self._log: List[int] = []  # A time and a module's number, in turn.
         self._numbers: Dict[int, int] = {}  # By id.
         self._described: List[Tuple[int, str, str]] = []  # Its root, its path and its class.
@@ -30,15 +32,13 @@ class ModuleLog:
         self._roots: List[str] = []
 
     def start(self) -> None:
-        self._log += (now_ns(), NO_MODULE)
-        PRE_HOOKS[HOOK_ID], POST_HOOKS[HOOK_ID] = self._before, self._after
-
-    def remove_hooks(self) -> None:
-        PRE_HOOKS.pop(HOOK_ID, None)
-        POST_HOOKS.pop(HOOK_ID, None)
+        if not self._hook.is_suspended:
+            self._log += (now_ns(), NO_MODULE)
+            self._hook.before.add("modules", self._before)
+            self._hook.after.add("modules", self._after)
 
     def stop(self) -> None:
-        if HOOK_ID in PRE_HOOKS and self._described:
+        if self._described and not self._hook.is_suspended:
             # A loss function is a root too, but has no parts whose names could clash.
             has_several = len({root for root, path, _ in self._described if path}) > 1
             names = [
@@ -52,20 +52,18 @@ class ModuleLog:
         self.reset()
 
     def _before(self, module: Any, _args: Any) -> None:
-        if self._watch.depth or not self._watch.is_training_thread():
-            return None
-        if self._loop.runtime.updates.in_backward:
-            return None  # Activation checkpointing calls modules again, and breaks off in them.
+        # Activation checkpointing calls modules again in the backward pass, and breaks off in them.
+        if self._engine.in_backward or not self._watch.spans.is_outermost():
+            return
         if id(module) not in self._numbers and len(self._roots) < MOST_ROOTS:
-            self._loop.hooks.attempt("modules", self._describe, module)
-        if len(self._log) > MOST_ENTRIES or "modules" in self._loop.hooks.failed:
-            return self.remove_hooks()
+            self._describe(module)
         self._running.append((id(module), self._numbers.get(id(module), NO_MODULE)))
         self._log += (now_ns(), self._running[-1][1])
-        return None
+        if len(self._log) > MOST_ENTRIES:
+            self.reset()
 
-    def _after(self, module: Any, _args: Any, _result: Any) -> None:
-        if self._watch.is_training_thread() and any(
+    def _after(self, module: Any, _result: Any) -> None:
+        if self._watch.spans.is_training_thread() and any(
             each[0] == id(module) for each in self._running
         ):
             while self._running.pop()[0] != id(module):
@@ -85,7 +83,9 @@ class ModuleLog:
             children = list(module.named_children())
             # The like blocks of a deep model are counted together.
             is_stack = len(children) >= FEWEST_REPEATED_BLOCKS and all(
-                key.isdigit() and type(each) is type(children[0][1]) and each._modules
+                key.isdigit()
+                and type(each) is type(children[0][1])
+                and any(True for _ in each.children())
                 for key, each in children
             )
             prefix = path + "." if path else ""

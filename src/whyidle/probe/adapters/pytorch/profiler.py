@@ -9,6 +9,10 @@ from typing import Any, Dict, Iterator, Optional, Tuple
 
 import torch
 
+from ...core.hooks import Hooks
+from ...core.window import Window
+from . import private_names
+
 # Before this version of CUDA, CUPTI crashes if it is attached again beside CUDA graphs.
 SAFE_TEARDOWN_CUDA = (12, 6)
 
@@ -23,7 +27,7 @@ def hangs_with_graphs() -> bool:
 
 
 def config_for_all_threads() -> Any:
-    """A pool's thread may never run again, and any thread can stop a profiler of them all."""
+    """Return the setting for a profiler of all threads, which any can stop, if torch has it."""
     with contextlib.suppress(AttributeError, TypeError):
         config: Any = torch._C._profiler._ExperimentalConfig
         return config(profile_all_threads=True)
@@ -31,15 +35,16 @@ def config_for_all_threads() -> Any:
 
 
 class Profiler:
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
+    def __init__(self, hooks: Hooks, window: Window) -> None:
+        self._hooks, self._window = hooks, window
         # Kept for good: a range that began under it may end under the job's own profiler.
         self._session: Any = None
         self._running = self._is_starting = False
         self.lingers = False  # Whether CUPTI has stayed attached.
 
     def install(self) -> None:
-        """A profiler of the job's that is warming up cannot be detected, so its start is hooked."""
+        """Hook the start of the job's own profilers. One that is warming up cannot be detected."""
+        private_names.require("window")
         profiler = torch.autograd.profiler
         for owner, name in (
             (profiler.profile, "_prepare_trace"),
@@ -48,15 +53,15 @@ class Profiler:
             (torch.autograd.profiler_legacy.profile, "__enter__"),
         ):
             if owner is not None:
-                self._loop.hooks.patch("window", owner, name, self._yield_to_job)
+                self._hooks.patch("window", owner, name, self._yield_to_job)
 
     def _yield_to_job(self, *_call: Any) -> None:
-        self._loop.window.yield_to_job()
+        self._window.yield_to_job()
         if not self._is_starting:
             _set_default("TEARDOWN_CUPTI", None)
 
     def can_stop_here(self) -> bool:
-        """Otherwise stopping it crashes the export."""
+        """Whether this thread can stop the profiler without crashing its export."""
         return self._of_all_threads or threading.get_ident() == self._thread
 
     def start(self, gpu: Optional[int]) -> None:
@@ -84,7 +89,7 @@ class Profiler:
         self._running = True
 
     def stop(self, folder: str, keeps_running: bool) -> None:
-        """CUPTI slows every later launch unless it is torn down, at the next CUDA call."""
+        """Stop, export the trace, and tear CUPTI down if that is safe, since it slows launches."""
         self._running = False
         # A profiler that starts during the teardown records no kernels.
         tears_down = (
@@ -100,8 +105,9 @@ class Profiler:
             self._session.export_chrome_trace(os.fsencode(folder) + b"/kineto.json")
 
     def reset(self) -> None:
-        """In a forked child, Kineto's destructor joins a thread of the parent's, and aborts.
+        """Keep the parent's profiler from aborting a forked child.
 
+        Kineto's destructor joins a thread of the parent's.
         So once Python has ended, the child flushes C's streams and exits before the destructors.
         """
         libc = ctypes.CDLL(None)
@@ -112,7 +118,7 @@ class Profiler:
             torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
 
     def _on_its_gpu(self) -> Any:
-        """The profiler synchronises the current device, and would start CUDA on the wrong one."""
+        """Make the job's GPU the current one, which is the one that the profiler synchronises."""
         return contextlib.ExitStack() if self._gpu is None else torch.cuda.device(self._gpu)
 
 
@@ -124,7 +130,7 @@ def _set_default(name: str, value: Optional[str]) -> None:
 
 @contextlib.contextmanager
 def _c_stderr_discarded() -> Iterator[None]:
-    """Only what C's stdio prints meanwhile. Python's own stream is not touched."""
+    """Discard what C's stdio prints to stderr meanwhile. Python's own stream is not touched."""
     libc = ctypes.CDLL(None)
     libc.fmemopen.restype = ctypes.c_void_p
     sink = ctypes.c_void_p(libc.fmemopen(None, ctypes.c_size_t(4096), b"w"))

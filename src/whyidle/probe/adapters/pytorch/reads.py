@@ -2,21 +2,22 @@
 
 import contextlib
 import os
-import random
 import sys
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import torch
-from torch.utils.data._utils import fetch, worker
 
 from ...core import records
 from ...core.digest import digest
-from ...core.hooks import Args, Hooks
+from ...core.hooks import Args
+from ...core.patches import lasting
 from ...core.training_log import MOST_BATCHES, TrainingLog
 from ...core.transparent import wraps
 from ...core.watch import Watch
 from ...fixes.pytorch.dataset_guard import read_positions
+from ...fixes.pytorch.fingerprint import generator_state
 from . import generators
+from .workers import fetchers, worker_module
 
 SAMPLES_PER_BATCH = 8
 # A dataset that has drawn no random number in this many batches is left unseeded.
@@ -24,10 +25,10 @@ BATCHES_TESTED_FOR_DRAWS = 2
 
 
 class Reads:
-    def __init__(self, watch: Watch, hooks: Hooks, log: TrainingLog) -> None:
+    def __init__(self, watch: Watch, log: TrainingLog) -> None:
         self._log = log
         self._watch = watch
-        self._hooks = hooks
+        self._hooks = watch.hooks
         self._inherited: Dict[int, int] = {}
         self._asked_for_id = False
         self._check = 0
@@ -35,24 +36,24 @@ class Reads:
         self._draws: Dict[int, bool] = {}
 
     def install(self) -> None:
-        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-            fetcher.fetch = self._checked(fetcher.fetch)  # type: ignore[method-assign]
-        self._hooks.patch("data", worker, "_worker_loop", self._become_worker)
+        self._hooks.patch("data", worker_module(), "_worker_loop", self._become_worker)
+        for fetcher, streams in zip(fetchers(), (False, True)):
+            lasting.replace(fetcher, "fetch", self._checked(fetcher.fetch, streams))
 
     def _become_worker(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
         self._batches, self._inherited = {}, _open_files()
-        reads = self
+        reads, worker = self, worker_module()
 
         def noting_id(info: Any, name: str) -> Any:
             if name == "id" and sys._getframe(1).f_code.co_filename != worker.__file__:
                 reads._asked_for_id = True
             return object.__getattribute__(info, name)
 
-        worker.WorkerInfo.__getattribute__ = noting_id  # type: ignore[method-assign]
+        lasting.replace(worker.WorkerInfo, "__getattribute__", noting_id)
 
     def _check_in_progress(self) -> Optional[int]:
-        """Workers hear of it through a link, which the launcher sets."""
-        if not self._log.is_kept and worker.get_worker_info() is None:
+        """Return the number of the check in progress, from a link that workers can read too."""
+        if not self._log.is_kept and torch.utils.data.get_worker_info() is None:
             return None
         try:
             check = int(os.readlink(os.path.join(self._watch.journal.folder, "check")))
@@ -62,7 +63,7 @@ class Reads:
             self._check, self._batches = check, {}
         return check
 
-    def _checked(self, original: Any) -> Any:
+    def _checked(self, original: Any, streams: bool) -> Any:
         @wraps(original)
         def checked(fetcher: Any, indices: Any) -> Any:
             dataset, check = fetcher.dataset, self._check_in_progress()
@@ -71,8 +72,7 @@ class Reads:
             count = self._batches[id(dataset)] = self._batches.get(id(dataset), 0) + 1
             if count > MOST_BATCHES:
                 return original(fetcher, indices)
-            streams = isinstance(fetcher, fetch._IterableDatasetFetcher)
-            info = worker.get_worker_info()
+            info = torch.utils.data.get_worker_info()
             facts: Dict[str, Any] = {
                 "check": check,
                 "dataset": type(dataset).__name__,
@@ -111,7 +111,7 @@ class Reads:
 
     @contextlib.contextmanager
     def _seeded(self, dataset: Any, indices: Any, facts: Dict[str, Any]) -> Iterator[None]:
-        """Random augmentation then gives the same batch in whichever process it runs."""
+        """Seed the generators by a batch's indices, so that augmentation agrees in any process."""
         seed = digest(indices)
         with generators.seeded(seed) as before:
             yield
@@ -121,7 +121,7 @@ class Reads:
 
 
 def _digests(pairs: List[Tuple[Any, Any]], streams: bool) -> List[Tuple[int, int]]:
-    """Of a few samples, with their keys. The lowest keys recur, however batches are drawn."""
+    """Return keys and checksums of the samples with the lowest keys, which recur most."""
     if not streams:
         pairs = [(key if isinstance(key, int) else digest(key), each) for key, each in pairs]
         pairs.sort(key=lambda pair: pair[0])
@@ -129,14 +129,9 @@ def _digests(pairs: List[Tuple[Any, Any]], streams: bool) -> List[Tuple[int, int
 
 
 def _generator_states(holder: Any, depth: int = 0) -> List[str]:
-    """Of the random generators that a dataset owns, which a new worker gets a copy of."""
-    if isinstance(holder, torch.Generator):
-        return [repr(holder.get_state().tolist())]
-    if isinstance(holder, random.Random) and not isinstance(holder, random.SystemRandom):
-        return [repr(holder.getstate())]
-    if type(holder).__module__.startswith("numpy.random"):
-        state = holder.get_state() if hasattr(holder, "get_state") else None
-        return [repr(state or getattr(getattr(holder, "bit_generator", None), "state", None))]
+    """Return the states of the random generators that a dataset owns."""
+    if type(holder).__module__ != "itertools" and generator_state(holder):
+        return list(map(repr, generator_state(holder)))
     if depth > 3 or isinstance(holder, (type, type(sys))):
         return []
     members = holder if isinstance(holder, list) else getattr(holder, "__dict__", {}).values()
@@ -144,5 +139,5 @@ def _generator_states(holder: Any, depth: int = 0) -> List[str]:
 
 
 def _open_files() -> Dict[int, int]:
-    """A duplicate goes on showing the shared position if the worker opens the file anew."""
+    """Duplicate each file that is open for reading, and return the duplicates' positions."""
     return {os.dup(number): position for number, position in read_positions().items()}

@@ -6,18 +6,24 @@ from typing import Any, Dict, List, Optional
 import torch
 
 from ...core.ranks import place_in_job
+from ...core.steps import Steps
 from ...core.trial import SNAPSHOT_CALL
 from ...fixes.pytorch.loss_scaling import graph_leaves
+from ...fixes.pytorch.roots import Roots
+from ...plan import Block
 from . import generators
+from .settings import Settings
 from .snapshot import Snapshot
+from .updates import Updates
 
 
 class Rewinding:
-    def __init__(self, loop: Any, runtime: Any) -> None:
+    def __init__(self, steps: Steps, updates: Updates, settings: Settings, roots: Roots) -> None:
         self.snapshot: Optional[Snapshot] = None
         self.drew = False  # Whether a step took numbers from the generator that also shuffles.
-        self._loop = loop
-        self._runtime = runtime
+        self.is_settling = True
+        self._steps, self._updates, self._settings, self._roots = steps, updates, settings, roots
+        self._keeps_snapshot = False
         self._optimizers: Any = weakref.WeakKeyDictionary()  # Their options, such as the rate.
         self._leaves: Dict[int, Any] = {}
         self._options_are_fixed = False
@@ -27,13 +33,13 @@ class Rewinding:
         self._fetches = self._calls = 0
 
     def note_loss(self, loss: Any) -> None:
-        """Without an optimizer, only the graph tells which tensors are trained."""
-        is_wanted = self._loop.training_calls < SNAPSHOT_CALL and not self._optimizers
-        if is_wanted and self._loop.trial.block["keeps_snapshot"] and loss.grad_fn is not None:
+        """Find the trained tensors in the loss's graph, for a job that has no optimizer."""
+        is_wanted = self._steps.calls < SNAPSHOT_CALL and not self._optimizers
+        if is_wanted and self._keeps_snapshot and loss.grad_fn is not None:
             self._leaves.update(graph_leaves(loss))
 
     def before_update(self, optimizer: Any) -> None:
-        """A scheduler moves on between replays, so all of them use the highest rate seen before."""
+        """Give every replay the highest rate seen before the first, whatever a scheduler does."""
         groups, kept = optimizer.param_groups, self._optimizers.get(optimizer)
         if self._seed is not None:
             for group, options in zip(groups, kept or ()):
@@ -48,7 +54,7 @@ class Rewinding:
         optimizers, leaves, self._leaves = list(self._optimizers), self._leaves, {}
         groups = [group for each in optimizers for group in each.param_groups]
         weights = [each for group in groups for each in group["params"] if each.requires_grad]
-        buffers = [each for root in self._runtime.roots.modules() for each in root.buffers()]
+        buffers = [each for root in self._roots.modules() for each in root.buffers()]
         try:
             self.snapshot = Snapshot([*(weights or leaves.values()), *buffers], optimizers)
         except (MemoryError, RuntimeError, TypeError, AttributeError):
@@ -56,21 +62,22 @@ class Rewinding:
 
     @property
     def is_exact(self) -> bool:
-        """An update by hand shows only after the next forward pass, too late to be undone."""
-        return bool(self.snapshot and (self._optimizers or self._runtime.stand_in.is_running))
+        """Whether the replay began at the snapshot. An update by hand is undone only at a fetch."""
+        return bool(self.snapshot and (self._optimizers or self._fetches))
 
-    def begin_block(self, block: Dict[str, Any]) -> None:
+    def begin_block(self, block: Block) -> None:
+        self._keeps_snapshot, self.is_settling = block.keeps_snapshot, True
         self._held = self._seed = self._seeded = None
-        if block["replay"]:
+        if block.replay:
             self._options_are_fixed, self.drew, self._fetches, self._calls = True, False, 0, 0
-            self._seed = (1000 * block["first_batch"] + (place_in_job()[0] or 0)) * 100003
-        if self.snapshot and block["replay"] == "held":
+            self._seed = (1000 * block.first_batch + (place_in_job()[0] or 0)) * 100003
+        if self.snapshot and block.replay == "held":
             self._held = Snapshot(self.snapshot.tensors)
-        elif self.snapshot and (block["replay"] or block["begins_comparison"]):
+        elif self.snapshot and (block.replay or block.begins_comparison):
             self.snapshot.restore()  # The last fix may have left the weights in any state.
 
     def after_call(self) -> None:
-        if self._loop.training_calls == SNAPSHOT_CALL and self._loop.trial.block["keeps_snapshot"]:
+        if self._steps.calls == SNAPSHOT_CALL and self._keeps_snapshot:
             self._take_snapshot()
         if self._seed is not None:
             self.drew |= self._seeded is not None and not torch.get_rng_state().equal(self._seeded)
@@ -79,24 +86,24 @@ class Rewinding:
             self._reseed(2 * self._calls)
 
     def around_fetch(self) -> None:
-        """Evaluation and new epochs draw numbers too, and come at other steps in each replay."""
+        """Seed anew around each fetch, since evaluation and new epochs draw numbers too."""
         if self._seed is not None:
             self._fetches += 1
             if not self._optimizers and self._fetches % 2:
-                self._runtime.updates.keep_update_visible()
+                self._updates.keep_update_visible()
                 self._undo_update()
             self._reseed(2 * self._fetches + 1)
 
     def _undo_update(self) -> None:
-        """While it settles, a replay uses up the batches that a trainer had fetched ahead."""
+        """Put the weights back if they are held, or while batches fetched ahead are used up."""
         if self._held:
             self._held.restore()
-        elif self.snapshot and self._loop.trial.is_settling:
+        elif self.snapshot and self.is_settling:
             self.snapshot.restore()
 
     def _reseed(self, offset: int) -> None:
         assert self._seed is not None
-        seed, gpu = (self._seed + offset) % 2**32, self._runtime.settings.gpu
+        seed, gpu = (self._seed + offset) % 2**32, self._settings.gpu
         generators.seed(seed)
         self._seeded = torch.get_rng_state()
         if gpu is not None:

@@ -4,18 +4,22 @@ They do if what the model is given there is new each time, and is later trained 
 """
 
 import sys
-from typing import Any, Dict, List, Optional, Set
+from typing import Any, Callable, Dict, List, Optional, Set
 
 import torch
 
 from ...core import records
 from ...core.clock import now_ns
 from ...core.hooks import Args
+from ...core.sampling import Sampling
 from ...core.transparent import PROBE_FOLDER
+from ...core.watch import Watch
 from .batches import rows_of
-from .top_level import PRE_HOOKS, Listener
+from .engine import EngineState
+from .loaders import Loaders
+from .module_hook import ModuleHook
+from .top_level import TopLevelCalls, TopLevelListener
 
-HOOK_ID = -3
 KEPT_CALLS, KEPT_ROWS, KEPT_VALUES = 256, 8, 32
 TRAINED_ROWS, TRAINED_CALLS, LEAST_MATCHES = 256, 48, 2
 MOST_SITES = 16
@@ -43,21 +47,33 @@ class Site:
         return not self.is_experience and self.checks < MOST_CHECKS
 
 
-class Rollouts(Listener):
-    def __init__(self, loop: Any, runtime: Any) -> None:
-        self._loop, self._watch, self._runtime = loop, loop.watch, runtime
+class Rollouts(TopLevelListener):
+    def __init__(
+        self,
+        watch: Watch,
+        sampling: Sampling,
+        engine: EngineState,
+        hook: ModuleHook,
+        top_level: TopLevelCalls,
+        loaders: Loaders,
+    ) -> None:
+        # For the call that ends a run of small ones, and for a line that may collect experience.
+        self.on_other_call: Callable[[Any, Args], None] = lambda module, args: None
+        self.on_suspicion: Callable[[], None] = lambda: None
+        self._watch, self._sampling, self._engine = watch, sampling, engine
+        self._hook, self._top_level, self._loaders = hook, top_level, loaders
         self.reset()
 
-    def install(self) -> None:
-        pass
-
     def reset(self) -> None:
-        PRE_HOOKS.pop(HOOK_ID, None)
+        self._watch_layers(False)
         self.site: Optional[Site] = None  # While its calls go on.
         self._sites: Dict[int, Site] = {}
         self._keeping: Optional[Site] = None
         self._trained: List[Any] = []
-        self._batch_rows = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self.site is not None or self._watches_layers
 
     @property
     def are_in_every_step(self) -> bool:
@@ -66,7 +82,7 @@ class Rollouts(Listener):
 
     def _site_of_call(self) -> Optional[Site]:
         frame: Any = sys._getframe(1)
-        ours = (PROBE_FOLDER, *self._watch.framework_folders)
+        ours = (PROBE_FOLDER, *self._watch.process.framework_folders)
         while frame.f_back and frame.f_code.co_filename.startswith(ours):
             frame = frame.f_back
         stack = self._watch.stacks.capture(frame)
@@ -75,41 +91,41 @@ class Rollouts(Listener):
         return self._sites.get(stack)
 
     def _has_evaluation_loader(self) -> bool:
-        return any(not known.trains for known, _ in self._runtime.loaders.pending)
+        return any(not known.trains for known, _ in self._loaders.pending)
 
     def before_training(self, module: Any, args: Args) -> None:
-        is_wanted = self._watch.steps < KEPT_CALLS and self._runtime.loaders.training is None
-        if is_wanted and not self._runtime.loaders.pending:
+        is_wanted = self._watch.steps.count < KEPT_CALLS and self._loaders.training is None
+        if is_wanted and not self._loaders.pending:
             self._keep_rows(self._site_of_call(), module, args)
 
     def begin(self, module: Any, args: Args) -> bool:
-        """Says whether this call without gradients is one to follow."""
-        step = self._watch.last_step
-        if step is not None and step.samples > 0:
-            self._batch_rows = step.samples // max(step.backward_passes, 1)
-        if not 0 < rows_of(args) < self._batch_rows or self._has_evaluation_loader():
+        """Begin to follow this call without gradients, if it is small. Return whether it is."""
+        if not 0 < rows_of(args) < self._watch.steps.batch_size or self._has_evaluation_loader():
             return False
         site = self._site_of_call()
         if site is None or not (site.is_open or site.is_experience):
             return False
         self._open(site, module, now_ns())
-        self._runtime.top_level.listen(self, module, args)
+        self._top_level.listen(self, module, args)
         return True
 
     def _open(self, site: Site, policy: Any, start_ns: int) -> None:
         watch = self._watch
         self.site, self._is_in_eval_mode = site, not policy.training
         self._start_ns = self._end_ns = start_ns
-        self._claimed_ns = watch.claimed_ns
+        self._claimed_ns = watch.spans.claimed_ns
         self._calls = self._frames = self._policy_ns = self._calls_elsewhere = 0
-        watch.announce_pause()
+        watch.spans.announce_pause()
 
     def before(self, module: Any, args: Args) -> None:
         rows = rows_of(args)
-        if torch.is_grad_enabled() or rows >= self._batch_rows or self._has_evaluation_loader():
+        if (
+            torch.is_grad_enabled()
+            or rows >= self._watch.steps.batch_size
+            or self._has_evaluation_loader()
+        ):
             self.end()
-            self._runtime.forwards.arm()
-            return self._runtime.forwards.before_call(module, args)  # type: ignore[no-any-return]
+            return self.on_other_call(module, args)
         site = self._site_of_call()
         if site is not self.site:  # Such as a critic's call, or an evaluation between two of them.
             self._calls_elsewhere += 1
@@ -125,8 +141,7 @@ class Rollouts(Listener):
             self._keep_rows(site, module, args)
             if self._calls == FEWEST_CALLS and site.is_experience and site.checks < MOST_CHECKS:
                 site.checks += 1
-                self._watch.sample_closely()
-                self._watch.keep_sampling()
+                self._sampling.sample_closely()
         self._call_start_ns = now_ns()
         return None
 
@@ -137,17 +152,17 @@ class Rollouts(Listener):
 
     def end(self) -> None:
         if self.site is not None:
-            top_level, is_lasting = self._runtime.top_level, self.site.is_experience
+            top_level, is_lasting = self._top_level, self.site.is_experience
             self._claim()
             self.site = None
             top_level.pause() if is_lasting else top_level.stop()
             self.check_next_batches()
 
     def _claim(self) -> int:
-        """Gives when the turn ended."""
+        """Charge the latest run of policy calls to rollout time, and return its end."""
         watch, site, end_ns = self._watch, self.site, self._end_ns
         assert site is not None
-        is_repeated, site.latest_step = site.latest_step == watch.steps - 1, watch.steps
+        is_repeated, site.latest_step = site.latest_step == watch.steps.count - 1, watch.steps.count
         site.short_turns = site.short_turns + 1 if self._calls < FEWEST_CALLS else 0
         if site.is_experience:
             if site.short_turns:
@@ -157,8 +172,8 @@ class Rollouts(Listener):
             end_ns = min(end_ns + between_ns, now_ns())
         elif is_repeated and (site.short_turns or not self._is_in_eval_mode):
             return end_ns
-        own_ns = max(end_ns - self._start_ns - (watch.claimed_ns - self._claimed_ns), 1)
-        watch.claim("evaluation", self._start_ns, end_ns, own_ns, site.stack)
+        own_ns = max(end_ns - self._start_ns - (watch.spans.claimed_ns - self._claimed_ns), 1)
+        watch.spans.claim("evaluation", self._start_ns, end_ns, own_ns, site.stack)
         watch.journal.write(records.Rollout(end_ns, self._calls, self._frames, self._policy_ns))
         return end_ns
 
@@ -167,34 +182,32 @@ class Rollouts(Listener):
     def _keep_rows(self, site: Optional[Site], module: Any, args: Args) -> None:
         if site is not None and site.is_open and len(site.rows) < KEPT_CALLS:
             self._keeping = site
-            if not self._runtime.forwards.compiled:
-                PRE_HOOKS[HOOK_ID] = self._before_layer
+            self._watch_layers(True)
             self._note_layer(module, args)
 
     def check_next_batches(self) -> None:
         self._keeping, self._trained = None, []
-        PRE_HOOKS.pop(HOOK_ID, None)
+        self._watch_layers(False)
         for site in self._sites_to_check():
-            site.checked_until = site.checked_until or self._watch.steps + TRAINED_CALLS
-            if not self._runtime.forwards.compiled:
-                PRE_HOOKS[HOOK_ID] = self._before_layer
+            site.checked_until = site.checked_until or self._watch.steps.count + TRAINED_CALLS
+            self._watch_layers(True)
 
     def _sites_to_check(self) -> List[Site]:
         return [n for n in self._sites.values() if n.is_open and len(n.rows) >= FEWEST_CALLS]
 
-    def remove_hook(self) -> None:
-        PRE_HOOKS.pop(HOOK_ID, None)
-
-    def _before_layer(self, module: Any, args: Args) -> None:
-        self._loop.hooks.attempt("rollouts", self._note_layer, module, args)
-        if "rollouts" in self._loop.hooks.failed:
-            self.remove_hook()
+    def _watch_layers(self, is_on: bool) -> None:
+        self._watches_layers, listeners = is_on, self._hook.before
+        listeners.add("rollouts", self._note_layer) if is_on else listeners.discard(
+            self._note_layer
+        )
 
     def _note_layer(self, module: Any, args: Args) -> None:
-        is_layer = module._parameters and not module._modules and args
-        if not (is_layer and type(args[0]) is torch.Tensor and self._watch.is_training_thread()):
+        is_layer = args and not list(module.children()) and list(module.parameters())
+        if not (
+            is_layer and type(args[0]) is torch.Tensor and self._watch.spans.is_training_thread()
+        ):
             return
-        if self._runtime.graph_steps.capturing or args[0].layout is not torch.strided:
+        if self._engine.is_capturing or args[0].layout is not torch.strided:
             return
         site = self._keeping
         if site is not None and not torch.is_grad_enabled():
@@ -202,22 +215,22 @@ class Rollouts(Listener):
             if site.layer == id(module):
                 site.rows.append(_some_rows(args[0], KEPT_ROWS))
                 self._keeping = None
-                self.remove_hook()
+                self._watch_layers(False)
         elif torch.is_grad_enabled():
             checked = [each for each in self._sites.values() if each.is_open and each.rows]
             if any(each.layer == id(module) for each in checked):
                 self._trained.append(_some_rows(args[0], TRAINED_ROWS))
 
     def after_update(self) -> None:
-        """The rows are read here, all at once, since on a GPU that waits for it."""
+        """Compare the rows kept with those trained on. All are read here, since a GPU must sync."""
         self.end()
-        if HOOK_ID not in PRE_HOOKS:
+        if not self._watches_layers:
             return
         trained, self._trained = set(_keys(self._trained)), []
         for site in self._sites_to_check():
-            self._check(site, trained, self._watch.steps >= site.checked_until)
+            self._check(site, trained, self._watch.steps.count >= site.checked_until)
         if not self._sites_to_check():
-            self.remove_hook()
+            self._watch_layers(False)
 
     def _check(self, site: Site, trained: Set[int], is_last: bool) -> None:
         site.rows = [each.cpu() for each in site.rows]
@@ -231,13 +244,13 @@ class Rollouts(Listener):
             self._watch.journal.write(records.Experience(site.stack))
         elif len(site.matches) >= LEAST_MATCHES:
             site.first_keys = keys
-            self._runtime.forwards.follow_modes()
+            self.on_suspicion()
         site.checks, site.rows, site.matches = site.checks + 1, [], set()
         site.checked_until = 0
 
 
 def _some_rows(values: Any, count: int) -> Any:
-    """An image is one row, and a sequence one for each position."""
+    """Copy a few values of the first rows. An image is one row, and a sequence has many."""
     values = values.detach()
     rows = values.flatten(1) if values.dim() > 3 else values.reshape(-1, *values.shape[-1:] or [1])
     return rows[:count, :: rows.shape[1] // KEPT_VALUES | 1].to(torch.float32, copy=True)

@@ -1,4 +1,4 @@
-"""Joins PyTorch's hooks into the events of a training loop."""
+"""Joins PyTorch's hooks into the events of a training loop, and answers the core's questions."""
 
 import threading
 from typing import Any, Dict, Optional
@@ -7,167 +7,193 @@ import torch
 
 from ...core.clock import now_ns
 from ...core.loop import Loop
-from ...core.runtime import Runtime
-from ...core.watch import WARM_UP_STEPS
+from ...core.runtime import Runtime, WorkerEpoch
+from ...core.steps import ANNOUNCED, WARM_UP_STEPS
+from . import compiler
 from .device_clock import DeviceClock, record_event
+from .engine import EngineState
 from .forwards import Forwards
 from .graph_steps import GraphSteps
 from .inference import ModelCalls
 from .loaders import Loaders
+from .module_hook import ModuleHook
 from .module_log import ModuleLog
 from .profiler import Profiler, config_for_all_threads, hangs_with_graphs
 from .rollouts import Rollouts
 from .settings import Settings, memory_statistics
 from .top_level import TopLevelCalls
-from .updates import Updates
+from .updates import UpdateListener, Updates
+
+MOST_PASSES_NOTED = 8
 
 
-class PyTorch(Runtime):
+class PyTorch(Runtime, UpdateListener):
     has_device_clock = is_eager = True
 
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self.settings = Settings(loop)
-        self.profiler = Profiler(loop)
-        self.loaders = Loaders(loop)
-        self.top_level = TopLevelCalls(loop)
-        self.model_calls = ModelCalls(loop, self)
-        self.rollouts = Rollouts(loop, self)
-        self.modules = ModuleLog(loop)
-        self.forwards = Forwards(loop, self.loaders, self.rollouts)
-        self.updates = Updates(loop, self)
-        self.graph_steps = GraphSteps(loop, self.after_replay)
-        self.parts: Any = (self.updates, self.loaders, self.forwards, self.profiler, self.settings)
-        self.parts += (self.model_calls, self.rollouts)
-        self.device_clock = DeviceClock(loop.watch)
-        self.roots: Any = None  # For the fixes that change how the model is called.
-        self.stand_in: Any = None  # And for those that change the loader.
-        self.job_loaders: Any = None
-        loop.on_stall = self.forwards.arm  # Perhaps an evaluation that never called eval().
-        loop.on_restart.append(self._restart)
+        watch, inference, window = loop.watch, loop.inference, loop.window
+        self._watch, self._inference, self._window = watch, inference, window
+        engine = self.engine = EngineState()
+        hook = self.module_hook = ModuleHook(watch.hooks)
+        loaders = self.loaders = Loaders(watch, loop.evaluation, window, loop.sampling)
+        self.settings = Settings(watch, loop.readings)
+        self.profiler = Profiler(watch.hooks, window)
+        self.updates = Updates(watch, loop.phases, engine, self)
+        self._top_level = TopLevelCalls(watch, hook)
+        self._rollouts = Rollouts(watch, loop.sampling, engine, hook, self._top_level, loaders)
+        self._model_calls = ModelCalls(watch, inference, loop.log, engine, loaders, self._rollouts)
+        self._forwards = Forwards(
+            watch, inference, loop.evaluation, engine, hook, loaders, self._rollouts
+        )
+        self._module_log = ModuleLog(watch, engine, hook)
+        self._graph_steps = GraphSteps(watch, window, engine, self._after_replay)
+        self._device_clock = DeviceClock(watch.journal)
 
-    def _restart(self) -> None:
-        self._loop.runtime = self
-        self.updates.leave_fast_path()
-        for part in (*self.parts, self.device_clock, self.modules):
-            part.reset()
-        self.top_level.listen(self.model_calls)
+    def install(self) -> None:
+        for label, install in (
+            ("module", self.module_hook.install),
+            ("update", self.updates.install),
+            ("loader", self.loaders.install),
+            ("forward", self._forwards.install),
+            ("window", self.profiler.install),
+            ("settings", self.settings.install),
+            ("graphs", self._graph_steps.install),
+        ):
+            self._watch.hooks.attempt(label, install)
+        self._top_level.listen(self._model_calls)
 
-    def begin_training(self) -> None:
-        if self._loop.inference.is_possible:
-            self.top_level.stop()
-            if self._loop.inference.end():
-                self.loaders.forget_inference()
-                self.rollouts.check_next_batches()
+    def watch_compiler(self, _dynamo: Any) -> None:
+        def before_compile() -> None:
+            self.module_hook.suspend()
+            self.updates.watch_again()
 
-    def is_stepping(self) -> bool:
-        """Whether a batch or a call of the model now is a step's, and not an evaluation's."""
-        return torch.is_grad_enabled() or self._loop.inference.is_possible
+        watch = self._watch
+        watch.hooks.attempt("compile", compiler.install, watch, self.module_hook, before_compile)
+
+    def reset(self) -> None:
+        for reset in (
+            self.engine.reset,
+            self.updates.reset,
+            self.loaders.reset,
+            self.profiler.reset,
+            self.settings.reset,
+            self._forwards.reset,
+            self._model_calls.reset,
+            self._rollouts.reset,
+            self._module_log.reset,
+            self._device_clock.reset,
+        ):
+            reset()
+        self._top_level.listen(self._model_calls)
 
     def weight(self) -> Any:
-        weight = self.model_calls.weight() if self._loop.inference.is_on else self.updates.weight()
+        """Return one tensor of the model that makes the steps, if any is known."""
+        weight = self._model_calls.weight() if self._inference.is_on else self.updates.weight()
         return weight if torch.is_tensor(weight) else None
 
+    # The events of a step.
+
+    def after_new_optimizer(self) -> None:
+        self._inference.note_optimizer()
+
+    def begin_training(self) -> None:
+        if self._inference.is_possible:
+            self._top_level.stop()
+            if self._inference.end():
+                self.loaders.forget_inference()
+                self._rollouts.check_next_batches()
+
     def before_backward(self) -> None:
-        watch = self._loop.watch
         self.begin_training()
-        self.forwards.settle()
+        self._forwards.settle()
         self.loaders.settle()
+        self._watch.steps.backward_passes += 1
+        self._watch.hooks.attempt_in_detail("backward", self._describe_backward)
+
+    def _describe_backward(self) -> None:
+        steps = self._watch.steps
         self.settings.check_backward()
-        watch.backward_passes += 1
-        if watch.steps < WARM_UP_STEPS and watch.backward_passes < 8:
-            watch.note_training_call(takes_batch=False)
+        if steps.count < WARM_UP_STEPS and steps.backward_passes < MOST_PASSES_NOTED:
+            self._watch.note_training_call(takes_batch=False)
 
     def after_backward(self) -> None:
-        if self._loop.window.wanted_elsewhere:
-            self._loop.window.close()
-        if self._loop.in_detail:
-            self.forwards.arm()
+        if self._window.wanted_elsewhere:
+            self._window.close()
+        self._watch.hooks.attempt_in_detail("forward", self.look_for_batch)
 
-    def after_replay(self) -> None:
+    def _after_replay(self) -> None:
         self.begin_training()
-        self._loop.leave_fast_path()
-        self.updates.is_regular = False  # The fast path would not see the replays.
-        self._loop.watch.backward_passes += 1
+        self._watch.steps.backward_passes += 1
         self.loaders.settle()
-        self.after_update(now_ns(), False)
+        self.after_update(now_ns(), ANNOUNCED)
 
-    def after_update(self, end_ns: Optional[int], inferred: bool) -> None:
-        """`end_ns` is None for a second optimizer, whose update belongs to the same step."""
-        if self.graph_steps.capturing:
-            return self.graph_steps.note_update()
+    def after_update(self, end_ns: Optional[int], inferred: int) -> None:
+        hooks, steps = self._watch.hooks, self._watch.steps
+        if self.engine.is_capturing:
+            self._graph_steps.note_update()
+            return
         # After a second optimizer's own backward pass, the step's batch has been counted already.
-        self.forwards.skip_next_batch = end_ns is None and self._loop.watch.backward_passes > 0
+        self._forwards.skips_next_batch = end_ns is None and steps.backward_passes > 0
         if end_ns is None:
-            return None
-        self._loop.hooks.attempt("rollouts", self.rollouts.after_update)
-        if not self._loop.watch.backward_passes:
-            self.forwards.settle()
+            return
+        if self._rollouts.is_busy:
+            hooks.attempt("rollouts", self._rollouts.after_update)
+        if not steps.backward_passes:
+            self._forwards.settle()
             self.loaders.settle()
-            self.forwards.arm()
-        return self._loop.end_call(end_ns, inferred)
+            hooks.attempt_in_detail("forward", self.look_for_batch)
+        steps.end_call(end_ns, inferred)
 
-    def before_compile(self) -> None:
-        self.forwards.compiled = True
-        self.forwards.remove_hooks()
-        self.rollouts.remove_hook()
-        self.modules.remove_hooks()
+    # What the core asks.
+
+    def look_for_batch(self) -> None:
+        self._forwards.look(counts=True)
+
+    def look_for_evaluation(self) -> None:
+        self._forwards.look_for_evaluation()
 
     def trace_modules(self, is_on: bool) -> None:
-        self.modules.start() if is_on and not self.forwards.compiled else self.modules.stop()
+        self._module_log.start() if is_on else self._module_log.stop()
 
     def read_settings(self) -> Dict[str, Any]:
-        facts = {"compiled": self.forwards.compiled, "fused_optimizer": self.updates.is_fused()}
         return {
             **self.settings.read(self.weight()),
-            **facts,
-            "optimizer": self.updates.optimizer_name(),
+            **self.updates.optimizer_facts(),
+            "compiled": self.module_hook.is_suspended,
         }
 
     def after_step(self, end_ns: int) -> None:
         if self.settings.gpu is not None:
-            self.device_clock.mark(end_ns, self.settings.gpu)
-        if self.roots is not None and not self._loop.inference.is_in_doubt:
-            self.roots.end_search()
+            self._device_clock.mark(end_ns, self.settings.gpu)
 
     def drain(self) -> None:
         if self.settings.gpu is not None:
             torch.cuda.synchronize(self.settings.gpu)
 
     def finish_steps(self) -> None:
-        self.device_clock.finish()
+        self._device_clock.finish()
 
     def has_unannounced_update(self) -> bool:
         return self.updates.has_uncounted_update()
 
-    def enter_fast_path(self) -> bool:
-        inference = self._loop.inference
-        if inference.generates if inference.is_on else not self.updates.enter_fast_path():
-            return False
-        self._loop.fast_iterator = self.loaders.training.iterator if self.loaders.training else 0
-        self.forwards.disarm()
-        return True
-
-    def leave_fast_path(self) -> None:
-        self.updates.leave_fast_path()
-        self.forwards.arm()
-
-    def training_loader(self) -> Any:
-        loader = self.loaders.training
-        return loader if loader and loader.workers else None
+    def worker_epoch(self) -> Optional[WorkerEpoch]:
+        known = self.loaders.training
+        if known is None or not known.workers:
+            return None
+        return WorkerEpoch(known.epoch_batches, known.position, known.persistent, known.queue_depth)
 
     def profiler_obstacle(self) -> Optional[str]:
         if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
             return "another profiler was running"
         if threading.current_thread().daemon and not config_for_all_threads():
             return "training runs on a daemon thread, which may end without warning"
-        if self.graph_steps.has_captured and hangs_with_graphs():
+        if self.engine.has_captured and hangs_with_graphs():
             return "under CUDA 11, profiling a job that uses CUDA graphs can hang it"
         return None
 
     def can_switch_profiler(self) -> bool:
-        """In a backward pass its state is the autograd engine's, and a capture allows no sync."""
-        return not (self.updates.in_backward or self.graph_steps.capturing)
+        # In a backward pass its state is the autograd engine's, and a capture allows no sync.
+        return not (self.engine.in_backward or self.engine.is_capturing)
 
     def can_stop_profiler_here(self) -> bool:
         return self.profiler.can_stop_here()
@@ -182,7 +208,7 @@ class PyTorch(Runtime):
         self.loaders.describe_anew()
 
     def mark_time(self) -> Any:
-        """A GPU is not drained here: the host must keep the lead that it has in a real run."""
+        # A GPU is not drained here: the host must keep the lead that it has in a real run.
         gpu = self.settings.gpu
         return now_ns() if gpu is None else record_event(gpu)
 

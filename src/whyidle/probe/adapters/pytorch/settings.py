@@ -6,13 +6,14 @@ from typing import Any, Dict, Optional
 import torch
 
 from ...core.hooks import Args
+from ...core.readings import Readings
 from ...core.stacks import NO_STACK
+from ...core.watch import Watch
 
 
 class Settings:
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
-        self._watch = loop.watch
+    def __init__(self, watch: Watch, readings: Readings) -> None:
+        self._watch, self._readings = watch, readings
         self.reset()
 
     def reset(self) -> None:
@@ -23,21 +24,21 @@ class Settings:
 
     def install(self) -> None:
         modes = torch.autograd.anomaly_mode
-        patch = self._loop.hooks.patch
+        patch = self._watch.hooks.patch
         patch("settings", torch, "set_num_threads", self._before_threads)
         patch("settings", modes.detect_anomaly, "__enter__", self._before_detection)
         patch("settings", modes.set_detect_anomaly, "__init__", self._before_detection)
         patch("settings", torch.nn.DataParallel, "__init__", self._before_replicas, self._count)
 
     def _before_threads(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
-        self.set_at["threads"] = self._watch.here()
+        self.set_at["threads"] = self._watch.stacks.here()
 
     def _before_detection(self, args: Args, kwargs: Dict[str, Any]) -> None:
         if kwargs.get("mode", args[1] if len(args) > 1 else True):
-            self.set_at["anomaly_detection"] = self._watch.here()
+            self.set_at["anomaly_detection"] = self._watch.stacks.here()
 
     def _before_replicas(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
-        self.set_at["data_parallel"] = self._watch.here()
+        self.set_at["data_parallel"] = self._watch.stacks.here()
         return args[0]
 
     def _count(self, module: Any, _result: Any) -> None:
@@ -48,7 +49,7 @@ class Settings:
         detecting = torch.is_anomaly_enabled()
         if detecting != self._anomaly_detection:
             self._anomaly_detection = detecting
-            self._loop.next_reading_ns = 0
+            self._readings.read_soon()
 
     def read(self, weight: Any) -> Dict[str, Any]:
         facts: Dict[str, Any] = {
@@ -98,6 +99,6 @@ def _gpu_index(weight: Any) -> int:
 
 
 def _uuid(properties: Any) -> Optional[str]:
-    """Before torch 2.5 there is none, and the launcher goes by process ids."""
+    """Return a GPU's UUID. Before torch 2.5 there is none, and the launcher goes by process ids."""
     uuid = getattr(properties, "uuid", None)
     return None if uuid is None else str(uuid)

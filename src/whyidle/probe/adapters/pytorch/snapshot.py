@@ -9,7 +9,7 @@ from ...core.heap import has_room_for
 
 
 def local(tensor: Any) -> Any:
-    """Reading a sharded tensor whole would run a collective that the other ranks do not.
+    """Return this rank's part of a tensor, since reading all of a sharded one runs a collective.
 
     Through `.data`, a change is hidden from a backward pass that is still to come.
     """
@@ -23,7 +23,7 @@ def _copy(value: Any) -> Any:
 
 class Snapshot:
     def __init__(self, tensors: Iterable[Any], optimizers: Iterable[Any] = ()) -> None:
-        """Raises MemoryError rather than put the host's memory at risk."""
+        """Copy these tensors and optimizers, or raise MemoryError if the host has no room."""
         self.tensors = list({id(each): each for each in tensors}.values())
         states = [state for optimizer in optimizers for state in optimizer.state.values()]
         held = [*self.tensors, *(each for state in states for each in state.values())]

@@ -1,47 +1,54 @@
 """Samples the first few loader workers, to find the line that the training process waits for."""
 
 import os
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
-from torch.utils.data._utils import fetch
+import torch
 
 from ...core import records
 from ...core.clock import now_ns
-from ...core.hooks import Args, Hooks
+from ...core.hooks import Args
+from ...core.patches import lasting
 from ...core.ranks import starter_pid
-from ...core.sampler import CLOSE_SAMPLES
+from ...core.sampling import Sampling
 from ...core.transparent import wraps
 from ...core.watch import Watch
+from . import private_names
 
 MOST_WORKERS_SAMPLED = 16
 MOST_FETCHES_TIMED = 200
-WORKER_INTERVAL_S = 0.004
-QUIET_WORKER_INTERVAL_S = 2.0
 
 
-def watch_workers(watch: Watch, hooks: Hooks, module: Any) -> None:
-    """`module` holds the function that a worker runs."""
+def worker_module() -> Any:
+    """Return the module of torch's that holds the function that a worker runs."""
+    private_names.require("workers")
+    return torch.utils.data._utils.worker
+
+
+def fetchers() -> List[Any]:
+    """Return torch's classes that build a batch from a dataset: for indices, and for a stream."""
+    fetch = torch.utils.data._utils.fetch
+    return [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
+
+
+def watch_workers(watch: Watch, sampling: Sampling, module: Any = None) -> None:
+    """Hook the start of torch's workers, or of those in another library's module."""
 
     def begin(_args: Args, _kwargs: Dict[str, Any]) -> Optional[bool]:
-        watch.active = False  # A worker never trains, whatever its dataset calls.
-        if not watch.samples_stacks:
+        watch.hooks.is_active = False  # A worker never trains, whatever its dataset calls.
+        if not sampling.is_wanted:
             return None
-        sampler, watch.is_worker = watch.sampler, True
-        sampler.stop()
-        sampler.is_starting, sampler.is_quiet = False, not _claim_a_place(watch.journal.folder)
-        sampler.skips_untimed, sampler.quiet_interval_s = sampler.is_quiet, QUIET_WORKER_INTERVAL_S
-        _time_fetches(watch, 0 if sampler.is_quiet else MOST_FETCHES_TIMED)
-        if not sampler.is_quiet:
-            watch.introduce("worker")
-            sampler.close_left, sampler.close_interval_s = CLOSE_SAMPLES, WORKER_INTERVAL_S
-        sampler.start()
+        is_sampled = _claim_a_place(watch.journal.folder)
+        _time_fetches(watch, MOST_FETCHES_TIMED * is_sampled)
+        sampling.sample_worker(is_closely=is_sampled)
         return True
 
-    hooks.patch("worker", module, "_worker_loop", begin, lambda *_: watch.sampler.stop())
+    owner = module or worker_module()
+    watch.hooks.patch("worker", owner, "_worker_loop", begin, lambda *_: sampling.stop())
 
 
 def _claim_a_place(folder: str) -> bool:
-    """Workers may start anew every epoch, and the first ones speak for the rest."""
+    """Return whether this worker is among the first few, which speak for those of later epochs."""
     for place in range(MOST_WORKERS_SAMPLED):
         try:
             open(os.path.join(folder, "worker-%d-%d" % (starter_pid(), place)), "x").close()
@@ -59,11 +66,11 @@ def _time_fetches(watch: Watch, most: int) -> None:
         def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal left
             start_ns = now_ns()
-            watch.depth += 1
+            watch.spans.depth += 1
             try:
                 return original(self, *args, **kwargs)
             finally:
-                watch.depth -= 1
+                watch.spans.depth -= 1
                 if left == most > 0:  # By now the job's own initialisation has run.
                     watch.journal.write(records.WorkerCores(sorted(os.sched_getaffinity(0))))
                 if left:
@@ -72,5 +79,5 @@ def _time_fetches(watch: Watch, most: int) -> None:
 
         return fetch
 
-    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-        fetcher.fetch = timed(fetcher.fetch)  # type: ignore[method-assign]
+    for fetcher in fetchers():
+        lasting.replace(fetcher, "fetch", timed(fetcher.fetch))

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from typing import Any, Tuple
+from typing import TYPE_CHECKING, Any, Tuple
 
 from ...fixes.tensorflow import FIXES
 from ...plan import SEED
@@ -13,6 +13,9 @@ from .functions import Functions
 from .pipelines import Pipelines
 from .runtime import TensorFlow
 from .sessions import Sessions
+
+if TYPE_CHECKING:
+    from ...probe import Probe
 
 SIBLINGS = ("tensorflow_core", "tensorflow_estimator", "tensorboard_plugin_profile")
 SAVERS = (
@@ -26,26 +29,27 @@ def version(tf: Any) -> Tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", tf.__version__)[:2]))
 
 
-def install(_module: Any, probe: Any) -> None:
-    tf, loop = sys.modules["tensorflow"], graph_loop(probe)  # Version 1.15 replaces its module.
-    hooks = loop.hooks
-    packages = os.path.dirname(os.path.dirname(tf.__file__ or ""))
+def install(_module: Any, probe: "Probe") -> None:
+    tf = sys.modules["tensorflow"]  # Version 1.15 replaces its module.
+    loop, calls = graph_loop(probe)
+    watch, readings, log = loop.watch, loop.readings, loop.log
+    packages, attempt = os.path.dirname(os.path.dirname(tf.__file__ or "")), watch.hooks.attempt
     for name in ("tensorflow", *SIBLINGS):
-        loop.watch.add_framework(os.path.join(packages, name))
-    pipelines = Pipelines(tf, loop)
-    runtime = loop.calls.runtimes["tensorflow"] = TensorFlow(tf, loop, pipelines)
-    hooks.attempt("session", Sessions(tf, loop).install)
+        watch.process.add_framework(os.path.join(packages, name))
+    pipelines = Pipelines(tf, watch, calls, loop.evaluation, log)
+    runtime = calls.runtimes["tensorflow"] = TensorFlow(tf, watch, readings, log, calls, pipelines)
+    attempt("session", Sessions(tf, watch, readings, log, calls).install)
     if version(tf) >= (1, 14):
-        hooks.attempt("tf.data", pipelines.install)
-        hooks.attempt("tf.function", Functions(tf, loop, runtime).install)
-        hooks.attempt("window", runtime.yield_profiler)
+        attempt("tf.data", pipelines.install)
+        attempt("tf.function", Functions(watch, readings, log, calls, runtime).install)
+        attempt("window", runtime.yield_profiler, loop.window)
     for module, name in SAVERS:
         if hasattr(sys.modules.get(module), name):
-            hooks.time("checkpoint", getattr(sys.modules[module], name), "save")
-    for action in loop.calls.on_tensorflow:
-        hooks.attempt("optimizer", action)
-    loop.fixes.offer(FIXES)
-    if loop.trial is not None:
+            watch.time("checkpoint", getattr(sys.modules[module], name), "save")
+    for action in calls.on_tensorflow:
+        attempt("optimizer", action)
+    loop.fixes.offer(FIXES, calls)
+    if loop.plan.is_sandboxed:
         sys.modules["tensorflow.python.framework.random_seed"].set_random_seed(SEED)
     if (1, 13) <= version(tf) < (2, 6):  # Keras was part of it.
-        keras.watch("tensorflow.python.keras", loop)
+        keras.watch("tensorflow.python.keras", loop, calls)

@@ -93,7 +93,7 @@ def _tensor_names(graph: Any, fed: Any) -> List[str]:
 
 
 def _ancestors(roots: List[Any], fed: Set[str]) -> Tuple[List[Any], List[Any]]:
-    """All that the roots depend on, and those among them that deliver batches.
+    """Return all that the roots depend on, and those among them that deliver batches.
 
     What lies behind a fed tensor does not run. To fetch from there could block for ever.
     """

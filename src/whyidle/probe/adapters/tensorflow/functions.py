@@ -1,13 +1,15 @@
 """Follows tf.function, gradient tapes and optimizers."""
 
-import functools
 import sys
-import weakref
 from typing import Any, Dict
 
 from ...core.hooks import RAISED, Args
-from ...core.loop import Loop
-from ..graph_runtime import DIFFERENTIATES, Function, loss_among
+from ...core.readings import Readings
+from ...core.steps import WARM_UP_STEPS
+from ...core.training_log import TrainingLog
+from ...core.watch import Watch
+from ...core.weak import WeakMap
+from ..graph_runtime import DIFFERENTIATES, Calls, Function, loss_among
 from .runtime import TensorFlow
 
 EAGER = "tensorflow.python.eager."
@@ -18,17 +20,17 @@ OPTIMIZERS = (
 
 
 class Functions:
-    def __init__(self, tf: Any, loop: Loop, runtime: TensorFlow) -> None:
-        self._tf = tf
-        self._loop = loop
-        self._runtime = runtime
-        self._known: Any = weakref.WeakKeyDictionary()
+    def __init__(
+        self, watch: Watch, readings: Readings, log: TrainingLog, calls: Calls, runtime: TensorFlow
+    ) -> None:
+        self._watch, self._readings, self._log = watch, readings, log
+        self._calls, self._runtime = calls, runtime
+        self._known = WeakMap()
 
     def install(self) -> None:
-        hooks, calls = self._loop.hooks, self._loop.calls
+        hooks, calls = self._watch.hooks, self._calls
         compiled = sys.modules[EAGER + "def_function"].Function
-        fast = functools.partial(calls.around, "tf.function", self._runtime, None)
-        hooks.patch("tf.function", compiled, "__call__", self._before, calls.after, fast)
+        hooks.patch("tf.function", compiled, "__call__", self._before, calls.after)
         hooks.patch(
             "tf.function", compiled, "get_concrete_function", self._before, calls.after_tracing
         )
@@ -41,35 +43,38 @@ class Functions:
                 self._runtime.watch_optimizer(getattr(sys.modules[module], name), "apply_gradients")
 
     def _before(self, args: Args, kwargs: Dict[str, Any]) -> Any:
-        calls = self._loop.calls
+        calls = self._calls
         if not calls.inside and not self._runtime.runs_eagerly():
             return None  # It is being built into a session's graph.
         function = self._known.get(args[0])
         if function is None:
-            function = self._known[args[0]] = Function(args[0]._name, weakref.ref(args[0]))
+            function = self._known[args[0]] = Function(args[0]._name)
         return calls.before(self._runtime, function, (*args[1:], kwargs) if kwargs else args[1:])
 
     def _before_tracing(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
-        self._loop.calls.traced = True
+        self._calls.traced = True
 
     def _before_gradient(self, args: Args, kwargs: Dict[str, Any]) -> Any:
-        loop = self._loop
-        loop.calls.mark(DIFFERENTIATES)
-        if loop.calls.inside or loop.calls.announced is not None or loop.watch.depth:
+        calls = self._calls
+        calls.mark(DIFFERENTIATES)
+        if calls.inside or calls.announced is not None or self._watch.spans.depth:
             return None
         if not self._runtime.runs_eagerly():
             return None
-        loop.facts["compiles_step"] = False
-        if loop.in_detail:
-            loop.watch.backward_passes += 1
-            batch, self._runtime.pipelines.last_batch = self._runtime.pipelines.last_batch, None
-            loop.watch.fetched.add(self._runtime.count_batch(batch))
-            if loop.training_calls < 3:
-                loop.watch.note_training_call(takes_batch=False)
-        if loop.trial is not None:
-            loop.trial.log.keep_loss(loss_among(args[1] if len(args) > 1 else kwargs.get("target")))
+        self._readings.facts["compiles_step"] = False
+        self._watch.hooks.attempt_in_detail("batch", self._count_pass)
+        if self._log.is_kept:
+            self._log.keep_loss(loss_among(args[1] if len(args) > 1 else kwargs.get("target")))
         return True
+
+    def _count_pass(self) -> None:
+        steps, pipelines = self._watch.steps, self._runtime.pipelines
+        batch, pipelines.last_batch = pipelines.last_batch, None
+        steps.backward_passes += 1
+        steps.fetched.add(self._runtime.count_batch(batch))
+        if steps.calls < WARM_UP_STEPS:
+            self._watch.note_training_call(takes_batch=False)
 
     def _after_gradient(self, _token: Any, result: Any) -> None:
         if result is not RAISED:
-            self._loop.calls.end_update(self._runtime, "gradient", DIFFERENTIATES)
+            self._calls.end_update(self._runtime, "gradient", DIFFERENTIATES)

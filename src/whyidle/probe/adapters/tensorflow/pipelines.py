@@ -5,8 +5,13 @@ import weakref
 from typing import Any, Dict, List, Optional
 
 from ...core import records
+from ...core.evaluation import Evaluation
 from ...core.hooks import RAISED, Args
 from ...core.stacks import NO_STACK
+from ...core.steps import PLAIN
+from ...core.training_log import TrainingLog
+from ...core.watch import Watch
+from ..graph_runtime import Calls
 
 DATA = "tensorflow.python.data.ops."
 ITERATORS = (
@@ -36,37 +41,39 @@ class Pipeline:
 
 
 class Pipelines:
-    def __init__(self, tf: Any, loop: Any) -> None:
+    def __init__(
+        self, tf: Any, watch: Watch, calls: Calls, evaluation: Evaluation, log: TrainingLog
+    ) -> None:
         self.last_batch: Any = None
-        self.last_iterator = 0  # Its id.
         self.forced_eager_at = NO_STACK
         self.training: Optional[Pipeline] = None
         self.latest = Pipeline()
         self._tf = tf
-        self._loop = loop
+        self._watch, self._calls, self._evaluation, self._log = watch, calls, evaluation, log
         self._written_at: Any = weakref.WeakKeyDictionary()
         self._of_iterator: Any = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        hooks, watch = self._loop.hooks, self._loop.watch
+        hooks, watch = self._watch.hooks, self._watch
         dataset = sys.modules[DATA + "dataset_ops"].DatasetV2
         for name in STAGES:
-            hooks.patch("tf.data", dataset, name, lambda args, kwargs: [watch.here()], self._built)
+            hooks.patch(
+                "tf.data", dataset, name, lambda args, kwargs: [watch.stacks.here()], self._built
+            )
         hooks.patch("tf.data", dataset, "__iter__", self._before_epoch, self._after_epoch)
         for module, name in ITERATORS:
             kind = getattr(sys.modules.get(module), name, None)
             for method in set(FETCHES).intersection(vars(kind) if kind else ()):
-                fast = [self._loop.around_fetch] * (method != "get_next")  # That may take a name.
-                hooks.patch("tf.data", kind, method, self._before_fetch, self._after_fetch, *fast)
+                hooks.patch("tf.data", kind, method, self._before_fetch, self._after_fetch)
         for name in ("run_functions_eagerly", "experimental_run_functions_eagerly"):
             if hasattr(self._tf.config, name):
                 hooks.patch("settings", self._tf.config, name, self._before_forcing)
 
     def _before_forcing(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
-        self.forced_eager_at = self._loop.watch.here()
+        self.forced_eager_at = self._watch.stacks.here()
 
     def _built(self, stack: List[int], dataset: Any) -> None:
-        if dataset is not RAISED and not self._loop.watch.depth:
+        if dataset is not RAISED and not self._watch.spans.depth:
             self._written_at[dataset] = stack[0]
 
     def describe(self, dataset: Any) -> Pipeline:
@@ -98,7 +105,7 @@ class Pipelines:
         return None if value is None else int(value)
 
     def _before_epoch(self, args: Args, kwargs: Dict[str, Any]) -> Any:
-        if self._loop.watch.depth or self._loop.calls.inside:
+        if self._watch.spans.depth or self._calls.inside:
             return None
         self.latest = self.describe(args[0])
         return self.latest, self._before_fetch(args, kwargs)
@@ -121,38 +128,35 @@ class Pipelines:
         return self.training
 
     def _before_fetch(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
-        loop = self._loop
-        watch = loop.watch
-        if watch.depth or loop.calls.inside or not watch.is_training_thread():
+        spans = self._watch.spans
+        if self._calls.inside or self._evaluation.is_open or not spans.is_outermost():
             return None
-        if loop.evaluation.open or (loop.in_detail and not self._tf.executing_eagerly()):
-            return None
-        return watch.enter(), args[0]
+        return (spans.enter(), args[0]) if self._tf.executing_eagerly() else None
 
     def _after_fetch(self, token: Any, batch: Any) -> None:
-        loop = self._loop
-        watch = loop.watch
-        end_ns, own_ns = watch.leave_unclaimed(token[0])
-        if not loop.runtime.is_busy():
-            watch.input_ns += own_ns
-            watch.in_spans_ns += own_ns
-            if loop.window.is_open:
-                watch.journal.write(
-                    records.Span("input", token[0][0], end_ns, own_ns, watch.here())
-                )
-        self.last_iterator = id(token[1])
-        if loop.in_detail and batch is not RAISED and loop.calls.announced is None:
-            if not watch.steps:
-                self.training = self._of_iterator.get(token[1], self.latest)
-            # It is counted only if a gradient follows: an evaluation fetches too.
-            self.last_batch = batch
+        watch, (entered, iterator) = self._watch, token
+        end_ns, own_ns = watch.spans.leave_unclaimed(entered)
+        if not watch.runtime.is_busy():
+            watch.steps.input_ns += own_ns
+            watch.spans.in_spans_ns += own_ns
+            if watch.steps.phase != PLAIN:
+                span = records.Span("input", entered[0], end_ns, own_ns, watch.stacks.here())
+                watch.journal.write(span)
+        if batch is not RAISED and self._calls.announced is None:
+            watch.hooks.attempt_in_detail("batch", self._keep_batch, iterator, batch)
+
+    def _keep_batch(self, iterator: Any, batch: Any) -> None:
+        if not self._watch.steps.count:
+            self.training = self._of_iterator.get(iterator, self.latest)
+        # It is counted only if a gradient follows: an evaluation fetches too.
+        self.last_batch = batch
 
     def facts(self) -> Dict[str, Any]:
         pipeline = self.training
         if pipeline is None:
             return {}
-        if self._loop.trial is not None and pipeline.draws:
-            self._loop.trial.facts["draws"] = True
+        if pipeline.draws:
+            self._log.facts["draws"] = True
         return {
             "input_kind": "tf.data",
             "input_stages_at": pipeline.stage_stacks,

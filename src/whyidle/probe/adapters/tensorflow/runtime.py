@@ -8,8 +8,13 @@ from ...core.clock import now_ns
 from ...core.counting import TokenCounter, is_numpy, named_leaves
 from ...core.hooks import RAISED, Args
 from ...core.padding import Leaf
-from ...core.watch import Counts
-from ..graph_runtime import UPDATES, GraphRuntime, Repeats
+from ...core.readings import Readings
+from ...core.steps import Counts
+from ...core.training_log import TrainingLog
+from ...core.watch import Watch
+from ...core.window import Window
+from ..graph_runtime import UPDATES, Calls, GraphRuntime, Repeats
+from .pipelines import Pipelines
 
 SESSION_MODULE = "tensorflow.python.profiler.internal._pywrap_profiler"
 # Before TensorFlow 2.2.
@@ -25,11 +30,19 @@ def basic_settings(tf: Any) -> Dict[str, Any]:
 
 
 class TensorFlow(GraphRuntime):
-    def __init__(self, tf: Any, loop: Any, pipelines: Any) -> None:
+    def __init__(
+        self,
+        tf: Any,
+        watch: Watch,
+        readings: Readings,
+        log: TrainingLog,
+        calls: Calls,
+        pipelines: Pipelines,
+    ) -> None:
+        super().__init__(watch, readings, log)
         self.pipelines = pipelines
         self.replicas: List[str] = []
-        self._tf = tf
-        self._loop = loop
+        self._tf, self._calls = tf, calls
         self._tokens = TokenCounter()
         self._on_gpu = self._in_optimizer = False
         self._profiler: Any = None
@@ -41,15 +54,11 @@ class TensorFlow(GraphRuntime):
     def leaves(self, value: Any) -> List[Any]:
         return [leaf for _, leaf in named_leaves(value) if leaf.shape is not None]
 
-    def enter_fast_path(self) -> bool:
-        self._loop.fast_iterator, self.pipelines.last_iterator = self.pipelines.last_iterator, 0
-        return True
-
     def count(self, function: Any, args: Args, result: Any, steps: int) -> Counts:
         self.pipelines.last_batch = None
         for each in args:
             if hasattr(each, "get_next") or hasattr(each, "element_spec"):
-                self._loop.facts["input_in_graph"] = True
+                self._readings.facts["input_in_graph"] = True
                 return Counts(round(steps * self.pipelines.use(each).mean_batch_size))
         return self.count_batch(args) if steps == 1 else Counts()
 
@@ -57,9 +66,8 @@ class TensorFlow(GraphRuntime):
         total = Counts()
         for share in self._by_replica(batch):
             tensors = [leaf for leaf in named_leaves(share) if _is_batched(leaf[1])]
-            readable = _on_host(tensors, everything=self._loop.trial is not None)
-            if self._loop.trial is not None:
-                self._loop.trial.log.keep_batch([each for _, each in readable])
+            readable = _on_host(tensors, everything=self._log.is_kept)
+            self._log.keep_batch([each for _, each in readable])
             if tensors:
                 total.add(self._tokens.count(int(tensors[0][1].shape[0]), readable))
         return total
@@ -76,17 +84,17 @@ class TensorFlow(GraphRuntime):
         return [of_replica(index) for index in range(len(self.replicas))] if spread else [batch]
 
     def watch_optimizer(self, kind: Any, method: str) -> None:
-        loop = self._loop
+        watch, calls = self._watch, self._calls
 
         def before(args: Args, _kwargs: Dict[str, Any]) -> Any:
-            loop.calls.mark(UPDATES)
-            strategy = self._tf.distribute.get_strategy() if loop.training_calls < 2 else None
+            calls.mark(UPDATES)
+            strategy = self._tf.distribute.get_strategy() if watch.steps.calls < 2 else None
             if strategy is not None and strategy.num_replicas_in_sync > 1:
                 self.replicas = list(strategy.extended.worker_devices)
-            if loop.calls.inside and loop.calls.repeats is None and not self.runs_eagerly():
-                loop.calls.repeats = loop.hooks.attempt("repeats", _Iterations, self._tf, args[0])
-            outermost = not (loop.calls.inside or self._in_optimizer or loop.watch.depth)
-            if not outermost or loop.calls.announced is not None or not self.runs_eagerly():
+            if calls.inside and calls.repeats is None and not self.runs_eagerly():
+                calls.repeats = watch.hooks.attempt("repeats", _Iterations, self._tf, args[0])
+            outermost = not (calls.inside or self._in_optimizer or watch.spans.depth)
+            if not outermost or calls.announced is not None or not self.runs_eagerly():
                 return None
             # A strategy runs this once for each replica, on threads of its own.
             context = self._tf.distribute.get_replica_context() if self.replicas else None
@@ -98,9 +106,9 @@ class TensorFlow(GraphRuntime):
         def after(name: str, result: Any) -> None:
             self._in_optimizer = False
             if result is not RAISED:
-                loop.calls.end_update(self, name, UPDATES)
+                calls.end_update(self, name, UPDATES)
 
-        loop.hooks.patch("optimizer", kind, method, before, after)
+        watch.hooks.patch("optimizer", kind, method, before, after)
 
     def drain(self) -> None:
         wait = getattr(getattr(self._tf.test, "experimental", None), "sync_devices", None)
@@ -145,10 +153,10 @@ class TensorFlow(GraphRuntime):
         __import__(EARLY_PROFILER_MODULE)
         return sys.modules[EARLY_PROFILER_MODULE]
 
-    def yield_profiler(self) -> None:
+    def yield_profiler(self, window: Window) -> None:
         module = self._profiler_module()
         name = "ProfilerSession" if hasattr(module, "ProfilerSession") else "start"
-        self._loop.hooks.patch("window", module, name, self._loop.window.yield_to_job)
+        self._watch.hooks.patch("window", module, name, window.yield_to_job)
 
     def start_profiler(self, folder: str) -> None:
         module = self._profiler_module()
@@ -197,7 +205,7 @@ def _is_batched(tensor: Any) -> bool:
 
 
 def _on_host(tensors: List[Leaf], everything: bool) -> List[Leaf]:
-    """Only token ids are worth reading, but for a trial's checksums."""
+    """Return as NumPy arrays the token ids that are on the host or, for a checksum, everything."""
     readable = []
     for name, tensor in tensors:
         if is_numpy(tensor):

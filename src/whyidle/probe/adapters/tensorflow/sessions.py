@@ -7,21 +7,26 @@ import sys
 import threading
 from typing import Any, Dict, List, Optional, Tuple
 
-from ...core import patches
 from ...core.clock import now_ns
 from ...core.counting import TokenCounter
 from ...core.hooks import RAISED, signed_as
+from ...core.patches import lasting
+from ...core.readings import Readings
+from ...core.steps import Counts
+from ...core.training_log import TrainingLog
 from ...core.transparent import wraps
-from ...core.watch import Counts
-from ..graph_runtime import GraphRuntime
+from ...core.watch import Watch
+from ..graph_runtime import Calls, GraphRuntime
 from .fetches import Fetches, Run, flatten
 from .runtime import basic_settings
 
 
 class Sessions(GraphRuntime):
-    def __init__(self, tf: Any, loop: Any) -> None:
-        self._tf = tf
-        self._loop = loop
+    def __init__(
+        self, tf: Any, watch: Watch, readings: Readings, log: TrainingLog, calls: Calls
+    ) -> None:
+        super().__init__(watch, readings, log)
+        self._tf, self._calls = tf, calls
         self._fetches = Fetches()
         self._tokens = TokenCounter()
         self._graph_version = 0
@@ -32,7 +37,7 @@ class Sessions(GraphRuntime):
     def install(self) -> None:
         session = sys.modules["tensorflow.python.client.session"].BaseSession
         self._protos = sys.modules["tensorflow.core.protobuf.config_pb2"]
-        original, hooks, watch = session.run, self._loop.hooks, self._loop.watch
+        original, hooks, watch = session.run, self._watch.hooks, self._watch
 
         @wraps(original)
         def run(
@@ -43,19 +48,19 @@ class Sessions(GraphRuntime):
             run_metadata: Any = None,
         ) -> Any:
             # Queue runners make thousands of runs to each step's one.
-            is_helper = watch.steps and threading.get_ident() != watch.thread
+            is_helper = watch.steps.count and threading.get_ident() != watch.spans.thread
             known = None
-            if watch.active and not (
-                is_helper or watch.depth or self._loop.calls.announced is not None
+            if watch.hooks.is_active and not (
+                is_helper or watch.spans.depth or self._calls.announced is not None
             ):
                 known = hooks.attempt(
                     "session", self._fetches.describe, self_.graph, fetches, feed_dict
                 )
-            if known is None or not (known.trains or watch.steps):
+            if known is None or not (known.trains or watch.steps.count):
                 return original(self_, fetches, feed_dict, options, run_metadata)
             return self._run(original, known, self_, fetches, feed_dict, options, run_metadata)
 
-        patches.replace(session, "run", signed_as(original, run))
+        lasting.replace(session, "run", signed_as(original, run))
 
     def _run(
         self,
@@ -67,7 +72,7 @@ class Sessions(GraphRuntime):
         options: Any,
         metadata: Any,
     ) -> Any:
-        loop, watch = self._loop, self._loop.watch
+        watch = self._watch
         # The job may trace a step itself. A monitored session passes options even when it does not.
         is_free = options is None or not (options.trace_level or options.output_partition_graphs)
         if self._trace is not None and is_free and known.trains:
@@ -77,18 +82,18 @@ class Sessions(GraphRuntime):
                 options.CopyFrom(given)
             options.trace_level = self._trace_level
         extra = known.batch
-        token = (now_ns(), watch.claimed_ns)
-        loop.calls.inside, result = threading.get_ident(), RAISED
+        token = (now_ns(), watch.spans.claimed_ns)
+        self._calls.inside, result = threading.get_ident(), RAISED
         try:
             result = original(
                 session, [fetches, extra] if extra else fetches, feed, options, metadata
             )
             return result[0] if extra else result
         finally:
-            loop.calls.inside = 0
+            self._calls.inside = 0
             if result is not RAISED:
                 both = result if extra else (result, [])
-                loop.hooks.attempt(
+                watch.hooks.attempt(
                     "session", self._after, known, session, token, both, feed, metadata
                 )
 
@@ -101,29 +106,31 @@ class Sessions(GraphRuntime):
         feed: Any,
         metadata: Any,
     ) -> None:
-        loop, watch = self._loop, self._loop.watch
+        watch = self._watch
         grew = session.graph.version != self._graph_version
         self._graph_version = session.graph.version
         is_new, known.has_run = not known.has_run, True
         if grew or (is_new and known.trains):
-            loop.calls.claim_compile(self, *token)
+            self._calls.claim_compile(self, *token)
         if known.purpose and not known.trains:
             end_ns = now_ns()
-            own_ns = end_ns - token[0] - (watch.claimed_ns - token[1])
+            own_ns = end_ns - token[0] - (watch.spans.claimed_ns - token[1])
             if known.purpose == "input":
-                watch.input_ns += own_ns
-            watch.claim(known.purpose, token[0], end_ns, own_ns, watch.here())
+                watch.steps.input_ns += own_ns
+            watch.spans.claim(known.purpose, token[0], end_ns, own_ns, watch.stacks.here())
         if not known.trains:
             return
         if self._trace is not None and metadata is not None:
             self._trace.append(metadata.step_stats.SerializeToString())
-        if not watch.steps:
+        if not watch.steps.count:
             self._meet(session, known)
-        if loop.in_detail:
-            loop.calls.note_batch(known.name, self._count(known, results[1], feed))
-        if loop.trial is not None and known.loss_position is not None:
-            loop.trial.log.keep_loss(flatten(results[0])[known.loss_position])
-        loop.calls.end_update(self, known.name, known.marks)
+        watch.hooks.attempt_in_detail("batch", self._note_batch, known, results[1], feed)
+        if self._log.is_kept and known.loss_position is not None:
+            self._log.keep_loss(flatten(results[0])[known.loss_position])
+        self._calls.end_update(self, known.name, known.marks)
+
+    def _note_batch(self, known: Run, fetched: List[Any], feed: Any) -> None:
+        self._calls.note_batch(known.name, self._count(known, fetched, feed))
 
     def _count(self, known: Run, fetched: List[Any], feed: Any) -> Counts:
         total = Counts()
@@ -138,8 +145,7 @@ class Sessions(GraphRuntime):
             ]
             fetched.sort(key=lambda each: -each.ndim)
             total = self._tokens.count_batch(fetched)
-        if self._loop.trial is not None:
-            self._loop.trial.log.keep_batch(fetched)
+        self._log.keep_batch(fetched)
         return total if total.samples else Counts(known.fixed_samples)
 
     def _meet(self, session: Any, known: Run) -> None:
@@ -158,8 +164,8 @@ class Sessions(GraphRuntime):
             names = []
         facts.update(device=(names or ["cpu"])[0], devices=names if len(names) > 1 else [])
         if known.input_kind:
-            stack = self._loop.watch.stacks.describe_traceback(known.input_written_at)
-            self._loop.facts["input_in_graph"] = True
+            stack = self._watch.stacks.describe_traceback(known.input_written_at)
+            self._readings.facts["input_in_graph"] = True
             facts.update(input_kind=known.input_kind, input_stages_at=[stack])
         levels = self._protos.RunOptions
         self._trace_level = levels.FULL_TRACE if names and _has_cupti() else levels.SOFTWARE_TRACE
@@ -182,7 +188,7 @@ def _mapped(library: str) -> List[str]:
 
 
 def _has_cupti() -> bool:
-    """Without it, a full trace aborts the process in early versions."""
+    """Whether CUPTI can be loaded. Without it, a full trace aborts early versions."""
     for runtime in _mapped("libcudart.so")[:1]:
         try:
             ctypes.CDLL(

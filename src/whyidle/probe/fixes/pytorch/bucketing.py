@@ -12,7 +12,8 @@ from torch.utils.data import BatchSampler, IterableDataset
 from ...core.fix import first_line
 from ...core.hooks import came_from_signal_handler
 from ..batching import bucketed
-from .loading import Attributes, LoaderFix
+from .epochs import set_option
+from .loading import LoaderFix
 
 EXAMPLES_TIMED = 200
 LONGEST_MEASURING_S = 60
@@ -21,16 +22,16 @@ LONGEST_MEASURING_S = 60
 class Bucketing(LoaderFix):
     changes_batches = True
 
-    def install(self) -> None:
+    def prepare(self) -> None:
         self.refusal: Optional[str] = "the job forms its batches itself"
         self._lengths: Dict[int, Tuple[Any, Optional[List[int]]]] = {}
         self.rng = random.Random(0)
 
-    def rebind(self, loader: Attributes) -> bool:
-        batches, dataset = loader["batch_sampler"], loader["dataset"]
+    def change(self, loader: Any) -> bool:
+        batches, dataset = loader.batch_sampler, loader.dataset
         if type(batches) is not BatchSampler or isinstance(dataset, IterableDataset):
             return False
-        loader["batch_sampler"] = self._regrouped(batches, dataset)
+        set_option(loader, "batch_sampler", self._regrouped(batches, dataset))
         return True
 
     def _regrouped(self, batches: Any, dataset: Any) -> Any:
@@ -144,7 +145,7 @@ class _ByLength:
 
 
 def _length(example: Any, axis: int) -> int:
-    """Of the example's longest sequence. Labels and ids have none."""
+    """Return the length of an example's longest sequence. Labels and ids have none."""
     if isinstance(example, Mapping):
         example = tuple(example.values())
     if hasattr(example, "shape"):

@@ -4,37 +4,44 @@ from typing import Any, Optional
 
 import torch
 
+from ...adapters.pytorch import private_names
 from ...core.fix import ALREADY
 from .double_backward import CompiledCall
 from .nested import map_tensors, tensors_in
 from .roots import Call, ModelFix
 
 TWICE = "the job differentiates its gradients, which compiled code cannot"
+_SETTINGS = {
+    # So that a backward pass that cannot be compiled fails where there is a way back.
+    "force_non_lazy_backward_lowering": True,
+    "donated_buffer": False,  # Or a backward pass with retain_graph raises.
+}
 
 
 class Compile(ModelFix):
-    depth = 2
+    compiles = True
     _was_compiled = False
 
-    def after_first_step(self) -> None:
-        roots = self.loop.runtime.roots
-        self._was_compiled = _graphs() > 0 and not roots.observes_calls
-        if self.loop.runtime.updates.differentiates_twice:
-            self.give_up(TWICE)
-        if not (self._was_compiled or self.gave_up):
-            roots.observes_calls = True
-            super().after_first_step()
-
-    def changed_call(self, module: Any, call: Call) -> Call:
+    def apply(self) -> None:
+        private_names.require("compile fix")
         from torch._functorch import config
 
+        hook = self.job.module_hook
+        self._was_compiled = hook.is_suspended
+        if self.job.engine.differentiates_twice:
+            self.give_up(TWICE)
+        if self._was_compiled or self.gave_up:
+            return
+        for name, value in _SETTINGS.items():
+            if hasattr(config, name):
+                self.patches.assign(config, name, value)
+        hook.suspend()
+        self.patches.on_undo(hook.resume)
+        super().apply()
+
+    def changed_call(self, module: Any, call: Call) -> Call:
         mode = "reduce-overhead" if self.value == "cuda-graphs" else None
         compiled = torch.compile(call, mode=mode)
-        # So that a backward pass that cannot be compiled fails here, where there is a way back.
-        if hasattr(config, "force_non_lazy_backward_lowering"):
-            config.force_non_lazy_backward_lowering = True
-        if hasattr(config, "donated_buffer"):
-            config.donated_buffer = False  # Or a backward pass with retain_graph raises.
 
         def run(*args: Any, **kwargs: Any) -> Any:
             result = compiled(*args, **kwargs)
@@ -58,11 +65,12 @@ class Compile(ModelFix):
         return None
 
     def _replays_graphs(self) -> bool:
-        if self.loop.runtime.settings.gpu is None:
+        if self.job.settings.gpu is None:
             return False
+        private_names.require("compiled graphs")
         from torch._inductor.cudagraph_trees import get_manager
 
-        manager = get_manager(self.loop.runtime.settings.gpu, create_if_none_exists=False)
+        manager = get_manager(self.job.settings.gpu, create_if_none_exists=False)
         return manager is not None and any(manager.roots.values())
 
 

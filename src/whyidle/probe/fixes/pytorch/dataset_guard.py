@@ -17,7 +17,7 @@ _CONNECTION = re.compile("(connection(pool)?|socket|session)$", re.IGNORECASE)
 
 
 class DatasetGuard:
-    """It keeps none of the job's objects alive, so each call is given the loader."""
+    """Watches one loader's dataset. Each call is given the loader, so that none is kept alive."""
 
     def __init__(self, loader: Any) -> None:
         self.changed_in_epoch = self.changed_at_all = False

@@ -4,14 +4,15 @@ from typing import Any, Callable, List
 
 import torch
 
-from .graph_pair import Aliases, autocast_state, differentiate
+from .graph_pair import Aliases, differentiate
 from .loss_scaling import graph_nodes
 from .nested import map_tensors, tensors_in
 from .replay import buffers_kept
+from .roots import autocast_state
 
 
 class CompiledCall:
-    """One call. If its gradients are to be differentiated, it is run again, eagerly."""
+    """One compiled call. If its gradients are to be differentiated, it is run again, eagerly."""
 
     def __init__(self, module: Any, eager: Any, on_rerun: Callable[[], None]) -> None:
         self._module, self._eager, self._on_rerun = module, eager, on_rerun

@@ -1,101 +1,153 @@
-"""Lets a DataLoader's iterator go on with its epoch under other options, and miss no batch."""
+"""One pass over a DataLoader, which can change its workers midway and miss no batch."""
 
 import contextlib
 import itertools
-import warnings
-import zlib
+import weakref
 from collections import deque
-from typing import Any, Deque
+from typing import Any, Callable, Deque, Iterator, Optional
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, dataloader
-
-from ...core import patches
-from ...core.transparent import wraps
-from ...core.weak import WeakMap
-
-IN_PROCESS: Any = dataloader._SingleProcessDataLoaderIter
-WITH_WORKERS: Any = dataloader._MultiProcessingDataLoaderIter
-ANY_ITERATOR: Any = dataloader._BaseDataLoaderIter
-STATE = "_whyidle_epoch"  # An attribute of an iterator, which torch lets no one pickle.
+from torch.utils.data import DataLoader, IterableDataset
 
 
-def copy_of(loader: Any, **changes: Any) -> Any:
+def copy_of(loader: Any) -> Any:
+    """Return a plain DataLoader with the same options, and no workers of its own."""
     twin = object.__new__(DataLoader)
-    vars(twin).update(vars(loader), _iterator=None, **changes)
+    vars(twin).update(vars(loader), _iterator=None)
     return twin
 
 
-def can_restart(iterator: Any) -> bool:
-    return type(iterator) in (IN_PROCESS, WITH_WORKERS) and getattr(iterator, "_in_order", True)
+def set_option(loader: Any, name: str, value: Any) -> bool:
+    """Set an option, even one that DataLoader fixes once it is built. Return whether it changed."""
+    before = getattr(loader, name, None)
+    object.__setattr__(loader, name, value)
+    return bool(before != value)
 
 
-def is_over(iterator: Any) -> bool:
-    """Whether an iterator with workers has no batch left to give."""
-    return not getattr(iterator, "_task_info", None)
+def index_option(loader: Any) -> str:
+    """Return the name of the option whose sampler gives one item for each batch."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
-def _stop_workers(iterator: Any) -> None:
-    with contextlib.suppress(AttributeError):  # It has none, or failed to start them.
-        iterator._shutdown_workers()
+class Indices:
+    """Draws each batch's indices from a sampler, and keeps them until that batch is delivered."""
 
+    def __init__(self, sampler: Any) -> None:
+        self.undelivered: Deque[Any] = deque()
+        self.has_failed = False
+        self.is_under_way = False  # Until then, each reader starts the sampler anew, as torch does.
+        self._sampler = sampler
+        self._undrawn: Optional[Iterator[Any]] = None
 
-def outlive_workers(iterator: Any) -> None:
-    """torch raises at whatever line the job is on when a worker dies. Make the next fetch raise."""
-    if getattr(iterator, "_worker_pids_set", False):
-        torch._C._remove_worker_pids(id(iterator))
-        iterator._worker_pids_set = False
+    def read(self) -> Iterator[Any]:
+        if self._undrawn is None or not self.is_under_way:
+            self._undrawn = iter(self._sampler)
+        return itertools.chain(list(self.undelivered), self._draw(self._undrawn))
 
-
-class Epochs:
-    """Keeps, for each iterator, the indices that it has drawn and not yet given as a batch."""
-
-    def __init__(self) -> None:
-        self._undelivered = WeakMap()
-        next_index, reset = ANY_ITERATOR._next_index, ANY_ITERATOR._reset
-
-        @wraps(next_index)
-        def noting(iterator: Any) -> Any:
-            indices = next_index(iterator)
-            self._of(iterator).append(indices)
-            return indices
-
-        @wraps(reset)
-        def forgetting(iterator: Any, *args: Any, **kwargs: Any) -> Any:
-            (self._undelivered.get(iterator) or []).clear()
-            return reset(iterator, *args, **kwargs)
-
-        patches.replace(ANY_ITERATOR, "_next_index", noting)
-        patches.replace(ANY_ITERATOR, "_reset", forgetting)
-
-    def _of(self, iterator: Any) -> Deque[Any]:
-        if self._undelivered.get(iterator) is None:
-            self._undelivered[iterator] = deque()
-        return self._undelivered.get(iterator)  # type: ignore[no-any-return]
-
-    def note_delivery(self, iterator: Any) -> None:
-        with contextlib.suppress(IndexError):
-            self._of(iterator).popleft()
-
-    def restart(self, iterator: Any, loader: Any) -> None:
-        """Make the iterator one of `loader`'s, in place, since the job holds it."""
-        kept = {name: vars(iterator)[name] for name in ("_index_sampler", "_num_yielded", STATE)}
-        rest = itertools.chain(list(self._of(iterator)), iterator._sampler_iter)
-        # New workers must not repeat the old ones' draws, nor take a seed from the job's generator.
-        seed = zlib.crc32(repr((iterator._base_seed, iterator._num_yielded)).encode())
-        drawn_by = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        options = {drawn_by: rest, "generator": torch.Generator().manual_seed(seed)}
-        loader = copy_of(loader, persistent_workers=False, **options)
-        _stop_workers(iterator)
-        self._of(iterator).clear()
-        vars(iterator).clear()
-        iterator.__class__ = WITH_WORKERS if loader.num_workers else IN_PROCESS
+    def _draw(self, undrawn: Iterator[Any]) -> Iterator[Any]:
         try:
-            with warnings.catch_warnings():  # The job has had them when its epoch began.
-                warnings.simplefilter("ignore")
-                iterator.__init__(loader)
+            for indices in undrawn:
+                self.undelivered.append(indices)
+                yield indices
+        except Exception:
+            self.has_failed = True
+            raise
+
+    def note_delivery(self) -> None:
+        with contextlib.suppress(IndexError):
+            self.undelivered.popleft()
+
+
+class _Sampler:
+    """Gives a reader's loader the indices of whichever epoch it reads for."""
+
+    indices: Indices
+    most: Optional[int] = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.indices.read(), self.most)
+
+
+class Reader:
+    """Builds batches with torch's own iterator, for one set of fixes.
+
+    One with persistent workers is kept where torch keeps its own, as the job's `loader._iterator`.
+    """
+
+    def __init__(self, loader: Any, key: Any) -> None:
+        self.key = key  # The fixes, and whatever else calls for new workers when it changes.
+        self.is_persistent = bool(loader.num_workers and loader.persistent_workers)
+        self.iterator: Any = None
+        self.starting_ns = 0  # What its start took, until its first batch has come.
+        self.epoch: Callable[[], Optional[Epoch]] = lambda: None  # That it reads for.
+        self._loader, self._sampler = copy_of(loader), _Sampler()
+        set_option(self._loader, index_option(loader), self._sampler)
+
+    def start(self, epoch: "Epoch", most: Optional[int], generator: Any) -> None:
+        """Begin to read the epoch's next batches. New workers take their seed from `generator`."""
+        self._sampler.indices, self._sampler.most = epoch.indices, most
+        self.epoch, self._loader.generator = weakref.ref(epoch), generator
+        try:
+            self.iterator = iter(self._loader)
         finally:
-            vars(iterator).update(kept)
-        if isinstance(loader.dataset, IterableDataset):  # A stream can only be read from its start.
-            for _ in range(kept["_num_yielded"]):
-                iterator._next_data()
+            epoch.indices.is_under_way = True
+
+    def outlive_workers(self) -> None:
+        """Have a worker's death raise at the next fetch, and not at whatever line the job is on."""
+        if getattr(self.iterator, "_worker_pids_set", False):
+            torch._C._remove_worker_pids(id(self.iterator))
+            self.iterator._worker_pids_set = False
+
+    def _shutdown_workers(self) -> None:
+        # Named as torch's is, since jobs call this on `loader._iterator`.
+        iterator, self.iterator, self._loader._iterator = self.iterator, None, None
+        with contextlib.suppress(AttributeError):  # It has no workers.
+            iterator._shutdown_workers()
+
+    close = _shutdown_workers
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+class Epoch:
+    """The iterator that the job gets. The batch source gives it a reader, and may change that."""
+
+    def __init__(
+        self, begin: Callable[["Epoch", Any], None], next_batch: Callable[["Epoch"], Any]
+    ) -> None:
+        self.reader: Optional[Reader] = None
+        self._begin, self._next_batch = begin, next_batch
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        # torch calls this to begin a later epoch of a loader with persistent workers.
+        self._begin(self, loader)
+
+    def rewind(self, loader: Any, trains: bool) -> None:
+        self.plain = copy_of(loader)  # The job may drop its loader before the epoch is over.
+        self.job_loader = weakref.ref(loader)
+        self.indices = Indices(getattr(loader, index_option(loader)))
+        self.streams = isinstance(loader.dataset, IterableDataset)
+        self.trains, self.delivered, self.workers = trains, 0, 0
+        self.is_over = self.is_superseded = False
+        self.length: Optional[int] = None  # Read only where a trial must keep to it.
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether another reader could go on from just where this one is."""
+        return not self.streams and getattr(self.plain, "in_order", True)
+
+    def __iter__(self) -> "Epoch":
+        return self
+
+    def __next__(self) -> Any:
+        return self._next_batch(self)
+
+    def __len__(self) -> int:
+        return len(getattr(self.plain, index_option(self.plain)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(vars(self).get("reader"), "iterator", None), name)
+
+    def __getstate__(self) -> Any:
+        raise NotImplementedError("a DataLoader's iterator cannot be pickled")

@@ -18,7 +18,8 @@ from typing import Any, Dict, FrozenSet, Iterator, List, NamedTuple, Sequence, S
 
 import torch
 
-from ...core.lines import is_standard, with_inner_code
+from ...core.lines import with_inner_code
+from ...core.process import is_installed, is_standard
 
 _PLAIN = {bool, int, float, complex, str, bytes, range, type(None)}
 MOST_ATTRIBUTES, LEAST_DICT_VALUES, ARRAY_VALUES_PER_ITEM = 256, 64, 64
@@ -85,14 +86,14 @@ class _Reader:
         elif issubclass(kind, type):
             yield from self._of_class(value)
         elif not issubclass(kind, (ModuleType, torch.utils.data.DataLoader)):
-            yield from _generator_state(value) or self._of_instance(value)
+            yield from generator_state(value) or self._of_instance(value)
 
     def _array_values(self, size_bytes: int) -> int:
         is_large = size_bytes > LARGEST_ARRAY_BYTES
         return VALUES_OF_LARGER_ARRAY if is_large else ARRAY_VALUES_PER_ITEM * self._most
 
     def _of_tensor(self, tensor: Any) -> Tuple[Any, ...]:
-        """Values on a GPU are left out: reading them would make the host wait."""
+        """Return what shows a change to a tensor, without making the host wait for a GPU."""
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             return (id(tensor),)
         if tensor.device.type != "cpu" or not tensor.data_ptr():
@@ -129,7 +130,7 @@ class _Reader:
         return parts
 
     def _of_method(self, method: Any) -> List[Any]:
-        """Its owner may be a whole trainer, so only what the method uses of that is read."""
+        """Return what a method uses of its owner, which may be a whole trainer."""
         owner, functions, parts = method.__self__, [method.__func__], []
         members = {**dict(_own_members(type(owner))[::-1]), **_attributes_of(owner)}
         for function in filter(is_own, functions):
@@ -159,24 +160,25 @@ class _Reader:
 
 
 def _spread(length: int, most: int) -> slice:
-    """An odd stride, so that it does not fall into step with an array's rows."""
+    """Return a slice of about `most` items. Its odd stride keeps out of step with any rows."""
     return slice(None, None, length // most | 1)
 
 
-def _generator_state(value: Any) -> List[Any]:
+def generator_state(value: Any) -> List[Any]:
+    """Return the state of a random generator or an iterator, and nothing for any other value."""
     kind = type(value)
     if str(kind.__module__).startswith("numpy.random"):
         state = value.get_state() if hasattr(value, "get_state") else None
         return [repr(state or getattr(getattr(value, "bit_generator", None), "state", None))]
     if kind is torch.Generator:
         return [hash(tuple(value.get_state().tolist()))]
-    if kind is random.Random:
+    if issubclass(kind, random.Random) and kind is not random.SystemRandom:
         return [hash(value.getstate())]
     return [repr(value)] if kind.__module__ == "itertools" else []
 
 
 def _attributes_of(value: Any) -> Dict[str, Any]:
-    """Without running any `__getattr__` of the job's."""
+    """Return an object's attributes, without running any `__getattr__` of the job's."""
     attributes: Dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
         attributes.update(object.__getattribute__(value, "__dict__"))
@@ -217,4 +219,4 @@ def is_own(code: Any) -> bool:
 @functools.lru_cache(maxsize=None)
 def _is_own_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or bool(file and "-packages" not in file and not is_standard(file))
+    return name == "__main__" or bool(file and not (is_installed(file) or is_standard(file)))

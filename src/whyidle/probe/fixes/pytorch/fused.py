@@ -10,35 +10,34 @@ from typing import Any, Dict, List, Optional
 
 import torch
 
+from ...adapters.pytorch import private_names
 from ...core.fix import ALREADY, Fix
-from ...core.stacks import NO_STACK
 from ...core.transparent import wraps
+from .job import TorchJob
 
 # Each is a module of torch.optim, and the function in it that makes one update.
 UPDATES = ("sgd", "adam", "adamw", "adagrad")
 
 
-class FusedOptimizer(Fix):
-    _built_at = NO_STACK
+class FusedOptimizer(Fix[TorchJob]):
+    waits_for_first_step = False
 
-    @classmethod
-    def prepare(cls, loop: Any) -> None:
-        def note_line(*_call: Any) -> None:
-            cls._built_at = loop.watch.here()
-
-        loop.hooks.patch("fused_optimizer", torch.optim.Optimizer, "__init__", note_line)
-
-    def after_first_step(self) -> None:
-        self.stack = self._built_at
-
-    def install(self) -> None:
+    def prepare(self) -> None:
         self._state: Optional[str] = "the job's optimizer has no fused form"
-        is_compiling = self.loop.hooks.is_compiling
+        # Each is made once, since a compiled optimizer guards on the function.
+        self._wrappers: Dict[Any, Any] = {}
+
+    def apply(self) -> None:
+        private_names.require("fused optimizer")
         for name in UPDATES:
             module = sys.modules["torch.optim." + name]
             update = getattr(module, name)
             if "fused" in inspect.signature(update).parameters:
-                setattr(module, name, wraps(update, is_compiling)(self._fusing(name, update)))
+                fusing = wraps(update, self.watch.hooks.is_compiling)(self._fusing(name, update))
+                self.patches.replace(module, name, self._wrappers.setdefault(update, fusing))
+
+    def line(self) -> int:
+        return self.job.updates.optimizer_built_at
 
     def _fusing(self, name: str, update: Any) -> Any:
         def fused(*lists: Any, **options: Any) -> Any:
@@ -59,7 +58,7 @@ class FusedOptimizer(Fix):
 
 
 def _hindrance(name: str, lists: Any, options: Dict[str, Any]) -> Optional[str]:
-    """`lists` holds the weights, their gradients and each kind of state."""
+    """Return why this update cannot be fused. `lists` holds weights, gradients and state."""
     weights, device = lists[0], lists[0][0].device
     if options.get("differentiable") or options.get("has_sparse_grad"):
         return "its gradients are sparse, or its updates are differentiated"
@@ -87,7 +86,7 @@ def _layouts(tensors: List[Any]) -> List[Any]:
 
 
 def _with_counts_on_device(lists: Any) -> Any:
-    """The optimizer counts its steps on the host, and the kernel wants them on the device."""
+    """Copy the step counts to the device, where the kernel wants them, and advance the host's."""
     counts: List[Any] = lists[-1]
     device = lists[0][0].device
     if counts[0].device == device:

@@ -1,13 +1,17 @@
-"""One forward pass and its backward pass as two CUDA graphs, which autograd takes for one node."""
+"""One forward pass and its backward pass as two CUDA graphs, which autograd takes for one node.
+
+It uses torch's public `cuda.graph`, and not `make_graphed_callables`. That refuses autocast's
+cache and a second backward pass, and in torch 2.13 fails if a loader's thread pins memory meanwhile.
+"""
 
 import contextlib
-from typing import Any, Callable, Iterator, List, Tuple
+from typing import Any, Callable, Iterator, List
 
 import torch
 
 from . import replay
 from .nested import map_tensors, tensors_in
-from .roots import Call
+from .roots import Call, autocast_state
 
 
 class GraphPair:
@@ -81,7 +85,7 @@ class GraphPair:
         return [each if each is None else each.clone() for each in self._gradients]
 
     def _backward_eagerly(self, context: Any, seeds: List[Any]) -> List[Any]:
-        """Runs the forward pass again, with the random numbers that it had."""
+        """Return the gradients of an eager forward pass that has the replay's random numbers."""
         create_graph, given = torch.is_grad_enabled(), iter(context.inputs)
         args, kwargs = map_tensors(lambda _: next(given), self._batch)
         autocast = torch.autocast("cuda", *self._autocast)
@@ -97,7 +101,7 @@ class GraphPair:
             yield
 
     def _effects(self, run: Callable[[], Any], inputs: List[Any]) -> List[List[Any]]:
-        """Its outputs and gradients."""
+        """Return a run's outputs and gradients, and undo what else it changed."""
         with self._undone():
             outputs = tensors_in(run())
             seeds = [each.detach().cos() for each in outputs if each.requires_grad]
@@ -137,15 +141,6 @@ class Aliases(torch.overrides.TorchFunctionMode):
     ) -> Any:
         args, kwargs = map_tensors(lambda each: self.of.get(id(each), each), (args, kwargs or {}))
         return function(*args, **kwargs)
-
-
-def autocast_state(device: str) -> Tuple[Any, bool]:
-    """Return the arguments that make `torch.autocast` repeat what is in force."""
-    if hasattr(torch, "get_autocast_dtype"):  # From torch 2.4.
-        return torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    if device == "cpu":
-        return torch.get_autocast_cpu_dtype(), torch.is_autocast_cpu_enabled()
-    return torch.get_autocast_gpu_dtype(), torch.is_autocast_enabled()
 
 
 def _leaf_like(tensor: Any) -> Any:

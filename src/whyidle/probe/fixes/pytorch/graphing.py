@@ -8,6 +8,7 @@ from typing import Any, Iterator, List, Optional
 
 import torch
 
+from ...adapters.pytorch import private_names
 from . import replay, replayable
 from .graph_pair import GraphPair
 from .nested import tensors_in
@@ -19,12 +20,14 @@ REPLAYS_BETWEEN_CHECKS = 512
 
 
 class CudaGraph(ModelFix):
-    depth = 1
-
-    def install(self) -> None:
+    def prepare(self) -> None:
         self._all: List[replay.Graphs] = []
         self._reason = "the model was not called again with the same shapes"
         self._replays = 0
+
+    def apply(self) -> None:
+        private_names.require("graph fix")
+        super().apply()
 
     def release(self) -> None:
         super().release()
@@ -83,14 +86,14 @@ class CudaGraph(ModelFix):
 
     @contextlib.contextmanager
     def _one_off_work(self, graphs: replay.Graphs, shape: str) -> Iterator[None]:
-        """Recording and checking count as compiling."""
-        entered = self.loop.watch.enter()
+        """Time a recording or a check as compiling, and leave this shape eager if it fails."""
+        entered = self.watch.spans.enter()
         try:
             yield
         except RuntimeError as error:
             graphs.give_up(shape, str(error).partition("\n")[0])
         finally:
-            self.loop.watch.leave("compile", entered)
+            self.watch.spans.leave("compile", entered)
 
     def obstacle(self) -> Optional[str]:
         if self._replays and any(each.recorded for each in self._all):

@@ -6,6 +6,7 @@ from typing import Any, Callable, Container, Dict, List, Set
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ...core.patches import Patches
 from ...core.transparent import wraps
 
 FIRST_SCALE = 2.0**12
@@ -19,20 +20,21 @@ class LossScaling:
     scale: each judges an overflow only by gradients that have been averaged, and so are the same.
     """
 
-    def __init__(self, on_hopeless: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_hopeless: Callable[[], None]) -> None:
         self._on_hopeless = on_hopeless
-        self.is_on = True
-        self._installed = False
+        self._is_on = False
+        self._patches = Patches()
         self._scale = FIRST_SCALE
         self._clean_passes = 0
         self._replicas: Any = weakref.WeakKeyDictionary()  # Whether each averages this pass.
         # The loss's graph does not lead to weights that a reentrant checkpoint runs again.
         self.models: Any = weakref.WeakSet()
 
-    def install(self) -> None:
-        if self._installed:
-            return
-        self._installed = True
+    def stop(self) -> None:
+        self._patches.undo()
+
+    def start(self) -> None:
+        self._patches.assign(self, "_is_on", True)
         original: Any = torch.Tensor.backward
         replicate: Any = DistributedDataParallel.forward
 
@@ -44,7 +46,7 @@ class LossScaling:
 
         @wraps(original)
         def backward(loss: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
-            if not self.is_on:
+            if not self._is_on:
                 return original(loss, gradient, *args, **kwargs)  # type: ignore[no-any-return]
             models = [*self.models, *self._replicas]
             weights = {id(each): each for model in models for each in model.parameters()}
@@ -57,8 +59,8 @@ class LossScaling:
                 _multiply(_gradients(weights.values()), 1 / self._scale)
             return self._judge(_gradients(weights.values()))
 
-        DistributedDataParallel.forward = forward  # type: ignore[method-assign]
-        torch.Tensor.backward = backward  # type: ignore[method-assign]
+        self._patches.replace(DistributedDataParallel, "forward", forward)
+        self._patches.replace(torch.Tensor, "backward", backward)
 
     def _judge(self, gradients: List[Any]) -> None:
         # Under no_sync() an overflow is kept, and reaches every rank with the next average.
@@ -114,6 +116,6 @@ def graph_nodes(starts: List[Any], ends: Container[Any] = ()) -> Set[Any]:
 
 
 def graph_leaves(loss: Any) -> Dict[int, Any]:
-    """Every tensor that this loss's backward pass adds a gradient to."""
+    """Return every tensor that this loss's backward pass adds a gradient to."""
     leaves = (each.variable for each in graph_nodes([loss.grad_fn]) if hasattr(each, "variable"))
     return {id(each): each for each in leaves}

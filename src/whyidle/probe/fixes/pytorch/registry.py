@@ -1,21 +1,26 @@
 """PyTorch's switches. A new one is one class and one line in FIXES."""
 
-from typing import Any
+from typing import Any, Dict, Tuple, Type
 
+from ...adapters.pytorch.runtime import PyTorch
+from ...core.fix import Fix
+from ...core.loop import Loop
+from ...core.patches import Interceptor
 from ..interpreter import Collections
+from .batch_source import BatchSource
 from .bucketing import Bucketing, TokenBudget
 from .compiling import Compile
 from .fused import FusedOptimizer
 from .graphing import CudaGraph
-from .job_loaders import LABEL, JobLoaders
-from .loading import BatchSize, PersistentWorkers, PinMemory, Prefetch, Workers
+from .job import TorchJob
+from .loading import LABEL, BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
-from .roots import Roots
-from .stand_in import StandIn, arguments_of
+from .roots import ModelFix, Roots
 from .switches import CudnnBenchmark, DebugOff, EmptyCache, Tf32, Threads
 
-# In the order of application: prefetch needs workers, and bucketing a batch size.
-FIXES = {
+# In the order of application: prefetch needs workers, and bucketing a batch size. Of the fixes
+# around the model's call, the first is nearest to the model.
+FIXES: Dict[str, Type[Fix[Any]]] = {
     "workers": Workers,
     "prefetch": Prefetch,
     "persistent_workers": PersistentWorkers,
@@ -36,12 +41,25 @@ FIXES = {
 }
 
 
-def install(loop: Any) -> None:
-    loop.runtime.roots = None if loop.online_trial else Roots(loop)
-    loop.fixes.offer(FIXES)
-    if loop.plan.online is None or "workers" in loop.plan.online:
-        loop.runtime.job_loaders = job_loaders = JobLoaders(loop)
-        loop.runtime.stand_in = StandIn(loop, job_loaders.build)
-        loop.hooks.attempt(LABEL, job_loaders.install)
-    if loop.trial is not None:
-        loop.runtime.loaders.read_arguments = arguments_of
+def install(loop: Loop, runtime: PyTorch, empty_cache: Interceptor) -> Tuple[TorchJob, BatchSource]:
+    watch, plan, inference = loop.watch, loop.plan, loop.inference
+    roots = Roots(watch, inference, loop.fixes, runtime.module_hook, runtime.engine)
+    source = BatchSource(watch, plan, inference, loop.fixes, runtime.loaders)
+    job = TorchJob(
+        plan,
+        inference,
+        runtime.engine,
+        runtime.settings,
+        runtime.updates,
+        runtime.loaders,
+        runtime.module_hook,
+        roots,
+        empty_cache,
+    )
+    usable = [kind for name, kind in FIXES.items() if plan.may_use(name)]
+    if any(issubclass(kind, ModelFix) for kind in usable):
+        roots.search()
+    if any(issubclass(kind, LoaderFix) for kind in usable):
+        watch.hooks.attempt(LABEL, source.install)
+    loop.fixes.offer(FIXES, job)
+    return job, source

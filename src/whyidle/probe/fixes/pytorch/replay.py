@@ -22,7 +22,7 @@ _side_streams: Dict[Any, Any] = {}
 
 
 def shape_of(value: Any) -> str:
-    """All that a graph holds fixed: the form, the shapes, and whatever is not a tensor."""
+    """Describe all that a graph holds fixed: the form, the shapes, and whatever is not a tensor."""
     return repr(map_tensors(_Described, value))
 
 
@@ -44,7 +44,7 @@ class Graphs:
         self._on_fallback = on_fallback
 
     def wants_one(self, shape: str) -> bool:
-        """Call this for each call that has no graph. The first ones warm the libraries up."""
+        """Count a call that has no graph. Return whether the libraries are warm enough for one."""
         if shape in self.fallbacks:
             return False
         if len(self.recorded) >= MOST_GRAPHS or len(self._calls) >= MOST_SHAPES:
@@ -63,7 +63,7 @@ class Graphs:
 
 @contextlib.contextmanager
 def capturing(graph: Any, device: Any, pool: Any = None) -> Iterator[None]:
-    """torch's own captures on the current device, and stays on its side stream if that fails."""
+    """Capture a graph on this device, and go back to the job's stream even if that fails."""
     with torch.cuda.device(device):
         stream = torch.cuda.current_stream()
         if device not in _side_streams:
@@ -78,7 +78,7 @@ def capturing(graph: Any, device: Any, pool: Any = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def random_state_kept(device: Any) -> Iterator[None]:
-    """By the offset: setting a GPU's whole state makes cuDNN free what a graph may point to."""
+    """Put the generators back afterwards: a GPU's by its offset, or cuDNN would free its state."""
     with torch.random.fork_rng([]), contextlib.ExitStack() as restore:
         if device.type == "cuda":
             generator = torch.cuda.default_generators[device.index]
@@ -88,7 +88,7 @@ def random_state_kept(device: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def buffers_kept(module: Any) -> Iterator[None]:
-    """For a call that is made a second time, and must not update running statistics again."""
+    """Put a module's buffers back afterwards, so that a repeated call updates no statistics."""
     buffers = [(each, each.clone()) for each in module.buffers()]
     try:
         yield
@@ -98,7 +98,7 @@ def buffers_kept(module: Any) -> Iterator[None]:
 
 
 def recurrent_dropout_in(module: Any) -> Optional[str]:
-    """cuDNN frees that state whenever the generator is seeded or restored, by us or by the job."""
+    """Return why a model with cuDNN's recurrent dropout cannot be recorded, if it has any."""
     for part in module.modules() if torch.backends.cudnn.enabled else ():
         if isinstance(part, torch.nn.RNNBase) and part.dropout:
             return "cuDNN keeps its recurrent dropout in memory that a graph cannot rely on"
@@ -106,7 +106,7 @@ def recurrent_dropout_in(module: Any) -> Optional[str]:
 
 
 def waits_for_device(action: Callable[[], Any]) -> Optional[str]:
-    """Runs it. A capture that fails can leave CUDA unusable, so it is better not to begin one."""
+    """Run an action, and say where it waits for the GPU. A capture of it would then fail."""
     thread, waits = threading.get_ident(), []
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
@@ -126,7 +126,7 @@ def waits_for_device(action: Callable[[], Any]) -> Optional[str]:
 
 
 def agrees(replayed: Sequence[Any], eager: Sequence[Any], again: Sequence[Any]) -> bool:
-    """`eager` and `again` are two eager runs from the same state, which show the noise."""
+    """Whether a replay is as near to an eager run as a second eager run is, with some margin."""
 
     def size(tensors: List[Any]) -> float:
         return math.sqrt(sum(each.double().square().sum() for each in tensors))

@@ -1,13 +1,11 @@
 """Whether a model's kernels are all that it does. A replay runs none of its Python."""
 
 import contextlib
-import random
-import sys
 from typing import Any, Iterator, List, Optional
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...adapters.pytorch import generators
 from ...core.ranks import is_one_of_several
 from .fingerprint import THOROUGH, fingerprint
 from .replay import recurrent_dropout_in
@@ -29,9 +27,8 @@ def configuration(module: Any) -> int:
             elif name not in _TORCHS_OWN:
                 nested.append(value)
         facts += (len(getattr(part, name, ())) for name in _HOOKS)
-        for tensor in (*part._parameters.values(), *part._buffers.values()):
-            if tensor is not None:
-                facts += (tensor.data_ptr(), tensor.requires_grad)
+    for tensor in (*module.parameters(), *module.buffers()):
+        facts += (tensor.data_ptr(), tensor.requires_grad)
     return hash(repr((facts, fingerprint(nested, THOROUGH))))
 
 
@@ -48,7 +45,7 @@ def hindrance_in(module: Any) -> Optional[str]:
 
 
 class SideEffects:
-    """Watches one ordinary call."""
+    """Watches one ordinary call of a model for anything that a replay would not repeat."""
 
     def __init__(self, module: Any) -> None:
         self.found: Optional[str] = None
@@ -56,30 +53,24 @@ class SideEffects:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        settings, generators = configuration(self._module), _host_generators()
-        collectives = _Collectives()
-        with collectives if is_one_of_several() else contextlib.ExitStack():
+        settings, states = configuration(self._module), generators.states()
+        collectives: List[Any] = []
+        with _noting_collectives(collectives) if is_one_of_several() else contextlib.ExitStack():
             yield
-        if collectives.seen:
+        if collectives:
             self.found = "it talks to other ranks, which may not be replaying"
-        elif generators != _host_generators():
+        elif generators.have_drawn_since(states):
             self.found = "it draws random numbers on the CPU"
         elif settings != configuration(self._module):
             self.found = "it changes its own attributes or a global"
 
 
-class _Collectives(TorchDispatchMode):
-    seen = False
+def _noting_collectives(seen: List[Any]) -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+    class Noting(TorchDispatchMode):  # type: ignore[no-untyped-call]
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.extend([op] * ("c10d" in op.namespace))
+            return op(*args, **(kwargs or {}))
 
-    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen = self.seen or "c10d" in op.namespace
-        return op(*args, **(kwargs or {}))
-
-
-def _host_generators() -> Any:
-    numpy = sys.modules.get("numpy.random")
-    state = numpy.get_state() if numpy else (None, b"", None)
-    return random.getstate(), bytes(state[1]), state[2], torch.get_rng_state().tolist()
+    return Noting()  # type: ignore[no-untyped-call]

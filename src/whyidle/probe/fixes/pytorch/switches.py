@@ -1,21 +1,24 @@
 """Fixes that flip one of torch's process-wide settings."""
 
+import functools
+import inspect
+import os
 from typing import Any, Optional
 
 import torch
 
 from ...adapters.pytorch.settings import memory_statistics
 from ...core.fix import ALREADY, Fix
+from ...core.patches import Interceptor
 from ...core.stacks import NO_STACK
 from ...core.transparent import wraps
-from ..interpreter import LaunchBlocking, RareCalls, Skippable
+from ..interpreter import LaunchBlocking, RareCalls
+from .job import TorchJob
 
 MOST_CACHED_PER_FREE_BYTE = 0.5
 
 
-class _Switch(Fix):
-    """Set after the first step, so that it overrides the job's own choice."""
-
+class _Setting(Fix[TorchJob]):
     _before: Any = None
 
     def wanted(self) -> Any:
@@ -27,13 +30,10 @@ class _Switch(Fix):
     def write(self, value: Any) -> None:
         raise NotImplementedError
 
-    def after_first_step(self) -> None:
+    def apply(self) -> None:
         self._before = self.read()
-        self.turn(self.is_on)
-
-    def turn(self, on: bool) -> None:
-        self.is_on = on
-        self.write(self.wanted() if on else self._before)
+        self.patches.on_undo(functools.partial(self.write, self._before))
+        self.write(self.wanted())
 
     def obstacle(self) -> Optional[str]:
         if self._before == self.wanted():
@@ -41,11 +41,11 @@ class _Switch(Fix):
         return None if self.read() == self.wanted() else "the job sets it back while it trains"
 
 
-class _CompilerGuarded(_Switch):
-    """torch.compile guards on this setting, so each turn of it could compile the model again."""
+class _CompilerGuarded(_Setting):
+    """A setting that torch.compile guards on, so that each switch could compile the model again."""
 
-    def can_turn(self) -> bool:
-        return not self.loop.runtime.forwards.compiled
+    def can_switch(self) -> bool:
+        return not self.job.module_hook.is_suspended
 
 
 class Threads(_CompilerGuarded):
@@ -56,8 +56,10 @@ class Threads(_CompilerGuarded):
         return torch.get_num_threads()
 
     def write(self, value: int) -> None:
-        self.stack = self.loop.runtime.settings.set_at.get("threads", NO_STACK)
-        torch._C.set_num_threads(value)
+        inspect.unwrap(torch.set_num_threads)(value)  # The hook would take this for the job's line.
+
+    def line(self) -> int:
+        return self.job.settings.set_at.get("threads", NO_STACK)
 
 
 class Tf32(_CompilerGuarded):
@@ -73,13 +75,13 @@ class Tf32(_CompilerGuarded):
             torch.backends.cuda.matmul.allow_tf32 = value  # This keeps both settings in step.
 
     def obstacle(self) -> Optional[str]:
-        gpu = self.loop.runtime.settings.gpu
+        gpu = self.job.settings.gpu
         if gpu is None or torch.cuda.get_device_capability(gpu) < (8, 0):
             return "TF32 needs a GPU of compute capability 8.0 or more"
         return super().obstacle()
 
 
-class CudnnBenchmark(_Switch):
+class CudnnBenchmark(_Setting):
     def read(self) -> bool:
         return bool(torch.backends.cudnn.benchmark)
 
@@ -87,20 +89,20 @@ class CudnnBenchmark(_Switch):
         torch.backends.cudnn.benchmark = value
 
     def obstacle(self) -> Optional[str]:
-        if self.loop.runtime.settings.gpu is None or not torch.backends.cudnn.enabled:
+        if self.job.settings.gpu is None or not torch.backends.cudnn.enabled:
             return "the job does not use cuDNN"
         return super().obstacle()
 
 
 class EmptyCache(RareCalls):
-    @classmethod
-    def prepare(cls, loop: Any) -> None:
-        cls.function = Skippable(torch.cuda, "empty_cache")
-        torch.cuda.memory.empty_cache = torch.cuda.empty_cache
+    job: TorchJob
+
+    def calls(self) -> Interceptor:
+        return self.job.empty_cache
 
     def is_needed(self) -> bool:
-        """Another library or process may be waiting for the memory that torch has cached."""
-        gpu = self.loop.runtime.settings.gpu
+        # Another library or process may be waiting for the memory that torch has cached.
+        gpu = self.job.settings.gpu
         if gpu is None:
             return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
         statistics = memory_statistics(gpu)
@@ -112,35 +114,36 @@ class EmptyCache(RareCalls):
         return bool(cached > MOST_CACHED_PER_FREE_BYTE * torch.cuda.mem_get_info(gpu)[0])
 
 
-class DebugOff(Fix):
+class DebugOff(Fix[TorchJob]):
+    waits_for_first_step = False
     _held_off = False
 
-    def can_turn(self) -> bool:
-        return not self.loop.settings.get("launch_blocking")  # CUDA reads that as it starts.
+    def can_switch(self) -> bool:
+        # CUDA reads that as it starts.
+        return self.job.settings.gpu is None or os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
 
-    def install(self) -> None:
-        original = self._set = torch.set_anomaly_enabled
-        self._held_off = self._asked = torch.is_anomaly_enabled()
-        self.stack = self.loop.runtime.settings.set_at.get("anomaly_detection", NO_STACK)
+    def apply(self) -> None:
+        original, asked = torch.set_anomaly_enabled, [torch.is_anomaly_enabled()]
+        self._held_off |= asked[0]
 
         @wraps(original)
         def set_anomaly_enabled(enabled: bool, *args: Any, **kwargs: Any) -> None:
-            self._asked = enabled
-            if enabled and not self._held_off:
-                self._held_off, self.stack = True, self.loop.watch.here()
+            asked[0] = enabled
+            if enabled:
+                self._held_off = True
+                self.note_line()
             original(enabled and not self.is_on, *args, **kwargs)
 
-        torch.set_anomaly_enabled = set_anomaly_enabled
+        self.patches.on_undo(lambda: original(asked[0]))
+        self.patches.replace(torch, "set_anomaly_enabled", set_anomaly_enabled)
+        original(False)
 
-    def turn(self, on: bool) -> None:
-        self.is_on = on
-        self._set(self._asked and not on)
+    def line(self) -> int:
+        return self.job.settings.set_at.get("anomaly_detection", self.stack)
 
     def obstacle(self) -> Optional[str]:
         if torch.is_anomaly_enabled():
             return "anomaly detection is still on"
-        if self._held_off or (
-            LaunchBlocking.held_off and self.loop.runtime.settings.gpu is not None
-        ):
+        if self._held_off or (LaunchBlocking.held_off and self.job.settings.gpu is not None):
             return None
         return "the job turns no debug switch on"
