@@ -201,13 +201,14 @@ def test_applied_workers_never_show_on_the_jobs_loader_or_in_its_pickle(shell):
 
 
 def test_a_real_run_that_gets_no_further_order_switches_off_what_was_on_trial(shell):
-    job = shell.write(
-        EPOCHS, "Rows.__len__ = lambda self: 1000", LOOP, "print(torch.get_num_threads())"
-    )
+    noting = """
+        import itertools, time
+        threads = []
+        after_step = lambda: time.sleep(0.03) or threads.append(torch.get_num_threads())
+    """
+    job = shell.write(EPOCHS, noting, LOOP, "print(*(n for n, _ in itertools.groupby(threads)))")
     stdout, _ = ordered(shell, [Block(1, 1, fixes={"threads": "2"})], job, kept={})
-    assert stdout.split()[-1] == "1"
-    stdout, _ = ordered(shell, [Block(1, 1, fixes={"threads": "2"})], job, kept={"threads": "2"})
-    assert stdout.split()[-1] == "2"
+    assert stdout.splitlines()[-1] == "1 2 1"
 
 
 def test_a_dataset_that_cannot_be_watched_gets_no_workers(shell):

@@ -24,7 +24,7 @@ def trial_of(search, label):
     return next(each for each in search.tally.trials if each.fixes[-1] == label)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(EXACT[:3]), ids=" ".join)
+@pytest.mark.parametrize("order", [*itertools.permutations(EXACT[:3])], ids=" ".join)
 def test_fixes_are_tried_in_the_order_of_the_findings_and_guesses_last(order):
     search = World({label: Effect(1.5) for label in order}).search()
     tried = [each.fixes[-1] for each in search.tally.trials]

@@ -56,7 +56,7 @@ def test_a_default_tuning_proves_a_gain_and_changes_no_file_even_without_namespa
     source = JOB.replace(
         "batch_size=size", "batch_sampler=torch.arange(40000).view(-1, 4).tolist()"
     )
-    job, _ = ["--", sys.executable, "job.py", 4, 0.1, 0.025], project.write(source)
+    job, _ = ["--", sys.executable, "job.py", 4, 0.036, 0.012], project.write(source)
     outcome = project.execute(*REFUSE, "unshare", *TUNE, *job)
     assert outcome.code == 0, outcome.stderr
     report, best = outcome.report, outcome.report["best"]

@@ -44,7 +44,7 @@ class Agreement:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._links.popleft())
         with contextlib.suppress(FileExistsError):
-            os.symlink(str(own_answer), link)
+            os.symlink("%d" % own_answer, link)
         return int(os.readlink(link))
 
 

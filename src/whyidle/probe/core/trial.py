@@ -24,8 +24,8 @@ from .window import Window
 
 ORDER_POLL_S = 0.002
 LONGEST_POLL_NS = 500000000
-# A real run that has looked this often for an order in vain switches off what was on trial.
-LOOKS_BEFORE_REVERTING = 40
+# A real run that has had no order for this long switches off what was on trial.
+REVERT_AFTER_NS = 2000000000
 # Early, while there is much to learn, and once each optimizer has its state.
 SNAPSHOT_CALL = 2
 
@@ -150,7 +150,7 @@ class Trial:
         block, took_s = self._block, (now_ns() - self._start_ns) / 1e9
         lacks_calls = calls < block.least_calls and took_s < block.most_s
         goes_on = (took_s < block.least_s or lacks_calls) and calls != block.most_calls
-        return bool(self._agreement.on("go-on-%d-%d" % (self._number, calls), int(goes_on)))
+        return bool(self._agreement.on("go-on-%d-%d" % (self._number, calls), goes_on))
 
     def _order_path(self) -> str:
         return os.path.join(self._watch.journal.folder, "order-%d" % self._number)
@@ -172,14 +172,18 @@ class Trial:
     def _train_on(self) -> Generator[int, None, Optional[Block]]:
         """Let the job train until an order is there. The longer that takes, the rarer the looks."""
         steps, began_ns = self._watch.steps, now_ns()
+        on_trial = self._block.fixes != self._block.kept
         for look in itertools.count():
-            wait_ns = min((now_ns() - began_ns) // 8, LONGEST_POLL_NS)
+            waited_ns = now_ns() - began_ns
+            wait_ns = min(waited_ns // 8, LONGEST_POLL_NS)
             is_there = not self._window.is_open and os.access(self._order_path(), os.F_OK)
             calls = 0 if is_there else wait_ns // max(steps.typical_ns(), 1) + 1
-            calls = self._agreement.on("look-%d-%d" % (self._number, look), calls)
+            question = "%d-%d" % (self._number, look)
+            calls = self._agreement.on("wait-" + question, calls)
             if not calls:
                 break
-            if look == LOOKS_BEFORE_REVERTING:
+            if on_trial and self._agreement.on("revert-" + question, waited_ns > REVERT_AFTER_NS):
+                on_trial = False
                 self._fixes.switch_to(self._block.kept, releases=True)
             yield steps.calls + calls
         return self._read_order()

@@ -84,6 +84,8 @@ def read(content: bytes) -> Profile:
 
 
 def _times_ns(event: _Event) -> tuple[int, int]:
-    if not all(each.is_finite() and abs(each) < LATEST_US for each in (event.ts, event.dur)):
+    if not all(
+        each.is_finite() and -LATEST_US < each < LATEST_US for each in (event.ts, event.dur)
+    ):
         raise InputError("has times that are not microseconds, so no profiler wrote it.")
     return round(event.ts * 1000), round((event.ts + max(event.dur, Decimal(0))) * 1000)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import threading
 import warnings
@@ -37,9 +38,8 @@ def config_for_all_threads() -> Any:
 class Profiler:
     def __init__(self, hooks: Hooks, window: Window) -> None:
         self._hooks, self._window = hooks, window
-        # Kept for good: a range that began under it may end under the job's own profiler.
         self._session: Any = None
-        self._running = self._is_starting = False
+        self._running = self._is_starting = self._may_have_left_ranges = False
         self.lingers = False  # Whether CUPTI has stayed attached.
 
     def install(self) -> None:
@@ -57,6 +57,9 @@ class Profiler:
 
     def _yield_to_job(self, *_call: Any) -> None:
         self._window.yield_to_job()
+        if self._may_have_left_ranges:
+            self._may_have_left_ranges = False
+            _end_open_ranges()
         if not self._is_starting:
             _set_default("TEARDOWN_CUPTI", None)
 
@@ -90,7 +93,7 @@ class Profiler:
 
     def stop(self, folder: str, keeps_running: bool) -> None:
         """Stop, export the trace, and tear CUPTI down if that is safe, since it slows launches."""
-        self._running = False
+        self._running, self._may_have_left_ranges = False, True
         # A profiler that starts during the teardown records no kernels.
         tears_down = (
             keeps_running and self._gpu is not None and cuda_version() >= SAFE_TEARDOWN_CUDA
@@ -120,6 +123,17 @@ class Profiler:
     def _on_its_gpu(self) -> Any:
         """Make the job's GPU the current one, which is the one that the profiler synchronises."""
         return contextlib.ExitStack() if self._gpu is None else torch.cuda.device(self._gpu)
+
+
+def _end_open_ranges() -> None:
+    """End the job's `record_function` ranges while no profiler runs. Their own end is then void.
+
+    One that began under a profiler and ends under the next writes to memory that has been freed.
+    """
+    kind = torch.autograd.profiler.record_function
+    for each in gc.get_objects():
+        if issubclass(type(each), kind) and getattr(each, "record", None) is not None:
+            kind.__exit__(each, None, None, None)
 
 
 def _set_default(name: str, value: Optional[str]) -> None:

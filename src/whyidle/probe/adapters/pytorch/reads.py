@@ -42,11 +42,11 @@ class Reads:
 
     def _become_worker(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
         self._batches, self._inherited = {}, _open_files()
-        reads, worker = self, worker_module()
+        worker = worker_module()
 
         def noting_id(info: Any, name: str) -> Any:
             if name == "id" and sys._getframe(1).f_code.co_filename != worker.__file__:
-                reads._asked_for_id = True
+                self._asked_for_id = True
             return object.__getattribute__(info, name)
 
         lasting.replace(worker.WorkerInfo, "__getattribute__", noting_id)

@@ -9,6 +9,8 @@ from typing import Any, Callable, Deque, Iterator, Optional
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ...core.transparent import hide_frames
+
 
 def copy_of(loader: Any) -> Any:
     """Return a plain DataLoader with the same options, and no workers of its own."""
@@ -49,8 +51,9 @@ class Indices:
             for indices in undrawn:
                 self.undelivered.append(indices)
                 yield indices
-        except Exception:
+        except Exception as error:
             self.has_failed = True
+            hide_frames(error)
             raise
 
     def note_delivery(self) -> None:

@@ -1,7 +1,7 @@
 """One forward pass and its backward pass as two CUDA graphs, which autograd takes for one node.
 
 It uses torch's public `cuda.graph`, and not `make_graphed_callables`. That refuses autocast's
-cache and a second backward pass, and in torch 2.13 fails if a loader's thread pins memory meanwhile.
+cache and a second backward pass, and in torch 2.13 fails if another thread pins memory meanwhile.
 """
 
 import contextlib

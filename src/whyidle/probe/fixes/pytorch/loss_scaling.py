@@ -22,7 +22,7 @@ class LossScaling:
 
     def __init__(self, on_hopeless: Callable[[], None]) -> None:
         self._on_hopeless = on_hopeless
-        self._is_on = False
+        self.is_on = False
         self._patches = Patches()
         self._scale = FIRST_SCALE
         self._clean_passes = 0
@@ -34,7 +34,7 @@ class LossScaling:
         self._patches.undo()
 
     def start(self) -> None:
-        self._patches.assign(self, "_is_on", True)
+        self._patches.assign(self, "is_on", True)
         original: Any = torch.Tensor.backward
         replicate: Any = DistributedDataParallel.forward
 
@@ -46,7 +46,7 @@ class LossScaling:
 
         @wraps(original)
         def backward(loss: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
-            if not self._is_on:
+            if not self.is_on:
                 return original(loss, gradient, *args, **kwargs)  # type: ignore[no-any-return]
             models = [*self.models, *self._replicas]
             weights = {id(each): each for model in models for each in model.parameters()}
