@@ -27,6 +27,10 @@ def is_hook(value: object) -> bool:
     return type(value) is type(is_hook) and "/whyidle/probe/" in value.__code__.co_filename
 
 
+def without_hooks(value: object) -> object:
+    return without_hooks(value.__wrapped__) if is_hook(value) else value
+
+
 def hooked_places() -> list[tuple[object, str]]:
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in FRAMEWORKS]
     kinds = {v for m in modules for v in list(vars(m).values()) if issubclass(type(v), type)}
@@ -44,6 +48,7 @@ def probe_threads_s() -> float:
 
 def turns() -> Iterator[bool]:
     """The caller makes one step for each, with its hooks if it is true."""
+    first = np.random.default_rng(0).integers(2, size=STEPS).tolist()
     places, times_s, until_s = [], {True: [], False: []}, 0.0
     for name, module in list(sys.modules.items()):
         if name.endswith(".core.loop"):  # The probe sees only every other step.
@@ -53,11 +58,12 @@ def turns() -> Iterator[bool]:
             times_s, threads_s = {True: [], False: []}, probe_threads_s()
         if step == 60:
             places = hooked_places()
-        hooked = step < 60 or step % 2 == 0
+        # In a fixed order, one arm could meet every collection of garbage.
+        hooked = step < 60 or step % 2 == first[step // 2]
         kept = [(owner, name, vars(owner)[name]) for owner, name in places]
         for owner, name, value in kept:
             # Both arms set them, since that empties the interpreter's caches.
-            setattr(owner, name, value.__wrapped__ if is_hook(value) and not hooked else value)
+            setattr(owner, name, value if hooked else without_hooks(value))
         until_s = max(until_s + STEP_S, time.perf_counter() + LEAST_PAD_S)
         while time.perf_counter() < until_s:
             rows @ weights

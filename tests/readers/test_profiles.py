@@ -96,3 +96,10 @@ def test_a_real_profile_is_read_without_its_framework_and_refused_when_cut(shell
     xplane.write_bytes(xplane.read_bytes()[:5000])
     outcome = shell.whyidle("explain", xplane)
     assert outcome.code == 2 and "cut or damaged" in outcome.stderr
+
+
+def test_a_time_too_large_for_any_number_is_refused(shell):
+    path = session_timeline(shell.folder, 100)
+    path.write_text(path.read_text().replace(str(10**15), "1e9999999", 1))
+    outcome = shell.whyidle("explain", path)
+    assert outcome.code == 2 and "Traceback" not in outcome.stderr, outcome.stderr

@@ -4,7 +4,7 @@ import functools
 import inspect
 import signal
 import traceback
-from typing import Any, Callable, Dict, Optional, Set, Tuple
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
 from .journal import Journal
 from .patches import Patches, lasting
@@ -19,10 +19,12 @@ RAISED = object()
 class Hooks:
     def __init__(self, journal: Journal) -> None:
         self.is_active = True  # Not so in a loader's worker, or once the job has ended.
-        self.adds_detail = True  # The loop decides this for each step. No adapter reads it.
+        self.adds_detail = True  # The loop sets this for each step. No adapter reads it.
         self.is_compiling: Callable[[], bool] = bool  # Set before anything is wrapped.
         self.failed: Set[str] = set()
         self._journal = journal
+        self._of_detail: List[Tuple[Any, str, Any, Callable[[], bool]]] = []
+        self._left_out = Patches()
 
     def fail(self, label: str, error: Exception) -> None:
         """Switch off the hooks with this label. Call this while handling the error."""
@@ -95,6 +97,27 @@ class Hooks:
             patches.replace(owner, name, signed_as(bare, self.wrap(label, bare, before, after)))
         except AttributeError as error:
             self.fail(label, error)
+
+    def patch_in_detail(
+        self,
+        label: str,
+        owner: Any,
+        name: str,
+        before: Before,
+        after: Optional[After],
+        unless: Callable[[], bool] = bool,
+    ) -> None:
+        """Put hooks around a function in the steps that are watched in detail, `unless` in all."""
+        self.patch(label, owner, name, before, after)
+        self._of_detail.append((owner, name, getattr(owner, name), unless))
+        lasting.on_undo(self._left_out.undo)
+
+    def set_detail(self, is_on: bool) -> None:
+        self.adds_detail = is_on
+        self._left_out.undo()
+        for owner, name, hooked, unless in () if is_on else reversed(self._of_detail):
+            if getattr(owner, name) is hooked and not unless():
+                self._left_out.replace(owner, name, hooked.__wrapped__)
 
 
 def signed_as(original: Any, wrapper: Any) -> Any:

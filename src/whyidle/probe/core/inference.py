@@ -112,7 +112,8 @@ class Inference:
         if was_on:
             self._window.abandon()
             watch.steps.forget()
-            watch.hooks.adds_detail, watch.spans.records_collections = True, False
+            watch.hooks.set_detail(True)
+            watch.spans.records_collections = False
             self._readings.journal_anew()
             del self._readings.facts["inference"], self._readings.facts["generates"]
             self._window.begin_anew()

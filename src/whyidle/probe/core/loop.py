@@ -58,6 +58,7 @@ class Loop:
 
     def _between_steps(self, step: records.Step, steps_in_call: int) -> None:
         watch, steps = self.watch, self.watch.steps
+        watch.hooks.set_detail(True)  # A fix that is switched now must wrap every hook.
         if steps.calls == 1:
             self._begin_training(step)
         watch.journal.flush()
@@ -118,8 +119,8 @@ class Loop:
         last_call = steps.calls + steps.limit - steps.count if steps.limit else sys.maxsize
         due_call = 0 if in_detail else min(last_call, trial.due_call if trial else last_call)
         steps.schedule(self._next_detail_ns, due_call, is_counted=in_detail)
-        was_in_detail, watch.hooks.adds_detail = watch.hooks.adds_detail, in_detail
-        if in_detail and not was_in_detail:
+        watch.hooks.set_detail(in_detail)
+        if in_detail and step.backward_passes <= 0:  # Otherwise the latest pass has seen to that.
             watch.runtime.look_for_batch()
 
     def _write_what_is_known(self) -> None:

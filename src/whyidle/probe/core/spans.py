@@ -52,13 +52,15 @@ class Spans:
     def enter(self) -> Entered:
         self.depth += 1
         self.activity += 1
-        return now_ns(), self.claimed_ns
+        gc = self.collections  # With cold caches, calling `claimed_ns` would cost 4 µs.
+        return now_ns(), self.in_spans_ns + (gc.total_ns() if gc.unread else gc.read_ns)
 
     def leave_unclaimed(self, entered: Entered) -> Tuple[int, int]:
         """Return the time now, and the time since `enter` that no nested span has claimed."""
-        end_ns = now_ns()
+        end_ns, gc = now_ns(), self.collections
         self.depth -= 1
-        return end_ns, end_ns - entered[0] - (self.claimed_ns - entered[1])
+        claimed_ns = self.in_spans_ns + (gc.total_ns() if gc.unread else gc.read_ns)
+        return end_ns, end_ns - entered[0] - (claimed_ns - entered[1])
 
     def leave(self, cause: str, entered: Entered) -> None:
         end_ns, own_ns = self.leave_unclaimed(entered)

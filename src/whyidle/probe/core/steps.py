@@ -79,17 +79,14 @@ class Steps:
         self.count = self.calls = 0  # One call may make several steps.
         self.all_input_ns = self.usual_call_ns = 0
         self.recent_ns: Deque[int] = deque(maxlen=5)
+        self.input_ns, self._gc_before_ns = 0, self._collections.total_ns()
         self.schedule(0, 0, is_counted=True)
-        self._begin_step()
-
-    def _begin_step(self) -> None:
-        self.fetched, self.forwarded = Counts(), Counts()  # By a loader, and to the model.
-        self.input_ns = self.backward_passes = 0
-        self._gc_before_ns = self._collections.total_ns()
 
     def schedule(self, due_ns: int, due_call: int, is_counted: bool) -> None:
         """Set when `on_due` next runs, and whether samples are counted until then."""
         self._due_ns, self._due_call, self._is_counted = due_ns, due_call, is_counted
+        self.fetched, self.forwarded = Counts(), Counts()  # By a loader, and to the model.
+        self.backward_passes = 0
 
     def make_due(self) -> None:
         self._due_call = 0
@@ -121,16 +118,16 @@ class Steps:
             counts = samples or ABSENT, tokens, text.positions or ABSENT, self.backward_passes
             self.passes = max(self.backward_passes, 1)
             self.batch_size = samples / self.passes or self.batch_size
-        start_ns, input_ns, gc_before_ns = self.start_ns, self.input_ns, self._gc_before_ns
-        self._begin_step()
-        work = (self._is_counted, *counts, input_ns, self._gc_before_ns - gc_before_ns)
+        gc, start_ns = self._collections, self.start_ns
+        gc_ns = gc.total_ns() if gc.unread else gc.read_ns
+        work = (self._is_counted, *counts, self.input_ns, gc_ns - self._gc_before_ns)
         fields = (self._inferred, start_ns, end_ns, self.phase, *work)
         self._journal.add_step(fields)
         if self.phase == PLAIN:
             self.recent_ns.append(end_ns - start_ns)
         self.count += 1
-        self.all_input_ns += input_ns
-        self.start_ns = end_ns
+        self.all_input_ns += self.input_ns
+        self.start_ns, self._gc_before_ns, self.input_ns, self.backward_passes = end_ns, gc_ns, 0, 0
         return fields
 
     def _divide(self, steps: int, began_ns: int, end_ns: int) -> Any:
@@ -140,6 +137,7 @@ class Steps:
         # The first step also takes all that came before the call, and its wait for input.
         each_ns = 0 if self.compiled or not began_ns else max(took_ns - self.input_ns, 0) // steps
         for index in range(steps):
+            self.forwarded = Counts()
             self.fetched = Counts(*((part + index) // steps for part in parts))
             fields = self.end_step(end_ns - (steps - 1 - index) * each_ns)
             self.phase = PARTIAL if self.compiled else phase

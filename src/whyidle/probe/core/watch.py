@@ -27,7 +27,8 @@ class Watch:
         """Begin afresh, as a forked child must."""
         for part in (self.journal, self.stacks, self.spans, self.steps):
             part.reset()
-        self.hooks.is_active = self.hooks.adds_detail = True
+        self.hooks.is_active = True
+        self.hooks.set_detail(True)
         self.process.role = None
         self.runtime.reset()
 

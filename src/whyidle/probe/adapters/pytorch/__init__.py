@@ -18,7 +18,7 @@ def install(torch: Any, probe: "Probe") -> None:
     loop = probe.loop("torch")
     watch = loop.watch
     watch.process.add_framework(os.path.dirname(torch.__file__))
-    watch.hooks.is_compiling = compiler.is_compiling
+    watch.hooks.is_compiling = compiler.is_dynamo_compiling
     runtime = watch.runtime = PyTorch(loop)
     runtime.install()
     watch.time("checkpoint", torch, "save")

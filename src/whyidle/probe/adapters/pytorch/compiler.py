@@ -22,6 +22,8 @@ def _is_compiling_before_2_3() -> bool:
 _dynamo: Any = None
 _public = getattr(torch, "compiler", None)
 is_compiling = getattr(_public, "is_compiling", _is_compiling_before_2_3)
+# Cheaper than that general question, and only Dynamo follows a hook's Python.
+is_dynamo_compiling = getattr(_public, "is_dynamo_compiling", is_compiling)
 
 
 def install(watch: Watch, hook: ModuleHook, before_compile: Callable[[], None]) -> None:

@@ -65,16 +65,16 @@ class Forwards:
         """Look at the calls to come, until one is seen to train. With `counts`, count its batch."""
         if self._inference.is_possible or self._rollouts.site is not None:
             return
-        self._is_looking, self._counts, self._resumed, self._calls = True, counts, False, 0
+        self.is_looking, self._counts, self._resumed, self._calls = True, counts, False, 0
         self._batches.begin()
         self._hook.before.add(LABEL, self._before_call)
 
     def look_for_evaluation(self) -> None:
-        if not self._is_looking:
+        if not self.is_looking:
             self.look(counts=False)
 
     def _stop_looking(self) -> None:
-        self._is_looking = False
+        self.is_looking = False
         self._hook.before.discard(self._before_call)
         self._hook.after.discard(self._after_call)
 
@@ -184,7 +184,7 @@ class Forwards:
                 self._watch.hooks.patch(LABEL, owner, name, self._before_mode)
 
     def _before_mode(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
-        if not self._is_looking and not self._rollouts.are_in_every_step:
+        if not self.is_looking and not self._rollouts.are_in_every_step:
             self.look(counts=False)
 
     def _end_evaluation(self) -> None:
@@ -202,5 +202,5 @@ class Forwards:
             if self._maybe_training_ns and self._evaluated:
                 self._training_flags[self._evaluated] = False
             self._end_evaluation()
-        if self._is_looking:
+        if self.is_looking:
             self._stop_looking()

@@ -21,20 +21,23 @@ class HandUpdates:
     def __init__(self) -> None:
         self.weight: Callable[[], Any] = lambda: None
         self._fingerprint: Any = None  # As the latest backward pass left the weight.
+        self._latest: Tuple[Any, ...] = ()  # As the pass in progress found it.
         self._view: Tuple[Any, Any, Any] = (bool, None, None)  # Of the weight's memory.
         self._changes_are_visible = False
-        self._weights_passed_over = self._passes_unchanged = 0
+        self._weights_passed_over = self._passes_unchanged = self._usual_unchanged = 0
 
     def choose_weight(self, outputs: Any) -> None:
-        """Watch a tensor that this backward pass trains, unless one is watched already."""
-        if self.weight() is None:
-            weight = _nearest_weight(outputs, self._weights_passed_over)
-            if weight is not None:
-                self.weight = weakref.ref(weight)
+        """Watch a tensor that this backward pass trains."""
+        weight = _nearest_weight(outputs, self._weights_passed_over)
+        if weight is not None:
+            self.weight, self._latest = weakref.ref(weight), ()
 
     def after_backward(self) -> None:
-        weight = self.weight()
-        self._fingerprint = None if weight is None else self._take_fingerprint(weight)
+        self._fingerprint, self._latest = self._latest, ()
+        # A pass changes only the gradient, which no fingerprint with values includes.
+        if len(self._fingerprint) < 3:
+            weight = self.weight()
+            self._fingerprint = None if weight is None else self._take_fingerprint(weight)
 
     def has_updated(self, may_have_optimizer: bool) -> bool:
         """Whether the weights were updated since the latest backward pass. It answers once."""
@@ -44,16 +47,19 @@ class HandUpdates:
         weight = self.weight()
         if weight is None:
             return True
+        self._latest = self._take_fingerprint(weight)
+        is_overdue = self._passes_unchanged >= self._usual_unchanged
         # Once the weights have diverged, an update leaves them as they were.
-        if self._take_fingerprint(weight) != before or _is_nan(weight, before):
+        if self._latest != before or (is_overdue and _is_nan(weight, before)):
             self._changes_are_visible = True
+            self._usual_unchanged, self._passes_unchanged = self._passes_unchanged, 0
             return True
+        self._passes_unchanged += 1
         if self._changes_are_visible:
             return False
-        self._passes_unchanged += 1
         if self._passes_unchanged % PASSES_AWAITED == 0:
             self.weight = lambda: None  # This tensor may not be trained. Pick another.
-            self._weights_passed_over += 1
+            self._weights_passed_over, self._passes_unchanged = self._weights_passed_over + 1, 0
         # On a GPU an update through `.data` leaves no sign that can be read without a sync.
         return weight.is_cuda and not may_have_optimizer
 
@@ -61,6 +67,11 @@ class HandUpdates:
         """Remember an update that has not been counted, before a replay undoes it."""
         if self.has_updated(may_have_optimizer):
             self._fingerprint = ()
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Read the weight anew at the end of the pass, since something else may change it."""
+        self._latest = ()
 
     def _take_fingerprint(self, weight: Any) -> Tuple[Any, ...]:
         """Return the weight's version and some values, since `.data` leaves the version alone."""

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import weakref
+from _thread import get_ident
 from collections import deque
 from typing import Any, Callable, Deque, Dict, List, Optional, Tuple
 
@@ -105,7 +106,7 @@ class Loaders:
         self.training: Optional[KnownLoader] = None
         self.replaced_training_loader = False
         self.restart_ns = 0  # What the latest start of an epoch's workers took.
-        self.training_fetch_ns = 0  # When the first since the latest backward pass began.
+        self._training_fetch_ns = 0
         self._built_at: Dict[int, int] = {}
         self._known = WeakMap()  # Loaders and their iterators.
         self._described: List[Dict[str, Any]] = []
@@ -184,7 +185,7 @@ class Loaders:
 
     def _before_next(self, args: Args, _kwargs: Dict[str, Any]) -> Any:
         spans = self._watch.spans
-        known = spans.is_outermost() and self._known.get(args[0])
+        known = not spans.depth and get_ident() == spans.thread and self._known.get(args[0])
         return (known, spans.enter()) if known else None
 
     def _after_next(self, token: Tuple[KnownLoader, Entered], batch: Any) -> None:
@@ -214,7 +215,8 @@ class Loaders:
             span = records.Span("input", entered[0], end_ns, own_ns, known.used_at)
             self._watch.journal.write(span)
         if known.trains:
-            self.training_fetch_ns = self.training_fetch_ns or entered[0]
+            if self._training_fetch_ns < steps.start_ns:
+                self._training_fetch_ns = entered[0]
             if with_gradients and not is_at_edge:
                 self._give_to_step(known, own_ns, counts)
                 return
@@ -238,6 +240,11 @@ class Loaders:
         if counts is not None and counter.is_certain:
             steps.fetched.add(counts)
         self.training, self.gave_tensors = known, counter.saw_tensors and counter.is_certain
+
+    @property
+    def training_fetch_ns(self) -> int:
+        """When this step's first fetch from a training loader began, or zero."""
+        return self._training_fetch_ns * (self._training_fetch_ns >= self._watch.steps.start_ns)
 
     def trains_from(self, known: KnownLoader) -> bool:
         """Whether this loader has fed training, or comes from the same call as one that has."""
@@ -283,7 +290,6 @@ class Loaders:
 
     def settle(self, is_inference: bool = False) -> None:
         """Give the pending fetches to the step, since a backward pass shows that it trains."""
-        self.training_fetch_ns = 0
         while self.pending:
             known, with_gradients = key = next(iter(self.pending))
             fetches, has_stepped = self.pending.pop(key), self._watch.steps.count

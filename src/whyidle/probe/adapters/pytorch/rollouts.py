@@ -72,10 +72,6 @@ class Rollouts(TopLevelListener):
         self._trained: List[Any] = []
 
     @property
-    def is_busy(self) -> bool:
-        return self.site is not None or self._watches_layers
-
-    @property
     def are_in_every_step(self) -> bool:
         turns = [each.short_turns for each in self._sites.values() if each.is_experience]
         return min(turns, default=0) >= MOST_SHORT_TURNS
@@ -196,7 +192,7 @@ class Rollouts(TopLevelListener):
         return [n for n in self._sites.values() if n.is_open and len(n.rows) >= FEWEST_CALLS]
 
     def _watch_layers(self, is_on: bool) -> None:
-        self._watches_layers, listeners = is_on, self._hook.before
+        self.watches_layers, listeners = is_on, self._hook.before
         listeners.add("rollouts", self._note_layer) if is_on else listeners.discard(
             self._note_layer
         )
@@ -224,7 +220,7 @@ class Rollouts(TopLevelListener):
     def after_update(self) -> None:
         """Compare the rows kept with those trained on. All are read here, since a GPU must sync."""
         self.end()
-        if not self._watches_layers:
+        if not self.watches_layers:
             return
         trained, self._trained = set(_keys(self._trained)), []
         for site in self._sites_to_check():

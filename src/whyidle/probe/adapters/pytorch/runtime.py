@@ -107,11 +107,8 @@ class PyTorch(Runtime, UpdateListener):
         self.begin_training()
         self._forwards.settle()
         self.loaders.settle()
-        self._watch.steps.backward_passes += 1
-        self._watch.hooks.attempt_in_detail("backward", self._describe_backward)
-
-    def _describe_backward(self) -> None:
         steps = self._watch.steps
+        steps.backward_passes += 1
         self.settings.check_backward()
         if steps.count < WARM_UP_STEPS and steps.backward_passes < MOST_PASSES_NOTED:
             self._watch.note_training_call(takes_batch=False)
@@ -119,7 +116,7 @@ class PyTorch(Runtime, UpdateListener):
     def after_backward(self) -> None:
         if self._window.wanted_elsewhere:
             self._window.close()
-        self._watch.hooks.attempt_in_detail("forward", self.look_for_batch)
+        self.look_for_batch()
 
     def _after_replay(self) -> None:
         self.begin_training()
@@ -136,12 +133,11 @@ class PyTorch(Runtime, UpdateListener):
         self._forwards.skips_next_batch = end_ns is None and steps.backward_passes > 0
         if end_ns is None:
             return
-        if self._rollouts.is_busy:
+        if self._rollouts.site is not None or self._rollouts.watches_layers:
             hooks.attempt("rollouts", self._rollouts.after_update)
-        if not steps.backward_passes:
+        if not steps.backward_passes and (self._forwards.is_looking or self.loaders.pending):
             self._forwards.settle()
             self.loaders.settle()
-            hooks.attempt_in_detail("forward", self.look_for_batch)
         steps.end_call(end_ns, inferred)
 
     # What the core asks.
@@ -163,6 +159,7 @@ class PyTorch(Runtime, UpdateListener):
         }
 
     def after_step(self, end_ns: int) -> None:
+        self.updates.after_step()
         if self.settings.gpu is not None:
             self._device_clock.mark(end_ns, self.settings.gpu)
 

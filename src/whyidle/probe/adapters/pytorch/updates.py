@@ -51,7 +51,7 @@ class Updates:
         self.reset()
 
     def reset(self) -> None:
-        self._in_optimizer = False
+        self._in_optimizer = self._steps_in_backward = False
         self._leader, self._by_hand = Leader(), HandUpdates()
         # For each optimizer that has followed: when it ran, if it has run only once.
         self._lone_updates_ns: Dict[int, Optional[int]] = {}
@@ -61,12 +61,14 @@ class Updates:
 
     def install(self) -> None:
         private_names.require("updates by hand")
-        patch = self._watch.hooks.patch
+        hooks, patch = self._watch.hooks, self._watch.hooks.patch
+        owner: Any = torch.autograd
+        name = "_engine_run_backward"
         if private_names.missing("backward"):
-            patch("backward", torch.Tensor, "backward", self._before_pass, self._after_pass)
-        else:
-            engine = torch.autograd, "_engine_run_backward"
-            patch("backward", *engine, self._before_pass, self._after_pass)
+            owner, name = torch.Tensor, "backward"
+        counting = (self._begin_pass, self._end_pass)
+        hooks.patch_in_detail("backward", owner, name, *counting, unless=self._needs_passes)
+        hooks.patch_in_detail("backward", owner, name, self._before_pass, self._after_pass)
         # torch's optimizer hooks run inside a profiler range, where no window may open or close.
         optimizer = torch.optim.Optimizer
         patch("optimizer", optimizer, "__init__", self._before_new, self._watch_step)
@@ -117,7 +119,9 @@ class Updates:
             return None  # A wrapper's inner optimizer, or a call of super().step().
         if self._leader.key is None:
             self._listener.begin_training()
-        if not self._engine.in_backward:
+        if self._engine.in_backward:
+            self._steps_in_backward = True
+        else:
             self._watch.spans.adopt_thread()
         if self.on_update is not None:
             self.on_update(args[0])
@@ -142,47 +146,62 @@ class Updates:
         if key != earlier or optimizer is not self._optimizer():
             self._optimizer = weakref.ref(optimizer)
             self._weight = self._weight if weight is None else weakref.ref(weight)
-            self._count_trained(weight, groups)
+            self._count_trained()
             first_ns, lone[key] = lone.get(key), None
             if first_ns is not None:  # Its first update was a step after all.
                 self._listener.after_update(first_ns, ANNOUNCED)
-        else:
-            self._watch.hooks.attempt_in_detail("optimizer", self._count_trained, weight, groups)
         self._listener.after_update(end_ns, ANNOUNCED)
 
-    def _count_trained(self, weight: Any, groups: List[Any]) -> None:
+    def after_step(self) -> None:
+        self._by_hand.look_again()  # A trial may now rewind the weights.
+        self._count_trained()
+
+    def _count_trained(self) -> None:
         """Begin a phase if the optimizer is a new model's, or layers have been unfrozen."""
-        if weight is None:
+        weight = self._weight()
+        if weight is None or self._optimizer() is None:
             return
-        before = self._trained.get(weight)
-        now = sum(each.requires_grad for group in groups for each in group["params"])
+        before, now = self._trained.get(weight), sum(n.requires_grad for n in self.weights())
         if before != now:
             self._trained[weight] = now
             self._phases.begin("model" if before is None else "trained weights")
 
-    def _before_pass(self, args: Args, kwargs: Dict[str, Any]) -> Optional[bool]:
-        engine, spans = self._engine, self._watch.spans
-        if engine.in_backward or spans.depth:
+    def _needs_passes(self) -> bool:
+        """Whether steps can be counted only by following every backward pass."""
+        return self._leader.key is None or self._steps_in_backward
+
+    def _begin_pass(self, args: Args, kwargs: Dict[str, Any]) -> Optional[bool]:
+        engine = self._engine
+        if engine.in_backward or self._watch.spans.depth:
             return None
-        spans.adopt_thread()
-        engine.differentiates_twice |= len(args) > 3 and args[3] is True  # create_graph
         accumulates = kwargs.get("accumulate_grad", True)
         # Beside an optimizer, grad() computes penalties or attacks, and updates nothing.
         by_hand = self._leader.key is None and bool(accumulates or not self._watched_steps)
-        self._listener.before_backward()
-        if by_hand:
-            if self._by_hand.has_updated(bool(self._watched_steps)):
-                self._listener.after_update(now_ns(), INFERRED)
-            self._by_hand.choose_weight(args[0])
+        if by_hand and self._by_hand.has_updated(bool(self._watched_steps)):
+            self._listener.after_update(now_ns(), INFERRED)
+        if self._leader.key is None and self._by_hand.weight() is None:
+            self._listener.begin_training()
+            if by_hand:
+                self._by_hand.choose_weight(args[0])
         if self.on_loss is not None and (accumulates or by_hand):
             self._watch.hooks.attempt("loss", self.on_loss, args[0])
         engine.in_backward = True
         return by_hand
 
-    def _after_pass(self, by_hand: bool, result: Any) -> None:
+    def _end_pass(self, by_hand: bool, result: Any) -> None:
         self._engine.in_backward = False
         if by_hand and result is not RAISED:
             self._by_hand.after_backward()
+
+    def _before_pass(self, args: Args, _kwargs: Dict[str, Any]) -> Optional[bool]:
+        if self._engine.in_backward or self._watch.spans.depth:
+            return None
+        self._watch.spans.adopt_thread()
+        self._engine.differentiates_twice |= len(args) > 3 and args[3] is True  # create_graph
+        self._listener.before_backward()
+        return True
+
+    def _after_pass(self, _token: bool, _result: Any) -> None:
         self._listener.after_backward()
 
     def keep_update_visible(self) -> None:
