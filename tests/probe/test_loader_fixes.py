@@ -80,7 +80,8 @@ def test_a_loader_that_has_workers_takes_more_and_loses_no_batch(shell):
 @pytest.mark.slow
 def test_a_worker_that_is_killed_costs_a_wait_and_not_the_job(shell):
     ((*_, reason),) = compared(shell, ["killed,shuffled,whole"], [Block(1, 1, fixes=ON)])
-    assert "exited unexpectedly" in reason
+    # It depends on whether the worker had sent its batch.
+    assert "exited unexpectedly" in reason or "fails with it, with Connection" in reason
 
 
 ON = {"workers": "2"}
@@ -209,6 +210,69 @@ def test_a_real_run_that_gets_no_further_order_switches_off_what_was_on_trial(sh
     job = shell.write(EPOCHS, noting, LOOP, "print(*(n for n, _ in itertools.groupby(threads)))")
     stdout, _ = ordered(shell, [Block(1, 1, fixes={"threads": "2"})], job, kept={})
     assert stdout.splitlines()[-1] == "1 2 1"
+
+
+ODD_LOADERS = {
+    "a dataset with no length": """
+        def unknown(self):
+            raise NotImplementedError
+        Rows.__len__, options["sampler"] = unknown, range(80)
+    """,
+    "a subclass that chooses its own batches": """
+        class Reversed(torch.utils.data.DataLoader):
+            _index_sampler = property(lambda self: list(self.batch_sampler)[:9:-1])
+        torch.utils.data.DataLoader = Reversed
+    """,
+    "batches that the job skips": """
+        class Resumed(torch.utils.data.DataLoader):
+            def __iter__(self):
+                iterator = super().__iter__()
+                for _ in range(5):
+                    next(iterator._sampler_iter)
+                return iterator
+        torch.utils.data.DataLoader = Resumed
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", ODD_LOADERS)
+def test_an_odd_loader_gives_the_plain_runs_batches(shell, kind):
+    blocks = [Block(5, 2, fixes=each) for each in (ON, {}, ON)]
+    built, _ = both(shell, EPOCHS, ODD_LOADERS[kind], LOOP, blocks=blocks)
+    assert (built == 180) if "subclass" in kind else built < 240
+
+
+def test_a_failure_of_workers_that_deliver_out_of_order_costs_no_sample(shell):
+    job = """
+        import time
+        def sample(self, index):
+            time.sleep(0.3 * (index == 6))
+            assert index != 20 or torch.utils.data.get_worker_info().num_workers == 2
+            return torch.full((4,), float(index))
+        Rows.__getitem__, seen = sample, []
+        options = {"num_workers": 2, "in_order": False}
+        after_step = lambda: seen.extend(batch[:, 0])
+    """
+    outcome = shell.applying("workers=3", EPOCHS, job, LOOP, "print(*map(int, sorted(seen)))")
+    assert outcome.stdout.splitlines()[-1].split() == [str(n // 3) for n in range(240)]
+    assert "the loader fails with it" in outcome.stderr
+
+
+def test_persistent_workers_serve_a_stream_whose_last_iterator_is_still_held(shell):
+    job = """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(torch.ones(6, 4))
+        loader = torch.utils.data.DataLoader(Stream(), 2, num_workers=1)
+        model = torch.nn.Linear(4, 1)
+        optimizer, batches = torch.optim.SGD(model.parameters(), 0.01), iter(loader)
+        for step in range(12):
+            if (batch := next(batches, None)) is None:
+                batch = next(batches := iter(loader))
+            model(batch).sum().backward()
+            optimizer.step()
+    """
+    assert shell.applying("persistent_workers=true", EPOCHS, job).in_force
 
 
 def test_a_dataset_that_cannot_be_watched_gets_no_workers(shell):

@@ -100,6 +100,6 @@ def test_a_real_profile_is_read_without_its_framework_and_refused_when_cut(shell
 
 def test_a_time_too_large_for_any_number_is_refused(shell):
     path = session_timeline(shell.folder, 100)
-    path.write_text(path.read_text().replace(str(10**15), "1e9999999", 1))
+    path.write_bytes(gzip.decompress(path.read_bytes()).replace(b"%d" % 10**15, b"1e9999999", 1))
     outcome = shell.whyidle("explain", path)
     assert outcome.code == 2 and "Traceback" not in outcome.stderr, outcome.stderr

@@ -9,7 +9,7 @@ ADAPTERS = {
     "tf_keras": "keras",
 }
 
-# All that the rest of whyidle knows of the frameworks by name.
+# What the launcher, the sandbox and `check` need to know of the frameworks.
 TITLES = {"torch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX"}
 JOB_ID_VARIABLES = ("TORCHELASTIC_RUN_ID",)
 DOWNLOAD_CACHE_VARIABLES = ("TORCH_HOME",)

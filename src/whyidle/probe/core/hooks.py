@@ -107,7 +107,7 @@ class Hooks:
         after: Optional[After],
         unless: Callable[[], bool] = bool,
     ) -> None:
-        """Put hooks around a function in the steps that are watched in detail, `unless` in all."""
+        """Patch in hooks that come out between detailed steps, unless `unless()` is true then."""
         self.patch(label, owner, name, before, after)
         self._of_detail.append((owner, name, getattr(owner, name), unless))
         lasting.on_undo(self._left_out.undo)

@@ -1,4 +1,4 @@
-"""One append-only file of JSON lines per process, written at once so that a kill loses nothing.
+"""One append-only file of JSON lines per process. Only steps wait to be written, and not long.
 
 No descriptor is kept: the job could close it and get its number for a file of its own.
 """

@@ -42,7 +42,10 @@ class Leader:
         self._calls: Dict[Hashable, int] = {}  # Of the others, since the leader last ran.
 
     def leads(self, key: Hashable, patience: int = 1) -> bool:
-        """Note a call. Another takes over after more than `patience` calls with none between."""
+        """Note a call, and return whether it is the leader's.
+
+        Another becomes the leader once it has run more than `patience` times since the leader did.
+        """
         if key != self.key and self.key is not None:
             if len(self._calls) > MOST_FOLLOWERS:
                 self._calls.clear()

@@ -39,7 +39,7 @@ class Trainer:
         """Get ready for a block, whose fixes have just been switched."""
 
     def after_call(self) -> None:
-        """Follow a call of the training step. In a block with checks, every call is told."""
+        """Follow a call of the training step. It runs after every call in a block with checks."""
 
     def begin_timed_steps(self) -> None:
         """Note that the block's settling steps are over."""

@@ -33,7 +33,7 @@ class OutOfReachError(Exception):
 
 
 class OnlineJob:
-    """It is its own launcher, since its one start is the user's."""
+    """Serves the runner as both launcher and running job, since the user has started it already."""
 
     def __init__(self, folder: Path, job_so_far: Callable[[], Job]) -> None:
         self.progress = Progress(folder)
@@ -69,6 +69,10 @@ class OnlineJob:
         # The job pays for one profiler window, as under plain `run`.
         diagnosis = block.diagnosis and "light"
         write_order(self._folder, self._number, replace(block, kept=self.kept, diagnosis=diagnosis))
+
+    def train_on(self) -> None:
+        """Have the job go on with the proven fixes, and free what the others hold."""
+        self.order(Block(1, 1, fixes=self.kept, begins_comparison=True))
 
     def results(
         self, block: Block, patience_s: float, until_s: float
@@ -109,5 +113,5 @@ class OnlineJob:
 
 
 def whole_run(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """Filter a journal so that no diagnosis makes its reader forget, and no trial is in force."""
+    """Leave out of a journal the records of trials, so that it reads as one plain run."""
     return (each for each in lines if not each.startswith((b'["NewDiagnosis"', b'["FixState"')))

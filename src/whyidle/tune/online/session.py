@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from whyidle.model.plan import Block, Plan, Setup
+from whyidle.model.plan import Plan, Setup
 from whyidle.model.recording import Job, Recording
 from whyidle.model.report import Report
 from whyidle.model.trial import Totals
@@ -77,7 +77,7 @@ class OnlineSession:
         except Exception as error:
             state.notes.append(f"--auto stopped looking, on an error of its own: {error!r}")
             with contextlib.suppress(OSError):  # A fix that was on trial must not stay on.
-                job.order(Block(0, 1, fixes=job.kept, begins_comparison=True))
+                job.train_on()
 
     def _tune(self, job: OnlineJob) -> None:
         """Search, and train with what was kept, in turn until the job ends."""
@@ -93,7 +93,7 @@ class OnlineSession:
             if state.kept and not search.best():
                 self._say(f"{' '.join(state.kept.setup.labels)} is off again: it no longer gains")
             self._keep(search.best())
-            runner.run(Setup(job.kept), Block(1, 1, begins_comparison=True))
+            job.train_on()
             self._await_change(job, search, rest_s)
             self._count_saving(job)
             search, rest_s = search.anew(), min(2 * rest_s, LONGEST_REST_S)
@@ -122,7 +122,7 @@ class OnlineSession:
         self._state.kept, self._job.kept = best, best.setup.fixes if best else {}
 
     def _count_saving(self, job: OnlineJob) -> None:
-        """Set the steps since the last count against their time in the plain job."""
+        """Add to the saving how much longer the plain job would have taken for the latest steps."""
         state, now = self._state, (job.progress.steps, job.progress.stepping_s)
         steps, took_s = now[0] - self._counted[0], now[1] - self._counted[1]
         self._counted, search = now, state.searches[-1]

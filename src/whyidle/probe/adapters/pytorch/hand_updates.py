@@ -40,7 +40,7 @@ class HandUpdates:
             self._fingerprint = None if weight is None else self._take_fingerprint(weight)
 
     def has_updated(self, may_have_optimizer: bool) -> bool:
-        """Whether the weights were updated since the latest backward pass. It answers once."""
+        """Whether the weights were updated since the latest backward pass. Ask once for each."""
         before, self._fingerprint = self._fingerprint, None
         if before is None:
             return False

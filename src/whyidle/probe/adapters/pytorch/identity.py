@@ -33,7 +33,6 @@ class Options(NamedTuple):
 
 def options_of(loader: Any, identity: Optional[Identity]) -> Options:
     streams = isinstance(loader.dataset, IterableDataset)
-    sized = not streams and hasattr(loader.dataset, "__len__")
     batches = loader.batch_sampler
     # A trainer may wrap the batch sampler, to share its batches out among ranks.
     inner = getattr(batches, "batch_sampler", batches)
@@ -44,8 +43,8 @@ def options_of(loader: Any, identity: Optional[Identity]) -> Options:
         getattr(loader, "persistent_workers", False),
         streams,
         inner.batch_size if type(inner) is BatchSampler else None,
-        len(loader.dataset) if sized else None,
-        length_of(loader) if sized else None,
+        None if streams else length_of(loader.dataset),
+        None if streams else length_of(loader),
     )
 
 

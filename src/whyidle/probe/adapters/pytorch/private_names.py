@@ -27,6 +27,7 @@ NEEDS: Dict[str, Tuple[str, ...]] = {
     "worker queue": (_WITH_WORKERS + "_tasks_outstanding", _WITH_WORKERS + "_data_queue"),
     "batch source": (
         _LOADER + "_BaseDataLoaderIter._reset",
+        _LOADER + "_BaseDataLoaderIter._sampler_iter",
         _LOADER + "DataLoader._get_iterator",
         _LOADER + "DataLoader._iterator",
         _WITH_WORKERS + "_shutdown_workers",

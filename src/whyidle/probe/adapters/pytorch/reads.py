@@ -17,6 +17,7 @@ from ...core.watch import Watch
 from ...fixes.pytorch.dataset_guard import read_positions
 from ...fixes.pytorch.fingerprint import generator_state
 from . import generators
+from .identity import length_of
 from .workers import fetchers, worker_module
 
 SAMPLES_PER_BATCH = 8
@@ -98,7 +99,7 @@ class Reads:
             if own and own != _generator_states(dataset):
                 facts["own_generator"] = digest(own)
             facts.update(
-                examples=len(dataset) if hasattr(dataset, "__len__") and not streams else None,
+                examples=None if streams else length_of(dataset),
                 asked_for_id=self._asked_for_id,
                 shares_file=any(
                     os.lseek(file, 0, os.SEEK_CUR) != at for file, at in self._inherited.items()

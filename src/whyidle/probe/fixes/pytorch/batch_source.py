@@ -24,7 +24,7 @@ from ...core.transparent import wraps
 from ...core.watch import Watch
 from ...plan import Block, Plan
 from .dataset_guard import DatasetGuard
-from .epochs import Epoch, Reader, copy_of
+from .epochs import Epoch, Reader, can_copy, copy_of
 from .job import is_stepping
 from .loading import LABEL, LoaderFix, with_fixes
 from .replay_order import ReplayOrder
@@ -51,7 +51,8 @@ class BatchSource:
         self._built = TrainingLoaders(plan, loaders)
         self._order = ReplayOrder()
         self._restarts = self._seeds_drawn = 0
-        self._served: Optional[Tuple[LoaderFix, ...]] = None  # To training, in this block.
+        self._has_served = False  # A batch to training, in this block.
+        self._served: Tuple[LoaderFix, ...] = ()  # The fixes that the latest such batch had.
         # By the fixes: what workers took to give a first batch, and the least they took to end.
         self._start_ns: Dict[Tuple[LoaderFix, ...], int] = {}
         self._stop_ns: Dict[Tuple[LoaderFix, ...], int] = {}
@@ -93,7 +94,9 @@ class BatchSource:
         if built.may_be_resized:
             built.set_batching(loader, batching)
 
-    def _new_epoch(self, loader: Any) -> Epoch:
+    def _new_epoch(self, loader: Any) -> Optional[Epoch]:
+        if not can_copy(loader):
+            return None
         built, known = self._built.get(loader), self._loaders.known(loader)
         assert built is not None
         epoch = Epoch(
@@ -109,8 +112,8 @@ class BatchSource:
         trains = self._watch.hooks.attempt(LABEL, self._before_epoch, built, loader)
         epoch.rewind(loader, bool(trains))
         kept = loader._iterator if isinstance(loader._iterator, Reader) else epoch.reader
-        earlier = kept and kept.epoch()
-        if earlier not in (None, epoch) and earlier and not earlier.is_over:
+        earlier = kept.epoch() if kept else None
+        if earlier is not None and earlier is not epoch and not earlier.is_over:
             # The job may be in the middle of that epoch, which must keep its workers.
             earlier.is_superseded = bool(earlier.indices.undelivered)
             earlier.is_over = not earlier.is_superseded
@@ -217,7 +220,7 @@ class BatchSource:
         finally:
             around()
         if epoch.trains and self._built.is_target(built):
-            self._served = fixes
+            self._has_served, self._served = True, fixes
             if epoch.reader.starting_ns:
                 self._start_ns[fixes] = epoch.reader.starting_ns + now_ns() - start_ns
                 epoch.reader.starting_ns = 0
@@ -246,11 +249,12 @@ class BatchSource:
         is_reordered = reading.in_replay_order and not epoch.streams
         if is_reordered:
             self._order.substitute(loader)
-        with_fixes(loader, reading.fixes)
+        if reading.fixes:  # So that it is known which batches are left, should a fix give up.
+            with_fixes(loader, reading.fixes).in_order = True
         if is_reordered:
             epoch.indices, epoch.length = self._order.indices_for(loader, reading), length_of(epoch)
             most = None if epoch.length is None else max(epoch.length - epoch.delivered, 0)
-        self._loaders.note_fixes(known, loader, built.identity)
+        self._watch.hooks.attempt(LABEL, self._loaders.note_fixes, known, loader, built.identity)
         reader = epoch.reader = epoch.reader or Reader(loader, reading)
         epoch.workers, start_ns = loader.num_workers, now_ns()
         is_own_seed = is_resumed and not reading.in_replay_order
@@ -293,7 +297,7 @@ class BatchSource:
         return [fix for fix in self._fixes() if fix.is_on and not fix.is_from_start]
 
     def begin_block(self, block: Block) -> None:
-        order, self._served = self._order, None
+        order, self._has_served = self._order, False
         # The checks and a diagnosis look into workers from their start.
         is_examined = block.replay or (block.diagnosis and self._plan.is_sandboxed)
         self._restarts += bool(is_examined or order.first_batch is not None)
@@ -303,16 +307,14 @@ class BatchSource:
             order.is_on = True
 
     def block_facts(self) -> Dict[str, Any]:
-        """Name the fixes that no batch of this block had, as when the job stores its batches."""
-        served = self._served
+        """Name the fixes that no batch has had, as when the job stores its batches."""
         unserved = [
             fix.name
             for fix in self._switched()
-            if served is None or (fix.changes_batches and fix not in served)
+            if not fix.reached and (not self._has_served or fix.changes_batches)
         ]
         return {"unswitchable": unserved} if unserved else {}
 
     def restart_ns(self) -> int:
         """Return what it takes to start and to end an epoch with the latest fixes, if known."""
-        fixes = self._served or ()
-        return self._start_ns.get(fixes, 0) + self._stop_ns.get(fixes, 0)
+        return self._start_ns.get(self._served, 0) + self._stop_ns.get(self._served, 0)

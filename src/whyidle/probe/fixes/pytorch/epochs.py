@@ -1,6 +1,7 @@
 """One pass over a DataLoader, which can change its workers midway and miss no batch."""
 
 import contextlib
+import inspect
 import itertools
 import weakref
 from collections import deque
@@ -10,6 +11,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...core.transparent import hide_frames
+
+
+def can_copy(loader: Any) -> bool:
+    """Whether a plain DataLoader would read alike. A subclass may have properties for options."""
+    used = {*dir(DataLoader), *inspect.signature(DataLoader.__init__).parameters}
+    own = [vars(kind) for kind in type(loader).__mro__ if kind not in DataLoader.__mro__]
+    return not any(isinstance(each.get(name), property) for each in own for name in used)
 
 
 def copy_of(loader: Any) -> Any:
@@ -56,6 +64,11 @@ class Indices:
             hide_frames(error)
             raise
 
+    def skip(self) -> Iterator[Any]:
+        for indices in self.read():
+            self.note_delivery()
+            yield indices
+
     def note_delivery(self) -> None:
         with contextlib.suppress(IndexError):
             self.undelivered.popleft()
@@ -80,6 +93,7 @@ class Reader:
     def __init__(self, loader: Any, key: Any) -> None:
         self.key = key  # The fixes, and whatever else calls for new workers when it changes.
         self.is_persistent = bool(loader.num_workers and loader.persistent_workers)
+        self.can_hand_over = getattr(loader, "in_order", True)  # To another reader, in mid-epoch.
         self.iterator: Any = None
         self.starting_ns = 0  # What its start took, until its first batch has come.
         self.epoch: Callable[[], Optional[Epoch]] = lambda: None  # That it reads for.
@@ -120,11 +134,11 @@ class Epoch:
         self, begin: Callable[["Epoch", Any], None], next_batch: Callable[["Epoch"], Any]
     ) -> None:
         self.reader: Optional[Reader] = None
-        self._begin, self._next_batch = begin, next_batch
+        self.begin, self.next_batch = begin, next_batch
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         # torch calls this to begin a later epoch of a loader with persistent workers.
-        self._begin(self, loader)
+        self.begin(self, loader)
 
     def rewind(self, loader: Any, trains: bool) -> None:
         self.plain = copy_of(loader)  # The job may drop its loader before the epoch is over.
@@ -138,19 +152,41 @@ class Epoch:
     @property
     def can_resume(self) -> bool:
         """Whether another reader could go on from just where this one is."""
-        return not self.streams and getattr(self.plain, "in_order", True)
+        return not self.streams and (self.reader is None or self.reader.can_hand_over)
 
     def __iter__(self) -> "Epoch":
         return self
 
     def __next__(self) -> Any:
-        return self._next_batch(self)
+        return self.next_batch(self)
 
     def __len__(self) -> int:
         return len(getattr(self.plain, index_option(self.plain)))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(vars(self).get("reader"), "iterator", None), name)
+        reader = vars(self).get("reader")
+        return getattr(reader and reader.iterator, name)
+
+    @property
+    def _sampler_iter(self) -> Any:
+        """The indices to come. A job that resumes may skip batches by taking some."""
+        assert self.reader is not None
+        if self.plain.num_workers or self.streams:
+            self.reader.can_hand_over = False  # Those that it takes are never delivered.
+            return self.reader.iterator._sampler_iter
+        self.reader.close()  # Added workers have drawn ahead.
+        return self.indices.skip()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") and self.reader is not None:
+            self.reader.can_hand_over = False
+            setattr(self.reader.iterator, name, value)
+        else:
+            vars(self)[name] = value
+
+    @property
+    def _num_yielded(self) -> int:
+        return self.delivered
 
     def __getstate__(self) -> Any:
         raise NotImplementedError("a DataLoader's iterator cannot be pickled")

@@ -98,7 +98,7 @@ class Workers(_GuardedFix):
             loader.timeout = 0
             set_option(loader, "persistent_workers", False)
         elif not before:
-            loader.prefetch_factor, loader.in_order = 2, True
+            loader.prefetch_factor = 2
             # A worker that hangs then costs a wait, and not the job. A stream may be slow to begin.
             loader.timeout = 0 if streams else WORKER_PATIENCE_S
             # Any other kind of worker runs the script again, and needs the dataset pickled.

@@ -64,7 +64,7 @@ class ReplayOrder:
         set_option(loader, option, ours)
 
     def indices_for(self, loader: Any, key: Any) -> Indices:
-        """Return the batches of such a copy. They start anew only when `key` changes."""
+        """Return the endless batches of a loader given to `substitute`, anew for each `key`."""
         if key != self._key:
             first = self.first_batch
             self._draws.position = None if first is None else first * self._draws_in_batch

@@ -114,8 +114,8 @@ class Roots:
     def _wrapped_call(self, module: Any) -> Call:
         key: Tuple[Any, ...] = (id(module),)
         # Without the partial, Dynamo skips a root whose class is torch's own.
-        own = module._compiled_call_impl or functools.partial(module._call_impl)
-        call, fixes = self._calls.setdefault(key, own), self._model_fixes()
+        call: Call = module._compiled_call_impl or functools.partial(module._call_impl)
+        fixes = self._model_fixes()
         for fix in fixes:
             key += (fix,)
             if key not in self._calls:

@@ -66,7 +66,8 @@ class TrainingLoaders:
         return built
 
     def is_target(self, built: BuiltLoader) -> bool:
-        """Whether the fixes are for this loader. With no tuned one named, they are for all."""
+        """Whether the fixes are for this loader: the one that was tuned, if the plan names one."""
+        # Otherwise a trial's fixes are for the one seen to train, and applied ones for all.
         if self._plan.loader is None and not self._plan.fixes:
             return self.is_like_training(built)
         return self._plan.loader in (None, built.identity)
