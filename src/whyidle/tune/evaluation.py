@@ -24,6 +24,7 @@ from whyidle.tune.runner import TOO_SHORT, Runner, UnswitchableError
 SCREENING_ROUNDS, SCREENING_S = 2, 3.0
 # A screening is enough to call a trial slower only if it is this far behind.
 CLEARLY_SLOWER = 0.75
+FAR_SLOWER = 2
 LEAST_ONE_OFF_S = 1.0
 MOST_PAIRS = 400
 MOST_ATTEMPTS = 4
@@ -184,7 +185,14 @@ class Evaluation:
         rhythm, plain = self.examined.rhythm, self._plain or self.examined.diagnosis
         if entries[0].is_switched:
             latest = [(arm and arm.latest) or plain, plain, *(each.latest for each in entries)]
-            return rhythm.switched([each for each in latest if each])
+            known = [each for each in latest if each]
+            block = rhythm.switched(known)
+            # In a real run, each step of a far slower arm is the user's loss.
+            if self.policy.is_real_run and known[0].call_s > FAR_SLOWER * min(
+                n.call_s for n in known
+            ):
+                return replace(block, settle_calls=1, least_s=block.least_s / 2)
+            return block
         block = rhythm.started(self.tally.runner.start_s)
         if arm is not None and not _has_same_steps(arm):
             return block

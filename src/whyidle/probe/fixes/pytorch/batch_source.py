@@ -255,7 +255,7 @@ class BatchSource:
             epoch.indices, epoch.length = self._order.indices_for(loader, reading), length_of(epoch)
             most = None if epoch.length is None else max(epoch.length - epoch.delivered, 0)
         self._watch.hooks.attempt(LABEL, self._loaders.note_fixes, known, loader, built.identity)
-        reader = epoch.reader = epoch.reader or Reader(loader, reading)
+        reader = epoch.reader = epoch.reader or Reader(loader, reading, bool(reading.fixes))
         epoch.workers, start_ns = loader.num_workers, now_ns()
         is_own_seed = is_resumed and not reading.in_replay_order
         reader.start(epoch, most, self._new_generator() if is_own_seed else loader.generator)

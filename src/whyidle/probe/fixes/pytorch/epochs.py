@@ -90,7 +90,7 @@ class Reader:
     One with persistent workers is kept where torch keeps its own, as the job's `loader._iterator`.
     """
 
-    def __init__(self, loader: Any, key: Any) -> None:
+    def __init__(self, loader: Any, key: Any, has_fixes: bool) -> None:
         self.key = key  # The fixes, and whatever else calls for new workers when it changes.
         self.is_persistent = bool(loader.num_workers and loader.persistent_workers)
         self.can_hand_over = getattr(loader, "in_order", True)  # To another reader, in mid-epoch.
@@ -99,6 +99,8 @@ class Reader:
         self.epoch: Callable[[], Optional[Epoch]] = lambda: None  # That it reads for.
         self._loader, self._sampler = copy_of(loader), _Sampler()
         set_option(self._loader, index_option(loader), self._sampler)
+        if has_fixes:  # torch's warning of too many workers would be about a choice of ours.
+            self._loader.check_worker_number_rationality = bool
 
     def start(self, epoch: "Epoch", most: Optional[int], generator: Any) -> None:
         """Begin to read the epoch's next batches. New workers take their seed from `generator`."""
