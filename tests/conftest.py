@@ -162,6 +162,8 @@ def pytest_sessionfinish():
 def shell(tmp_path, request):
     shell = Shell(tmp_path)
     shell.cold |= bool(request.node.get_closest_marker("cold"))
+    if request.node.get_closest_marker("whole_exit"):
+        shell.env["WHOLE_EXIT"] = "1"
     if SIMULATED:
         # Meters of its own, or NVML would count the jobs of other tests.
         shell.env["SIMGPU_METERS"] = str(shell.write("", name="meters"))

@@ -2,6 +2,7 @@
 
 Importing one takes most of a short test's time. These are real processes, and the job is
 whyidle's child; only its `exec` is missing, so the probe meets a framework that is there already.
+A job that succeeds runs its exit handlers, but Python's teardown only if WHOLE_EXIT is set.
 `pytest --cold` starts everything afresh instead.
 """
 
@@ -85,6 +86,13 @@ sys.path.insert(0, os.path.dirname(main.__file__))
 with open(main.__file__, "rb") as source:
     code = compile(source.read(), main.__file__, "exec")
 exec(code, vars(main))
+if not os.environ.get("WHOLE_EXIT"):  # Taking a framework apart takes longer than most jobs.
+    import threading
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    vars(main).clear()
+    sys.stdout.flush()
+    os._exit(0)
 """
 
 

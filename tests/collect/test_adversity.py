@@ -14,6 +14,8 @@ from planted import BY_HAND
 
 import whyidle
 
+pytestmark = pytest.mark.whole_exit
+
 TRAIN = "for _ in range(3000):\n    step()\nprint('trained')"
 
 

@@ -13,6 +13,8 @@ import pytest
 from conftest import WHYIDLE
 from planted import TINY
 
+pytestmark = pytest.mark.whole_exit
+
 NAMES = ["SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM", "SIGRTMIN"]
 # A pipe counts deliveries, where a handler would run once for two that come together. SIGPWR goes
 # to whyidle alone and last, so a duplicate that whyidle passes on arrives before it.

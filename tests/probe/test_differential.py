@@ -11,6 +11,8 @@ import pytest
 from awkward_jobs import AWKWARD_JOBS
 from conftest import WHYIDLE, pythons
 
+pytestmark = pytest.mark.whole_exit
+
 # Its own folder and stream, apart from whyidle's.
 APART = """
     import os

@@ -6,6 +6,8 @@ import sys
 import pytest
 from planted import TINY, WITH_OPTIMIZER
 
+pytestmark = pytest.mark.whole_exit
+
 
 def same_output(shell, *sources):
     watched = shell.script(*sources)

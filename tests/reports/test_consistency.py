@@ -8,7 +8,6 @@ import pytest
 from planted import RECORDINGS
 from traces import explained
 
-from whyidle.model.errors import InputError
 from whyidle.reports import format_for
 from whyidle.reports.screen import plain_text
 
@@ -59,13 +58,3 @@ def assert_consistent(report):
 @pytest.mark.parametrize("path", sorted(RECORDINGS.iterdir()), ids=lambda path: path.stem)
 def test_a_planted_jobs_report(path):
     assert_consistent(explained(path))
-
-
-def test_the_reports_of_the_corpus(corpus):
-    pinned = (Path(__file__).parents[1] / "golden/corpus.txt").read_text()
-    for name in re.findall(r"^==> (.*)", pinned, re.M):
-        try:
-            report = explained(corpus / name)
-        except InputError:
-            continue
-        assert_consistent(report)

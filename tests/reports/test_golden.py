@@ -6,6 +6,7 @@ import pytest
 from planted import RECORDINGS
 from traces import explained
 
+from reports.test_consistency import assert_consistent
 from whyidle.model.errors import InputError
 from whyidle.reports.screen import plain_text
 
@@ -48,8 +49,11 @@ def test_reports_of_the_corpus(assert_pinned, corpus):
     lines = []
     for name in (each for each in pinned if (corpus / each).exists()):
         try:
-            lines += [f"==> {name}", *figures(explained(corpus / name))]
+            report = explained(corpus / name)
         except InputError:
             lines += [f"==> {name}", "  refused"]
+            continue
+        assert_consistent(report)
+        lines += [f"==> {name}", *figures(report)]
     assert len(pinned) > 50
     assert_pinned("corpus.txt", lines)

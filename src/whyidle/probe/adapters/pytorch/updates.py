@@ -150,11 +150,12 @@ class Updates:
             first_ns, lone[key] = lone.get(key), None
             if first_ns is not None:  # Its first update was a step after all.
                 self._listener.after_update(first_ns, ANNOUNCED)
+        else:
+            self._watch.hooks.attempt_in_detail("optimizer", self._count_trained)
         self._listener.after_update(end_ns, ANNOUNCED)
 
     def after_step(self) -> None:
         self._by_hand.look_again()  # A trial may now rewind the weights.
-        self._count_trained()
 
     def _count_trained(self) -> None:
         """Begin a phase if the optimizer is a new model's, or layers have been unfrozen."""
