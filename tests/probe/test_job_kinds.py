@@ -266,12 +266,17 @@ def test_a_call_that_holds_the_gil_is_sampled_on_its_own_line(shell):
 
 
 def test_memory_that_keeps_growing(shell):
+    # In a thread, since a virtual machine can take ever longer over new pages, which slows a step.
     job = """
-        import time
+        import threading, time
         kept = []
-        for _ in range(60):
+        def keep():
+            for _ in range(60):
+                kept.append(torch.ones(3500000))
+                time.sleep(0.08)
+        threading.Thread(target=keep).start()
+        while len(kept) < 60:
             step()
-            kept.append(torch.ones(3500000))
             time.sleep(0.06)
     """
     (finding,) = shell.script(BY_HAND, job, flags=["--light"]).report["findings"]
