@@ -156,6 +156,14 @@ def test_a_graph_never_changes_what_an_awkward_model_learns(shell, forward, betw
     assert (reason or "In force") in note
 
 
+def test_a_graph_outlasts_another_fix_that_gives_up_inside_it(shell):
+    broken = "import torch\ntorch.compile = lambda call, mode: lambda *args: 1 / 0"
+    shell.write('fixes = ["compile=true", "cuda_graph=true"]', name="whyidle.toml")
+    job = shell.write(broken, AWKWARD.format(forward=PLAIN, between=""))
+    outcome = shell.python(job, flags=["--light", "--apply", "."])
+    assert (outcome.in_force, [*gave_up(outcome)]) == ({"cuda_graph=true"}, ["compile=true"])
+
+
 def test_launches_are_unblocked_in_a_loop_that_updates_by_hand(shell):
     shell.env["CUDA_LAUNCH_BLOCKING"] = "1"
     source = """

@@ -12,7 +12,8 @@ from .replay import recurrent_dropout_in
 
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TORCHS_OWN = set(vars(torch.nn.Module()))
+# The last holds the fixes' own wrappers, which change when another fix goes on or off.
+_TORCHS_OWN = {*vars(torch.nn.Module()), "_compiled_call_impl"}
 
 
 def configuration(module: Any) -> int:
