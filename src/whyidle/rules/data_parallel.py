@@ -15,7 +15,7 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     return Claim(
         f"nn.DataParallel drives {gpus} GPUs from one process, and copies the model every step.",
-        [REMEDY],
+        [f"{REMEDY} Divide the batch size by {gpus}, or learning changes."],
         context.setting(context.settings.data_parallel_at),
         {"gpus": gpus},
     )

@@ -1,5 +1,5 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.common.rule import Claim, Group, Peer, Rule
+from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, Group, Peer, Rule
 
 # The last reduction of a step has nothing left to overlap with.
 LEAST_SHARE = 0.10
@@ -24,7 +24,8 @@ def check(group: Group) -> list[tuple[Peer, Claim]]:
     advice = "Give each rank more work between reductions: accumulate gradients under no_sync()."
     if not first.is_eager:
         advice = "Give each device more work between reductions: a larger batch, or accumulation."
-    elif first.accumulates:
+    advice += f" {CHANGES_LEARNING}"
+    if first.is_eager and first.accumulates:
         advice = "Run all but the last backward pass of a step under no_sync()."
     where = first.places.get(Cause.COMMUNICATION, [])
     claim = Claim(message, [advice], where, {"ranks_seen": ranks}, {Cause.COMMUNICATION: share})

@@ -5,7 +5,7 @@ from whyidle.account.track import union
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT
 from whyidle.model.timeline import HostKind
-from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext, Rule
 
 # Every job pays some dispatch, and a profiler inflates it.
 LEAST_SHARE = 0.30
@@ -49,7 +49,7 @@ def check(context: DeviceContext) -> Claim | None:
         claim.advice.insert(
             0 if context.settings.compiles_step else 1,
             f"Try a larger batch{option}, and compare samples or tokens per second."
-            + ("" if context.settings.inference else " It changes learning, so check the loss."),
+            + ("" if context.settings.inference else f" {CHANGES_LEARNING}"),
         )
     if context.run is None:
         context.notes.append("The profiler slows the CPU, so a trace overstates launch overhead.")

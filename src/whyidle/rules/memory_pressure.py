@@ -1,5 +1,12 @@
 from whyidle.model.cause import Cause
-from whyidle.rules.common.rule import Claim, DeviceContext, MachineContext, Rule, numbered
+from whyidle.rules.common.rule import (
+    CHANGES_LEARNING,
+    Claim,
+    DeviceContext,
+    MachineContext,
+    Rule,
+    numbered,
+)
 
 # cuDNN's autotuning runs out of memory on purpose, a few times, during warm-up.
 FEWEST_RETRIES = 3
@@ -61,7 +68,7 @@ def check_machine(context: MachineContext) -> Claim | None:
     return Claim(
         f"Memory on {numbered(full)} is at its limit. The allocator may be freeing blocks to go on "
         "or, on Windows and WSL, spilling into RAM at 100% utilisation.",
-        ["Try a smaller batch. If samples per second rise, this was the limit."],
+        [f"Try a smaller batch: if samples a second rise, this was the limit. {CHANGES_LEARNING}"],
         [],
         {"memory_share": round(full[0].memory_share or 0, 3)},
         devices=[view.id for view in full],

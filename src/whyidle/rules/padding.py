@@ -1,7 +1,7 @@
 from whyidle.model.cause import Cause
 from whyidle.model.report import Place
 from whyidle.rules.common.input_work import building_lines, slowest_loader
-from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext, Rule
 
 # Random batches of natural sentences are nearly half padding.
 LEAST_PADDING = 0.55
@@ -33,6 +33,7 @@ def check(context: DeviceContext) -> Claim | None:
     widths = steps.positions / steps.samples.clip(1)
     advice = [
         f"Batch sequences of like length together, with {context.phrase('bucket=true', SAMPLER)}."
+        + ("" if context.settings.inference else f" {CHANGES_LEARNING}")
     ]
     if widths.max() < 1.02 * widths.min():
         advice.insert(0, "Pad each batch only to its own longest sequence.")

@@ -45,6 +45,7 @@ def check(context: DeviceContext) -> Claim | None:
     is_slow = not is_policy and (1 - policy) * whole_ns / int(turns.frames.sum()) > 500_000
     way = next(ways, ("", ""))[is_slow]
     advice = [(IN_PARALLEL if is_slow else VECTORISE) + (f": {way}." if way else ".")]
+    advice[0] += " More environments change learning, so check the return."
     environments = round(int(turns.frames.sum()) / calls)
     if context.account.on_gpu and policy > 0.3 and environments <= LARGEST_SMALL_BATCH:
         advice.append("If the policy is small, let it act on the CPU: each call waits for the GPU.")

@@ -1,6 +1,14 @@
 from whyidle.account.lockstep import NOT_OWN
 from whyidle.model.cause import Cause
-from whyidle.rules.common.rule import LEAST_CPU_SHARE, LEAST_SHARE, Claim, Group, Peer, Rule
+from whyidle.rules.common.rule import (
+    CHANGES_LEARNING,
+    LEAST_CPU_SHARE,
+    LEAST_SHARE,
+    Claim,
+    Group,
+    Peer,
+    Rule,
+)
 
 # Two processes that do the same arithmetic on a shared machine can differ by this much.
 LEAST_COMPUTING_SHARE = {True: 0.10, False: 0.25}  # On a GPU, and on a CPU.
@@ -34,7 +42,8 @@ DOING = {
 }
 UNEVEN = (
     "has the largest batch",
-    "Give each rank the same work in a step, as whyidle.feed.TokenBatchSampler does.",
+    "Give each rank the same work in a step, as whyidle.feed.TokenBatchSampler does. "
+    + CHANGES_LEARNING,
 )
 
 

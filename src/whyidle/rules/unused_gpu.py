@@ -37,7 +37,8 @@ def check(context: MachineContext) -> Claim | None:
         message,
         [
             "To use them all, start one process for each GPU (torchrun), or turn on the trainer's "
-            "own option for several GPUs. Then compare samples per second, not steps.",
+            "own option for several GPUs. Then compare samples per second, not steps. The batch "
+            "grows with the GPUs, which changes learning.",
             f"To leave them free, set CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={visible}.",
         ],
         [],

@@ -20,6 +20,8 @@ LEAST_CPU_SHARE = 0.10
 # Without a window, host time may be hidden behind a busy GPU.
 LEAST_UNPROFILED_GPU_SHARE = 0.20
 
+CHANGES_LEARNING = "It changes learning, so check the loss."
+
 
 @dataclass
 class Claim:
