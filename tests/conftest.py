@@ -176,7 +176,7 @@ def shell(tmp_path, request):
 def evaluation(shell, monkeypatch):
     """Gives what tries fixes on a script, which is started unprotected and barely diagnosed."""
     monkeypatch.chdir(shell.folder)
-    monkeypatch.setattr(checks, "LEARNING_S", 0.2)
+    monkeypatch.setattr(checks, "CHECKED_S", 0.2)
     monkeypatch.setattr(blocks, "SHARE_OF_START", 0)
 
     def evaluation(*sources, allowed="optimisation", source="user", prefix=()):

@@ -19,10 +19,11 @@ from whyidle.commentary import Commentary
 from whyidle.diagnose.detail import detail_of
 from whyidle.diagnose.examine import examine
 from whyidle.diagnose.verdict import conclude, diagnose
+from whyidle.fixes.setup import plan_of
 from whyidle.jobs import explain, read_jobs
 from whyidle.model.checkup import Checkup
 from whyidle.model.detail import Detail
-from whyidle.model.plan import Plan, Setup
+from whyidle.model.plan import Setup
 from whyidle.model.recording import Attached, Job, Process, Recording
 from whyidle.model.report import Report
 from whyidle.model.stacks import Stacks
@@ -88,7 +89,7 @@ def record(
     online: "OnlineSession | None" = None,
 ) -> Recording:
     command = setup.fill(command) if setup else command
-    plan = Plan(setup.fixes, setup.loader) if setup and setup.fixes else None
+    plan = plan_of(setup) if setup and (setup.fixes or setup.own_terms) else None
     plan = online.plan(light) if online else plan
     with contextlib.ExitStack() as cleanup:
         try:

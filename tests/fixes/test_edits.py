@@ -7,6 +7,7 @@ from whyidle.fixes.edits import edits_for
 from whyidle.model.plan import Setup
 from whyidle.model.recording import Loader, Settings
 from whyidle.model.report import Place
+from whyidle.model.terms import JobTerms
 
 NO_CONTROLS = SimpleNamespace(settings=Settings(), controls={}, loaders=[])
 CASES = [
@@ -51,7 +52,7 @@ def test_the_call_is_rewritten_only_where_that_is_sure(tmp_path, source, fixes, 
     file = tmp_path / "train.py"
     file.write_text(source + "\n", encoding="utf-8")
     places = {name: [Place(str(file), 1, source, "main", "setting")] for name in fixes}
-    (edit,), _ = edits_for(Setup(fixes), [], places, NO_CONTROLS, "")
+    (edit,), _ = edits_for(Setup(fixes), [], places, NO_CONTROLS, "", JobTerms())
     assert (edit.file, edit.line, edit.after) == (str(file), line, after)
     compile(source.replace(edit.before, after or edit.before), "train.py", "exec")
 
@@ -66,7 +67,7 @@ def test_workers_for_python_3_14_come_with_a_start_method_or_not_at_all(
     places = {"workers": [Place(str(file), 1 + bool(imports), "", "main", "setting")]}
     loader = Loader(0, False, False, True, 0, 0, start_method="forkserver")
     run = SimpleNamespace(settings=Settings(), controls={}, loaders=[loader])
-    edits, patch = edits_for(Setup({"workers": "4"}), [], places, run, str(file))
+    edits, patch = edits_for(Setup({"workers": "4"}), [], places, run, str(file), JobTerms())
     assert "set_start_method" in edits[1].advice
     if imports:
         assert "num_workers=4" in patch and '+multiprocessing.set_start_method("fork"' in patch
@@ -79,7 +80,9 @@ def test_a_librarys_line_is_not_offered_for_editing():
         Place("/env/site-packages/lib/trainer.py", 9, "DataLoader(data)", "fit", "setting"),
         Place("train.py", 3, "trainer.fit()", "main", "caller"),
     ]
-    (edit,), _ = edits_for(Setup({"workers": "4"}), [], {"workers": places}, NO_CONTROLS, "")
+    (edit,), _ = edits_for(
+        Setup({"workers": "4"}), [], {"workers": places}, NO_CONTROLS, "", JobTerms()
+    )
     assert (edit.file, edit.line, edit.after) == ("train.py", 3, None)
     assert "lib/trainer.py:9" in edit.advice
 
@@ -108,7 +111,7 @@ def test_git_applies_the_patch(tmp_path, monkeypatch, saved, name):
         fix: [Place(str(file), n, "", "", "setting")] for fix, n in (("workers", 4), ("gc", 6))
     }
     setup = Setup({"workers": "4", "gc": "rare", "threads": "2", "bucket": "true"})
-    edits, patch = edits_for(setup, [], places, NO_CONTROLS, str(file))
+    edits, patch = edits_for(setup, [], places, NO_CONTROLS, str(file), JobTerms())
     subprocess.run(["git", "apply"], input=patch.encode(), check=True)
     assert file.read_bytes() == SAVED[saved](PATCHED).encode()
     assert [each.fixes for each in edits if not each.in_patch] == [["bucket=true"]]

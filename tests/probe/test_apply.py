@@ -174,7 +174,7 @@ def test_the_file_round_trips_as_editors_save_it(tmp_path):
         ("[fixes]\nwokers = 4", "Did you mean workers?"),
         ("warp_drive = true", "warp_drive"),
         ('fixes = ["workers=many"]', "'many'"),
-        ("format_version = 2", "later whyidle"),
+        ("format_version = 3", "later whyidle"),
         ("fixes = [", "Cannot apply"),
         pytest.param("fixes = " + "[" * 9999 + "]" * 9999, "nested too deeply", id="deep"),
     ],

@@ -36,7 +36,8 @@ def test_each_fix_has_a_switch_in_each_of_its_frameworks_and_no_other():
     def entries(*owners):
         return {name for name, fix in FIXES.items() if fix.edits.keys() & set(owners)}
 
-    assert entries("torch") == registry.FIXES.keys()
+    # Less accumulation is made only by editing the job's own numbers.
+    assert entries("torch") - {"accumulation"} == registry.FIXES.keys()
     assert entries("keras") == keras.FIXES.keys()
     assert entries("tensorflow", "tf.data") - {"gc", "batch_size"} == tensorflow.FIXES.keys()
 

@@ -10,7 +10,8 @@ from planted import RECORDINGS
 
 from whyidle import api, readers
 from whyidle.model.plan import Setup
-from whyidle.model.trial import BlockResult, Checked, FixState, Totals
+from whyidle.model.terms import JobTerms, RunLength
+from whyidle.model.trial import BlockResult, Checked, FixState, Totals, TrainingLoader
 from whyidle.tune.blocks import Rhythm
 from whyidle.tune.evaluation import Tally
 from whyidle.tune.examination import Examination
@@ -29,6 +30,42 @@ class Effect:
     # "other batches" or "diverges".
     fault: str | None = None
     after_calls: int = 0  # With the fix on, before it crashes or gives up.
+    one_off_s: float = 0
+
+
+@dataclass
+class Learner:
+    """How a job with a loader of eight samples a batch learns, as its batch and rate grow."""
+
+    steps: int = 2000
+    counted_in: str | None = "epochs"
+    can_shorten: bool = True
+    critical_ratio: float = 8  # Beyond this, a larger batch learns no more in an update.
+    exponent: float = 1  # The rate that it needs is the ratio to this power.
+    lag_samples: float = 0  # That a larger batch wastes at first.
+    sample_share: float = 0.03  # Of the plain step's time, which grows with the batch.
+
+    def progress(self, samples, ratio, scale):
+        mismatch = abs(math.log(scale / ratio**self.exponent))
+        return samples * min(self.critical_ratio / ratio, 1) * math.exp(-mismatch)
+
+    def loss(self, progress):
+        return 1 + 9 / (1 + max(progress, 0)) ** 0.2
+
+    def wanted(self):
+        return {}
+
+    def read(self, readings, later=None):
+        ratio = later.samples / 8 if later else 1
+        shrinks = self.counted_in != "updates" or self.can_shorten
+        steps = self.counted_in and round(self.steps / (ratio if shrinks else 1))
+        length = RunLength(self.counted_in, steps)
+        return JobTerms(length, self.can_shorten, own_batch_size=8)
+
+
+def value_of(labels, name, usual):
+    values = [float(each.partition("=")[2]) for each in labels if each.startswith(f"{name}=")]
+    return values[-1] if values else usual
 
 
 @functools.cache
@@ -48,6 +85,7 @@ class World:
     noise: float = 0.03  # The deviation of a block's pace.
     bursts: float = 0  # The chance, at each block, that a neighbour halves or restores the pace.
     length_calls: float = math.inf
+    learner: Learner | None = None
     clock_s: float = 0
     is_loaded: bool = False
     orders: list = field(default_factory=list)  # The fixes in force in each block, and the block.
@@ -72,6 +110,8 @@ class World:
         self.is_loaded ^= self.chance.random() < self.bursts
         speedup = math.prod(self.effects.get(each, Effect()).speedup for each in labels)
         luck = math.exp(self.chance.gauss(0, self.noise))
+        if self.learner:
+            speedup /= 1 + self.learner.sample_share * (value_of(labels, "batch_size", 8) / 8 - 1)
         return self.step_s / speedup * luck * (1 + self.is_loaded)
 
     def search(self, budget_s=600, allowed="numerics", **policy):
@@ -89,6 +129,7 @@ class MadeUpJob:
         self.world, self.applied, self.start_s = world, applied, world.start_s
         self.calls, self.longest_step_s, self.is_over = 0, world.step_s, False
         self.switched_off, self.number, self.calls_with = {}, 0, {}
+        self.progress = self.snapshot = 0
 
     def order(self, block):
         self.number += 1
@@ -111,6 +152,8 @@ class MadeUpJob:
         self.is_over, timed = timed > left, int(min(timed, left))
         self.calls += block.settle_calls + timed
         world.clock_s += (block.settle_calls + timed) * call_s + 0.02
+        new = (each for each in labels if each in world.effects and each not in self.calls_with)
+        world.clock_s += sum(world.effects[each].one_off_s for each in new)
         if world.clock_s > until_s:
             world.clock_s = until_s
             raise OutOfTimeError
@@ -148,10 +191,16 @@ class MadeUpJob:
             "nan" if "diverges" in faults.values() else repr(1 + 1 / step + offset / 1e6)
             for step in range(1, timed + 1)
         ]
+        size, learner = round(value_of(labels, "batch_size", 8)), self.world.learner
+        if learner:
+            losses = list(
+                map(repr, self.learn(block, size, value_of(labels, "lr_scale", 1), timed))
+            )
         checked = Checked(
             batches=[offset + step for step in range(timed)],
             losses=losses,
-            sizes=[(8, 0, 1)] * timed,
+            sizes=[(size, 0, 1)] * timed,
+            is_set_aside=block.replay == "held",
             rewound=bool(block.replay),
         )
         return BlockResult(
@@ -165,9 +214,22 @@ class MadeUpJob:
             fixes=states,
             ended=self.is_over,
             unswitchable=[each.partition("=")[0] for each in needs_a_start],
-            samples=8,
+            samples=size,
+            loader=learner and TrainingLoader(0, False, size, 10**6),
             checked=checked if block.checks else None,
         )
+
+    def learn(self, block, size, scale, calls):
+        """Gives the loss of each step."""
+        learner, chance = self.world.learner, self.world.chance
+        if block.replay == "held":
+            return [learner.loss(self.progress) * math.exp(chance.gauss(0, 0.001))] * calls
+        self.snapshot = self.progress if block.moves_snapshot else self.snapshot
+        began = self.snapshot if block.replay == "train" else self.progress
+        began -= learner.lag_samples * (size > 8 and block.replay == "continued")
+        each = learner.progress(size, size / 8, scale)
+        self.progress = began + each * calls
+        return [learner.loss(began + each * step) for step in range(calls)]
 
     def examine(self, baseline, diagnosis):
         recording, report = recorded()
@@ -177,4 +239,8 @@ class MadeUpJob:
             if label not in baseline.setup.labels and not label.startswith("flag")
         ]
         report, rhythm = replace(report, findings=findings), Rhythm(diagnosis.step_s, 1, True)
-        return Examination(baseline, report, recording, recording.leading_run, diagnosis, rhythm)
+        examined = Examination(
+            baseline, report, recording, recording.leading_run, diagnosis, rhythm
+        )
+        examined.terms_reader = self.world.learner or Learner(counted_in=None)
+        return examined

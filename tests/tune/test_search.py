@@ -105,7 +105,7 @@ def test_a_fix_that_cannot_be_switched_is_proven_by_starts():
 
 def test_each_value_of_a_flag_is_tried_against_the_first():
     world = World({"flag=b": Effect(0.5), "flag=c": Effect(2)})
-    search = world.search(varied={"flag": ["a", "b", "c"]})
+    search = world.search(varied=[[{"flag": each} for each in "abc"]])
     outcomes = {each.fixes[0]: each.outcome for each in search.tally.trials}
     assert outcomes == {"flag=b": "slower", "flag=c": "faster"}
 

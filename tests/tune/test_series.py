@@ -6,6 +6,7 @@ from planted import RECORDINGS
 from whyidle import api, readers
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import LoaderIdentity, Setup
+from whyidle.model.terms import JobTerms
 from whyidle.model.trial import TrainingLoader
 from whyidle.tune import series
 from whyidle.tune.candidates import candidates
@@ -35,13 +36,14 @@ def test_workers_that_fall_short_get_cores_of_their_own(ratios, labels):
 def test_what_is_tried_first_for_a_recorded_fault(name, workers, on_gpu, expected):
     recording = readers.read_file(RECORDINGS / f"{name}.whyidle")
     loader = TrainingLoader(workers, False, 32, 1000, LoaderIdentity("Rows", "", True))
+    result = SimpleNamespace(peak_bytes=1, world_size=1)
     examined = SimpleNamespace(
         recording=recording,
         report=api.diagnose(recording),
         run=recording.processes[0].run,
-        diagnosis=SimpleNamespace(loader=loader, restart_share=0),
+        diagnosis=SimpleNamespace(loader=loader, restart_share=0, result=result),
         rhythm=SimpleNamespace(step_s=0.05),
         on_gpu=on_gpu,
     )
-    offered = [" ".join(each.changes[0].labels) for each in candidates(examined)]
+    offered = [" ".join(each.changes[0].labels) for each in candidates(examined, JobTerms())]
     assert offered[: len(expected)] == expected

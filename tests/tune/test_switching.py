@@ -118,7 +118,7 @@ def test_fixes_that_are_off_leave_nothing_patched(evaluation, shell):
 
 def test_a_setting_that_the_compiler_guards_on_is_not_switched_in_a_compiled_job(evaluation):
     tried = evaluation(START, 'model = torch.compile(model, backend="eager")', LOOP)
-    assert tried.tally.runner.needs_a_start == {"threads", "tf32"}
+    assert tried.tally.runner.needs_a_start == {"accumulation", "threads", "tf32"}
 
 
 def test_the_jobs_epochs_keep_their_length(evaluation, shell):
@@ -265,25 +265,6 @@ def test_keras_changes_its_batch_size_and_compares_learning_in_one_start(
         runner.run(setup, Block(2, calls, checks=True, replay="train"))
         losses.append(runner.run(plain, held).losses.mean())
     assert losses[1] > 5 * max(losses[0], losses[2]) and runner.starts == 1
-
-
-@pytest.mark.parametrize(("step_s", "sample_s", "learns"), [(0.003, 0, True), (0, 0.0005, False)])
-def test_learning_is_compared_on_held_batches_after_equal_time(
-    evaluation, step_s, sample_s, learns
-):
-    """Where each sample has its cost, a larger batch makes an eighth of the updates."""
-    timed = f"""
-        options, optimizer = {{"batch_size": 8}}, torch.optim.SGD(model.parameters(), 0.02)
-        after_step = lambda: time.sleep({step_s} + {sample_s} * len(batch))
-    """
-    tried = evaluation(START, timed, LOOP)
-    tried.checks.learning_s = 0.5
-    entry = tried.screen(change(f"batch_size={16 if learns else 128}"))
-    if learns:  # Whatever the load was during the screening.
-        for plain, own in entry.screening:
-            own.timed_s = 0.7 * plain.step_s * own.work.steps
-    assert tried.check(entry) and entry.trial.learns_as_well is learns, entry.learns_less
-    assert entry.training.facts.rewound and tried.tally.runner.starts == 1
 
 
 def test_tokens_are_not_counted_two_ways(evaluation):

@@ -70,6 +70,12 @@ def run(
     for name, value in setup.flags.items() if setup else ():
         if not any(f"{{{name}}}" in argument for argument in command):
             output.say(f"{name}={value} is not applied: the command has no {{{name}}}")
+    if setup and (own := setup.own_terms):
+        setups.plan_of(setup)  # It refuses if the source has changed.
+        changed = [*own.flags, *dict.fromkeys(f"{n.at.file}:{n.at.line}" for n in own.edits)]
+        output.say(
+            f"applying {' '.join(setup.labels)} through {', '.join(changed)}; no file changes"
+        )
     allowed = (allow or Allow.exact).value if auto else None
     raise typer.Exit(watch(command, steps, light, save, outputs or [], True, setup, allowed, trace))
 

@@ -39,7 +39,10 @@ def tune(
     ] = Allow.optimisation,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=A,B,C", help="Try each value for {NAME}; A is the baseline."),
+        typer.Option(
+            metavar="NAME=A,B,C",
+            help="Try each value for {NAME}; A is the baseline. batch:lr=32:0.1,64:0.2 ties two.",
+        ),
     ] = None,
     only: Annotated[
         list[str] | None,
@@ -63,6 +66,7 @@ def tune(
     """Try fixes on your command, and prove which make it faster."""
     require_linux("tune")
     from whyidle.fixes import setup as setups
+    from whyidle.model.plan import Setup
     from whyidle.model.secrets import command_line
     from whyidle.reports.trials import trial_line
     from whyidle.tune import session
@@ -85,8 +89,9 @@ def tune(
         folder = saved.ready()
         file = folder / setups.FILE_NAME
         if tuning.best is not None:
-            applied = ["--apply", str(file)] if setup.fixes else []
-            tuning.next = command_line(["whyidle", "run", *applied, "--", *setup.fill(command)])
+            applied = ["--apply", str(file)] if setup.fixes or setup.own_terms else []
+            filled = Setup(flags=setup.flags).fill(command)
+            tuning.next = command_line(["whyidle", "run", *applied, "--", *filled])
         if tuning.best is not None or not saved.had_result:
             output.write_whole(file, setups.encode(setup))
         else:
@@ -120,16 +125,28 @@ def _endpoint(text: str) -> "Endpoint":
         ) from error
 
 
-def _varied(texts: list[str], command: list[str]) -> dict[str, list[str]]:
-    varied: dict[str, list[str]] = {}
+def _varied(texts: list[str], command: list[str]) -> list[list[dict[str, str]]]:
+    """Read each NAME=A,B, or NAME:NAME=A:A,B:B for flags that move together."""
+    varied: list[list[dict[str, str]]] = []
     for text in texts:
-        name, _, listed = text.partition("=")
-        values = list(dict.fromkeys(value.strip() for value in listed.split(",")))
-        if len(values) < 2 or name in varied:
+        tied, _, listed = text.partition("=")
+        names, seen = tied.split(":"), [name for each in varied for name in each[0]]
+        rows = [
+            *dict.fromkeys(
+                tuple(n.strip() for n in row.split(":", len(names) - 1))
+                for row in listed.split(",")
+            )
+        ]
+        if len(rows) < 2 or len({*names, *seen}) < len(names) + len(seen):
             raise InputError(f"--vary takes each name once, with two or more values, not {text!r}.")
-        if not any(f"{{{name}}}" in argument for argument in command):
-            raise InputError(f"--vary {name} has nowhere to go. Put {{{name}}} in the command.")
-        varied[name] = values
+        if any(len(row) != len(names) for row in rows):
+            raise InputError(
+                f"--vary {tied} takes a value for each name, as in batch:lr=32:0.1,64:0.2."
+            )
+        for name in names:
+            if not any(f"{{{name}}}" in argument for argument in command):
+                raise InputError(f"--vary {name} has nowhere to go. Put {{{name}}} in the command.")
+        varied.append([dict(zip(names, row, strict=True)) for row in rows])
     return varied
 
 
@@ -141,6 +158,8 @@ def _named(texts: list[str], allow: Allow) -> "list[Setup]":
 
     fixes = list(map(parse_fix, texts))
     for name, _ in fixes:
+        if name == "accumulation":
+            raise InputError("tune tries less accumulation by itself, where it finds the setting.")
         if not within(FIXES[name].least_risk, allow.value):
             raise InputError(f"{name} needs --allow {FIXES[name].least_risk}.")
     return [Setup({name: value}) for name, value in fixes]

@@ -82,7 +82,18 @@ def _grouping(job: Job) -> Candidate:
 
 def _larger_batch(job: Job) -> Candidate | None:
     size = job.loader and job.loader.batch_size
-    return one_of("batch_size", 2 * size, doubles=True) if size else None
+    size = size or (job.terms.own_batch_size if job.terms.batch_size else None)
+    has_room = job.most_batch_ratio >= 2
+    return one_of("batch_size", 2 * size, doubles=True) if size and has_room else None
+
+
+def _less_accumulation(job: Job) -> Candidate | None:
+    terms = job.terms
+    if not (terms.accumulation and terms.batch_size):
+        return None
+    fewer = (each for each in range(1, terms.passes) if terms.passes % each == 0)
+    passes = next((each for each in fewer if terms.passes / each <= job.most_batch_ratio), None)
+    return replace(one_of("accumulation", passes), source="finding") if passes else None
 
 
 def _batch_for_launches(job: Job, finding: Finding) -> Iterator[Candidate]:
@@ -134,6 +145,8 @@ _BATCH_SIZE = {
     "tf.data": HandEdit("Batch this dataset by {value}."),
     "keras": HandEdit("", "fit", "batch_size", 2),
 }
+_ACCUMULATION = "Accumulate {value} batches in an update, and enlarge them to keep its samples."
+_LR_SCALE = HandEdit("Multiply every learning rate by {value}, those of a schedule too.")
 _COMPILE = {
     "true": "Wrap the model that is called here in torch.compile(model), unless the job ever "
     "differentiates its gradients.",
@@ -234,6 +247,8 @@ _ENTRIES = [
             job.settings.can_group_steps and job.step_s < LONGEST_GROUPED_STEP_S and _grouping(job)
         ),
     ),
+    Fix("accumulation", "numerics", _torch(_ACCUMULATION), guess=_less_accumulation),
+    Fix("lr_scale", "optimisation", dict.fromkeys(("torch", "keras"), _LR_SCALE), is_factor=True),
     Fix(
         "batch_size",
         "optimisation",

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from whyidle.fixes import FIXES, rewriting
 from whyidle.fixes.entry import HandEdit
-from whyidle.fixes.patch import patch_of
+from whyidle.fixes.patch import Rewrites, patch_of
+from whyidle.fixes.recipe import PARTS, Recipe
 from whyidle.fixes.rewriting import Rewrite
 from whyidle.model.control import FORK_ADVICE, FORK_STATEMENT, Control
 from whyidle.model.plan import Setup
 from whyidle.model.recording import Run
 from whyidle.model.report import Place
+from whyidle.model.terms import JobTerms
 from whyidle.model.tuning import Edit
 
 _PYTHON = {"true": "True", "false": "False", "bf16": "bfloat16", "fp16": "float16"}
@@ -35,12 +37,20 @@ class Change:
 
 
 def edits_for(
-    setup: Setup, changed_flags: list[str], places: dict[str, list[Place]], run: Run, script: str
+    setup: Setup,
+    changed_flags: list[str],
+    places: dict[str, list[Place]],
+    run: Run,
+    script: str,
+    terms: JobTerms,
 ) -> tuple[list[Edit], str | None]:
-    """Also as a patch, if any can be one. `script` is the user's outermost file."""
+    """Return the edits, and a patch if any can be one. `script` is the user's outermost file."""
+    recipe = Recipe(setup, terms)
     together: dict[tuple[object, ...], list[Change]] = defaultdict(list)
     changes = [
-        _change(name, value, places.get(name, []), run) for name, value in setup.fixes.items()
+        _change(name, value, places.get(name, []), run)
+        for name, value in setup.fixes.items()
+        if name not in recipe.names
     ]
     workers = setup.fixes.get("workers", "0")
     if workers != "0" and any(each.needs_fork for each in run.loaders):
@@ -53,23 +63,31 @@ def edits_for(
             change.file, change.line, "" if is_statement else change.how.callee or change.name
         ].append(change)
     edits = [Edit([label], f"Put {label} in the command.") for label in changed_flags]
+    numbers = recipe.line_edits()
+    edits += recipe.flag_edits() + [edit for edit, _ in numbers if not recipe.is_whole_in_flags]
+    is_whole = recipe.is_whole_in_source and not (changed_flags and setup.update_ratio != 1)
+    is_halved = not is_whole and bool(recipe.values or "lr_scale" in setup.fixes)
+    numbers = numbers if is_whole else []
     rewrites = []
     for first, *others in together.values():
         labels = [f"{each.name}={each.value}" for each in (first, *others)]
         edit = Edit(labels, " ".join(each.advice for each in (first, *others)))
         if first.line:
             edit.file, edit.line, edit.before = first.file, first.line, first.code
-        if first.file and (rewrite := _rewrite([first, *others])):
+        if first.file and (rewrite := _rewrite([first, *others], numbers)):
             edit.file, edit.line = first.file, rewrite.line
             edit.before, edit.after = rewrite.before.strip(), rewrite.after.strip()
-            rewrites.append((edit, rewrite))
+            if not (is_halved and any(each.name in PARTS for each in (first, *others))):
+                rewrites.append((edit, rewrite))
         edits.append(edit)
-    patch = patch_of(edits, rewrites)
+    patch = patch_of(edits, numbers, rewrites)
     if any(FORK_ADVICE in each.advice and not each.in_patch for each in edits):
         # Workers without it could end the job.
         for each in edits:
             each.in_patch = False
-        patch = patch_of(edits, [n for n in rewrites if f"workers={workers}" not in n[0].fixes])
+        patch = patch_of(
+            edits, numbers, [n for n in rewrites if f"workers={workers}" not in n[0].fixes]
+        )
     return edits, patch
 
 
@@ -115,9 +133,13 @@ def _by_control(name: str, value: str, control: Control, caveat: str) -> Change:
     )
 
 
-def _rewrite(changes: list[Change]) -> Rewrite | None:
+def _rewrite(changes: list[Change], earlier: Rewrites) -> Rewrite | None:
+    """Return the change to the source, as that is after the `earlier` ones, which move no line."""
     first = changes[0]
-    source, how = "".join(linecache.getlines(first.file)), first.how
+    lines = "".join(linecache.getlines(first.file)).split("\n")
+    for rewrite in (each for edit, each in earlier if edit.file == first.file):
+        lines = rewrite.applied_to(lines)
+    source, how = "\n".join(lines), first.how
     if not first.line:
         statements = [each.how.statement.replace("{value}", each.text) for each in changes]
         return rewriting.after_imports(source, statements)

@@ -7,6 +7,7 @@ from typing import Literal
 from whyidle.model.plan import Setup
 from whyidle.model.recording import Settings
 from whyidle.model.report import Finding
+from whyidle.model.terms import JobTerms
 from whyidle.model.trial import TrainingLoader
 from whyidle.model.tuning import Risk
 
@@ -45,6 +46,8 @@ class Job:
     cores: float  # For each process.
     operators: list[str]
     rules: list[str]  # Of its findings.
+    terms: JobTerms
+    most_batch_ratio: float  # That memory has room for.
 
     @property
     def threads(self) -> int:
@@ -78,6 +81,7 @@ class Fix:
     edits: dict[str, HandEdit]  # For each framework or trainer that has its switch.
     values: tuple[str, ...] = ()  # With none, a whole number.
     least: int = 1
+    is_factor: bool = False  # Its value is then any positive number.
     # The level at which `run --auto` may try it. Nothing is replayed there to measure a lower one.
     online: Risk | None = None
     offline_values: tuple[str, ...] = ()  # That `run --auto` must never try.

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from whyidle.model.terms import OwnTerms
+
 
 class LoaderIdentity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Tells the training loader from the others as it is built."""
@@ -21,21 +23,32 @@ class Setup(msgspec.Struct, frozen=True):
     fixes: dict[str, str] = {}
     flags: dict[str, str] = {}
     loader: LoaderIdentity | None = None
+    update_ratio: float = 1  # Samples in an update, over the job's own. Its counts shrink by this.
+    own_terms: OwnTerms | None = None
+
+    @property
+    def switches(self) -> dict[str, str]:
+        """The fixes that the probe makes, where the job's own terms do not."""
+        made = self.own_terms.fixes if self.own_terms else []
+        return {name: value for name, value in self.fixes.items() if f"{name}={value}" not in made}
 
     @property
     def labels(self) -> list[str]:
         return [f"{name}={value}" for name, value in (*self.flags.items(), *self.fixes.items())]
 
     def plus(self, change: "Setup") -> "Setup":
-        return Setup(self.fixes | change.fixes, self.flags | change.flags, self.loader)
+        fixes, flags = self.fixes | change.fixes, self.flags | change.flags
+        return Setup(fixes, flags, self.loader, self.update_ratio)
 
     def fill(self, command: Sequence[str]) -> list[str]:
-        """Braces around any other name are the command's own."""
+        """Return the command with these flags. Braces around any other name are its own."""
 
         def value(match: re.Match[str]) -> str:
             return self.flags.get(match[1], match[0])
 
-        return [re.sub(r"\{([^{}]+)\}", value, argument) for argument in command]
+        added = self.own_terms.flags.items() if self.own_terms else ()
+        filled = [re.sub(r"\{([^{}]+)\}", value, argument) for argument in command]
+        return [*filled, *(str(each) for pair in added for each in pair)]
 
 
 Diagnosis = Literal["light", "profiled"]
@@ -57,9 +70,13 @@ class Block(msgspec.Struct, frozen=True):
     checks: bool = False  # Whether losses and checksums of the data are kept.
     diagnosis: Diagnosis | None = None
     keeps_snapshot: bool = False  # Of a job's first block.
-    # From the snapshot, or with the weights held as they are; on the batches from `first_batch`.
-    replay: Literal["train", "held"] | None = None
+    moves_snapshot: bool = False  # To where this block begins.
+    # "train" goes from the snapshot at a fixed learning rate, "continued" goes on as the job would,
+    # and "held" leaves the weights as they are. `first_batch` chooses their batches and draws.
+    replay: Literal["train", "continued", "held"] | None = None
     first_batch: int = 0
+    held_examples: int = 0  # So many are kept out of training, and a "held" block gets those.
+    variables: dict[str, list[str]] = {}  # By file: the dotted names to read at the block's end.
 
 
 class Protection(msgspec.Struct):
@@ -77,3 +94,4 @@ class Plan(msgspec.Struct):
     trial: Block | None = None  # The first. The others come as files.
     protection: Protection | None = None
     online: list[str] | None = None  # Under `run --auto`: the fixes that it may order.
+    sources: dict[str, str] = {}  # By a file's real path: the text to run in its place.

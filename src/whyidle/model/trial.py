@@ -30,6 +30,7 @@ class TrainingLoader(msgspec.Struct):
     persistent: bool = False
     epoch_batches: int | None = None
     fixed_epoch_batches: int | None = None  # As `steps_per_epoch` sets it.
+    epochs: int | None = None  # That `fit` was given.
 
 
 class BatchRead(msgspec.Struct):
@@ -80,6 +81,17 @@ class Checked(msgspec.Struct):
     reads: list[BatchRead] = []  # Of the training loader.
     weights_moved: bool | None = None
     weights_checksum: int | None = None
+    rates: list[float] = []  # For each call: the learning rates that the job set, summed.
+    is_set_aside: bool = False  # Whether the losses are of the same examples in every start.
+
+
+class FrameValues(msgspec.Struct):
+    """What a frame of the training thread held at a block's end, by dotted names."""
+
+    file: str
+    line: int
+    numbers: dict[str, int | float]
+    loader_lengths: dict[str, int]
 
 
 class BlockResult(msgspec.Struct):
@@ -110,3 +122,6 @@ class BlockResult(msgspec.Struct):
     cuts_epochs: bool = False  # So that the job no longer meets its pauses as often as it would.
     profiler_lingers: bool = False
     allocated_bytes: int | None = None  # On the GPU, at the block's end.
+    scheduler_steps: int = 0  # So far, of the learning rate's scheduler that has made the most.
+    frames: list[FrameValues] = []  # Innermost first.
+    given_flags: list[str] = []

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from whyidle.model.report import Finding, Report, Throughput
+from whyidle.model.terms import RunLength
 
 Risk = Literal["exact", "numerics", "optimisation"]
 RISKS: tuple[Risk, ...] = ("exact", "numerics", "optimisation")
@@ -36,13 +37,18 @@ class Trial(msgspec.Struct):
     against: list[str] = []
     rounds: int = 0
     rate_per_s: float | None = None
-    # Whether the loss after equal wall time is no worse; for the class `optimisation` only.
+    # Whether the loss after as many samples is no worse; for the class `optimisation` only.
     learns_as_well: bool | None = None
     one_off_s: float | None = None
     payback_steps: int | None = None
     predicted: tuple[float, float] | None = None  # By the finding that called for it.
     unit: Unit | None = None  # That both arms' work was counted in.
     proven_at_s: float | None = None  # From the tuning's start.
+    loss: float | None = None  # On examples that were set aside, after `run_share` of the run.
+    plain_loss: float | None = None
+    run_share: float | None = None
+    update_ratio: float | None = None  # That all which is counted in updates is divided by.
+    run_speedup: float | None = None  # Of the whole run, with its one-off costs.
 
 
 class CurvePoint(msgspec.Struct):
@@ -51,7 +57,7 @@ class CurvePoint(msgspec.Struct):
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     peak_memory_bytes: int | None = None
-    loss: float | None = None  # After the curve's `equal_time_s`.
+    loss: float | None = None  # After the curve's `equal_samples`.
     failure: str | None = None
     learns_as_well: bool | None = None
 
@@ -59,8 +65,9 @@ class CurvePoint(msgspec.Struct):
 class BatchCurve(msgspec.Struct):
     points: list[CurvePoint]
     recommended: str
-    equal_time_s: float
+    equal_time_s: float  # That the plain job takes for `equal_samples`.
     memory_of: Literal["gpu", "process"]
+    equal_samples: int | None = None
 
 
 class LossCurve(msgspec.Struct):
@@ -97,6 +104,7 @@ class Tuning(Report, kw_only=True):
     starts: int | None = None
     start_s: float | None = None  # Until the job's first step.
     patch: str | None = None  # The edits, as a unified diff.
+    run_length: RunLength | None = None
 
 
 class AutoRun(Tuning, kw_only=True):

@@ -25,8 +25,11 @@ class Block(NamedTuple):
     checks: bool
     diagnosis: Optional[str]
     keeps_snapshot: bool
+    moves_snapshot: bool
     replay: Optional[str]
     first_batch: int
+    held_examples: int
+    variables: Dict[str, List[str]]
 
 
 class Plan(NamedTuple):
@@ -48,6 +51,10 @@ def load(path: str) -> Plan:
     """Read a plan, and do what it needs before the job's first import."""
     with open(path, encoding="utf-8") as file:
         terms = json.load(file)
+    if terms["sources"]:
+        from .core import edited
+
+        edited.install(terms["sources"])
     first = terms["trial"] and Block(**terms["trial"])
     plan = Plan(terms["fixes"], terms["loader"], first, terms["online"])
     if terms["protection"] is not None:

@@ -12,6 +12,7 @@ from whyidle.model.control import Control
 from whyidle.model.recording import Loader, Run, Settings
 from whyidle.model.stacks import Frame, Stacks
 from whyidle.readers.feeding import parsed
+from whyidle.readers.syntax import argument_of, callee_of, flag_declared_by, path_of
 from whyidle.readers.trainer_options import TRAINERS, Trainer
 
 # By fix: the DataLoader's argument, and its position.
@@ -24,7 +25,6 @@ LOADER_ARGUMENTS = {
 }
 MOST_HOPS = 6
 _BUILDS_LOADER = re.compile(r"Loader$|create_loader$")
-_DECLARES_FLAG = re.compile(r"(add_argument|option|DEFINE_integer)$")
 
 
 def controls_of(run: Run, stacks: Stacks, configured: dict[str, int]) -> dict[str, Control]:
@@ -46,11 +46,13 @@ def controls_of(run: Run, stacks: Stacks, configured: dict[str, int]) -> dict[st
 
 def _of_loader(loader: Loader, stacks: Stacks, source: "Source") -> dict[str, Control]:
     own = [each for each in stacks.walk(loader.built_at) if each.origin == "user"]
-    calls = [n for n in source.calls_at(own[0]) if _BUILDS_LOADER.search(_callee(n))] if own else []
+    calls = (
+        [n for n in source.calls_at(own[0]) if _BUILDS_LOADER.search(callee_of(n))] if own else []
+    )
     if len(calls) != 1:
         return {}
     values = {"workers": loader.workers, "batch_size": loader.batch_size}
-    is_plain, found = _callee(calls[0]).endswith("DataLoader"), {}
+    is_plain, found = callee_of(calls[0]).endswith("DataLoader"), {}
     for fix, (keyword, position) in LOADER_ARGUMENTS.items():
         if is_plain or fix in values:
             place = position if is_plain else None
@@ -67,8 +69,8 @@ def _of_trainer(
         (call, Frame(file, call.lineno, "", "user"))
         for file in source.files
         for call in source.calls_in(file)
-        if trainer.callee and re.search(f"({trainer.callee})$", _callee(call))
-        if call.args or call.keywords or "Trainer" in _callee(call)
+        if trainer.callee and re.search(f"({trainer.callee})$", callee_of(call))
+        if call.args or call.keywords or "Trainer" in callee_of(call)
     ]
     found = {}
     for fix, option in (trainer.options | newer).items():
@@ -80,22 +82,26 @@ def _of_trainer(
         else:
             control = Control(trainer.form, "--" * (trainer.form == "flag") + name)
         caveat = trainer.caveats_on_cpu.get(fix, "") if settings.device == "cpu" else ""
-        if fix in trainer.strategies and not _counts_steps(calls, trainer.strategies[fix]):
+        if fix in trainer.strategies and not counts_steps(
+            [call for call, _ in calls], trainer.strategies[fix]
+        ):
             caveat = f'That counts only with {trainer.strategies[fix]}="steps".'
         found[fix] = replace(control, literal=literal or None, caveat=caveat)
     # The trainer's option names an optimizer, so for any other it would change what is learnt.
     calls_of_job = (call for file in source.files for call in source.calls_in(file))
-    if settings.optimizer != "AdamW" or any(_argument(n, "optimizers", None) for n in calls_of_job):
+    if settings.optimizer != "AdamW" or any(
+        argument_of(n, "optimizers", None) for n in calls_of_job
+    ):
         found.pop("fused_optimizer", None)
     return found
 
 
-def _counts_steps(calls: list[tuple[ast.Call, Frame]], strategy: str) -> bool:
+def counts_steps(calls: list[ast.Call], strategy: str) -> bool:
     """Whether the source shows that a strategy is "steps", or left as it is."""
-    if len(calls) != 1 or any(each.arg is None for each in calls[0][0].keywords):
+    if len(calls) != 1 or any(each.arg is None for each in calls[0].keywords):
         return False
     names = (strategy, strategy.replace("eval_", "evaluation_"))
-    given = [each.value for each in calls[0][0].keywords if each.arg in names]
+    given = [each.value for each in calls[0].keywords if each.arg in names]
     return all(getattr(each, "value", None) == "steps" for each in given)
 
 
@@ -118,22 +124,22 @@ class Source:
 
     def parses_options(self) -> bool:
         return any(
-            "HfArgumentParser" in _callee(n) for file in self.files for n in self.calls_in(file)
+            "HfArgumentParser" in callee_of(n) for file in self.files for n in self.calls_in(file)
         )
 
     def control(
         self, call: ast.Call, frames: list[Frame], keyword: str, place: int | None, now: int | None
     ) -> Control:
         """`frames` run outwards from that of the call. `now` is the setting's value, if known."""
-        here = Control("argument", keyword, _callee(call), frames[0].file, call.lineno)
-        given = _argument(call, keyword, place)
-        spread = [_path(each.value) for each in call.keywords if each.arg is None]
+        here = Control("argument", keyword, callee_of(call), frames[0].file, call.lineno)
+        given = argument_of(call, keyword, place)
+        spread = [path_of(each.value) for each in call.keywords if each.arg is None]
         if given is None and spread and self.configured:
             groups = {key.rpartition(".")[0] for key in self.configured}
             group = next((n for n in groups if n and n.split(".")[-1:] == spread[0][-1:]), None)
             return Control("override", f"++{group}.{keyword}") if group else here
         for _ in range(MOST_HOPS):
-            path = _path(given)
+            path = path_of(given)
             if not path:
                 break
             found = self._override(path, now) or (self._flag(path[-1]) if path[1:] else None)
@@ -163,15 +169,15 @@ class Source:
         )
         if len(path) == 1 and path[0] in names:
             callers = self.calls_at(frames[1]) if len(frames) > 1 else []
-            for call in (each for each in callers if _callee(each).endswith(around[-1].name)):
-                given = _argument(call, path[0], names.index(path[0]) - (names[0] == "self"))
-                control = Control("argument", path[0], _callee(call), frames[1].file, call.lineno)
+            for call in (each for each in callers if callee_of(each).endswith(around[-1].name)):
+                given = argument_of(call, path[0], names.index(path[0]) - (names[0] == "self"))
+                control = Control("argument", path[0], callee_of(call), frames[1].file, call.lineno)
                 return given, control, frames[1:]
             return None, None, frames
         assigned = [
             each
             for each in nodes
-            if isinstance(each, ast.Assign) and [_path(n) for n in each.targets] == [path]
+            if isinstance(each, ast.Assign) and [path_of(n) for n in each.targets] == [path]
         ]
         if len(assigned) != 1:
             return None, None, frames
@@ -190,43 +196,6 @@ class Source:
         return Control("override", keys[0]) if len(keys) == 1 else None
 
     def _flag(self, destination: str) -> Control | None:
-        for call in (each for file in self.files for each in self.calls_in(file)):
-            texts = [
-                n.value
-                for n in call.args
-                if isinstance(n, ast.Constant) and isinstance(n.value, str)
-            ]
-            if not (texts and _DECLARES_FLAG.search(_callee(call))):
-                continue
-            flag = next((n for n in texts if n.startswith("--")), texts[0])
-            flag = f"--{flag}" if "DEFINE" in _callee(call) else flag
-            named = getattr(
-                _argument(call, "dest", None), "value", flag.lstrip("-").replace("-", "_")
-            )
-            takes_value = (
-                _argument(call, "action", None) is _argument(call, "is_flag", None) is None
-            )
-            if named == destination and flag.startswith("-") and takes_value:
-                return Control("flag", flag)
-        return None
-
-
-def _callee(call: ast.Call) -> str:
-    return ".".join(_path(call.func)) or getattr(call.func, "attr", "")
-
-
-def _argument(call: ast.Call, keyword: str, place: int | None) -> ast.expr | None:
-    if place is not None and 0 <= place < len(call.args):
-        return call.args[place]
-    return next((each.value for each in call.keywords if each.arg == keyword), None)
-
-
-def _path(node: ast.AST | None) -> list[str]:
-    """Such as self, cfg, workers. For anything but a variable or a part of one, it is empty."""
-    if isinstance(node, ast.Name):
-        return [node.id]
-    if isinstance(node, ast.Attribute) and (outer := _path(node.value)):
-        return [*outer, node.attr]
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        return [*outer, str(node.slice.value)] if (outer := _path(node.value)) else []
-    return []
+        calls = (each for file in self.files for each in self.calls_in(file))
+        flags = (flag for call in calls for flag in flag_declared_by(call, destination))
+        return next((Control("flag", each) for each in flags), None)

@@ -18,7 +18,7 @@ FASTEST = {
     "numerics": "Fastest, including changes to rounding or random draws",
     "optimisation": "Fastest, including changes that can affect learning",
 }
-RECOMMENDED = "is the smallest within 10% of the fastest that was shown to learn as well."
+RECOMMENDED = "is the fastest that was proven, and shown to learn as well."
 
 
 def _label(trial: Trial) -> str:
@@ -30,9 +30,8 @@ def _label(trial: Trial) -> str:
 def outcome_of(trial: Trial) -> str:
     undecided = trial.outcome == "no-difference" and trial.reason
     text = "not yet confirmed" if undecided else trial.outcome.replace("-", " ")
-    text = (
-        "not recommended, although" if trial.learns_as_well is False and text == "faster" else text
-    )
+    if trial.speedup and (trial.learns_as_well is False or (text == "faster" and trial.reason)):
+        text = "not recommended, although"
     if trial.speedup:
         text += f" {trial.speedup:.2f}×"
     if trial.interval:
@@ -61,9 +60,7 @@ def trial_parts(tuning: Tuning) -> Iterator[Text]:
         yield Text()
         labels = columns([[_label(trial), trial.risk.ljust(12)] for trial in tuning.trials])
         for label, trial in zip(labels, tuning.trials, strict=True):
-            style = (
-                "green" if trial.outcome == "faster" and trial.learns_as_well is not False else ""
-            )
+            style = "green" if trial.outcome == "faster" and not trial.reason else ""
             yield line(f"{label.ljust(max(map(len, labels)))}  {outcome_of(trial)}", style, 2)
 
 
@@ -103,9 +100,8 @@ def _curve(curve: BatchCurve) -> Iterator[Text]:
     ran = [point for point in curve.points if not point.failure]
     has_tokens = any(point.tokens_per_s for point in ran)
     memory = "GPU MiB" if curve.memory_of == "gpu" else "RAM MiB"
-    rows = [
-        ["", "samples/s", *["tokens/s"] * has_tokens, memory, f"loss at {curve.equal_time_s:.1f} s"]
-    ]
+    loss_at = f"loss at {curve.equal_samples:,} samples" if curve.equal_samples else ""
+    rows = [["", "samples/s", *["tokens/s"] * has_tokens, memory, loss_at]]
     for point in ran:
         peak_mib = point.peak_memory_bytes and point.peak_memory_bytes / 2**20
         values = [point.samples_per_s, *[point.tokens_per_s] * has_tokens, peak_mib]

@@ -16,7 +16,7 @@ SLOW_STEP_S = 0.1
 SHORT_STEP_S = 0.02
 SWITCHED_S = 0.15
 STARTED_S = 2.0
-LEARNING_S = 3.0
+CHECKED_S = 3.0
 # Start-up is paid on every start, so beside a long one more steps are nearly free.
 SHARE_OF_START = 0.2
 LONGEST_PERIOD_S = 3.0

@@ -4,6 +4,7 @@ import math
 
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
+from whyidle.model.plan import Setup
 from whyidle.tune import blocks, proof
 from whyidle.tune.runner import Runner
 
@@ -14,17 +15,21 @@ USUAL_SHARE_OF_LONGEST = 0.03
 MOST_NAMED = 6
 
 
+def usual_one_off_s(change: Setup) -> float:
+    return USUAL_SHARE_OF_LONGEST * sum(FIXES[name].start_s for name in change.fixes)
+
+
 def cost_s(runner: Runner, candidate: Candidate, rhythm: blocks.Rhythm) -> float:
     change = candidate.changes[0]
     tried = 3 if candidate.doubles else len(candidate.changes)
-    one_off_s = USUAL_SHARE_OF_LONGEST * sum(FIXES[name].start_s for name in change.fixes)
+    one_off_s = usual_one_off_s(change)
     if not runner.can_switch(change):
         starts = 1 + tried + 2 * proof.LOOKS[0]
         return starts * (runner.start_s + one_off_s + blocks.STARTED_S + 13 * rhythm.step_s)
     block_s = max(blocks.SWITCHED_S, rhythm.step_s) + rhythm.settle_calls * rhythm.step_s
     running_s = 2 * block_s * (USUAL_PAIRS + 2 * tried) + CHECKS_S + tried * one_off_s
     if any(FIXES[name].least_risk == "optimisation" for name in change.fixes):
-        running_s += 4 * max(blocks.LEARNING_S, 12 * rhythm.step_s)
+        running_s += 3 * runner.start_s + 4 * max(blocks.CHECKED_S, 100 * rhythm.step_s)
     restarts = running_s / rhythm.step_s / max(runner.calls_in_a_start(change), 1)
     return running_s + restarts * runner.start_s
 

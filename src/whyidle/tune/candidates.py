@@ -6,14 +6,16 @@ from dataclasses import replace
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate, Job, one_of
 from whyidle.model.report import Finding
+from whyidle.model.terms import JobTerms
 from whyidle.model.tuning import RISKS
+from whyidle.tune import memory
 from whyidle.tune.examination import Examination
 
 # Compiling costs minutes where the others cost seconds.
 SLOW_START_S = 120
 
 
-def candidates(examined: Examination, guesses: bool = True) -> list[Candidate]:
+def candidates(examined: Examination, terms: JobTerms, guesses: bool = True) -> list[Candidate]:
     """Return what to try, in the order of the findings. Without `guesses`, only what was seen."""
     recording, findings, settings = (
         examined.recording,
@@ -31,6 +33,8 @@ def candidates(examined: Examination, guesses: bool = True) -> list[Candidate]:
         recording.job.usable_cores / len(recording.processes),
         timeline.names if timeline else [],
         [each.rule for each in findings],
+        terms,
+        memory.most_batch_ratio(examined, examined.diagnosis),
     )
     ranked = []
     for rank, finding in enumerate(findings):
@@ -50,6 +54,8 @@ def _priority(ranked: tuple[int, Candidate]) -> tuple[bool, bool, int, bool]:
     fixes = [FIXES[name] for name in candidate.changes[0].fixes if not is_guess]
     is_slow = any(each.start_s > SLOW_START_S for each in fixes)
     changes_learning = any(each.least_risk == RISKS[-1] for each in fixes)
+    # Less accumulation is a larger batch that changes no learning, so it goes before any other.
+    rank = 0 if "accumulation" in candidate.changes[0].fixes else rank
     return is_guess, is_slow, rank, changes_learning
 
 

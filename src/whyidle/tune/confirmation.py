@@ -1,7 +1,7 @@
 """One last start with the winning fixes, applied as `run --apply` will apply them."""
 
 from whyidle.model.plan import Block
-from whyidle.tune import data_checks, learning
+from whyidle.tune import data_checks, losses
 from whyidle.tune.examination import Baseline, Examination
 from whyidle.tune.failure import JobError
 from whyidle.tune.runner import Runner
@@ -38,11 +38,15 @@ def objection(runner: Runner, first: Examination, best: Baseline) -> str | None:
     except JobError as error:
         return error.reason
     same_batches = best.risk != "optimisation" and not data_checks.batches_differ(plain, started)
-    if fault := learning.stops_learning(plain, plain, started, same_batches):
+    if fault := losses.stops_learning(plain, plain, started, same_batches):
         return fault
     if latest.obstacles:
         return "; ".join(latest.obstacles.values())
     plain_per_s = (plain.per_step(unit) or 1) / first.rhythm.step_s
-    if per_s < FAR_SLOWER * proven_per_s and per_s < best.gain.low * plain_per_s:
-        return f"it reached only {per_s / proven_per_s:.0%} of the pace that it had in its trial"
-    return None
+    if per_s >= FAR_SLOWER * proven_per_s or per_s >= best.gain.low * plain_per_s:
+        return None
+    if runner.left_s > cost_s(runner, first.rhythm.step_s):  # Other load would slow both alike.
+        plain_per_s = runner.start(first.baseline.setup, timing).rate_per_s(unit) or plain_per_s
+        if per_s >= AS_FAST * best.gain.low * plain_per_s:
+            return None
+    return f"it reached only {per_s / proven_per_s:.0%} of the pace that it had in its trial"

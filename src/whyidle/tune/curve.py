@@ -1,43 +1,48 @@
-"""Throughput, memory and loss by batch size, and the size at which returns diminish."""
+"""Throughput, memory and loss by batch size, and the loss over time."""
 
 import math
 
 import numpy as np
 
 from whyidle.model.tuning import BatchCurve, CurvePoint, LossCurve
-from whyidle.tune import learning
-from whyidle.tune.checks import Checks
-from whyidle.tune.examination import Entry
+from whyidle.tune.examination import Baseline, Entry
+from whyidle.tune.learning import Learning
+from whyidle.tune.losses import Training, training_losses
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.work import total
 
-NEAR_THE_BEST = 0.9
 MOST_LOSS_POINTS = 60
 
 
-def draw(plain_label: str, entries: list[Entry], checks: Checks, on_gpu: bool) -> BatchCurve | None:
+def draw(
+    plain_label: str,
+    entries: list[Entry],
+    learning: Learning,
+    winners: list[Baseline],
+    on_gpu: bool,
+) -> BatchCurve | None:
     ran = [each for each in entries if not each.is_out]
     if not ran:
         return None
     plain = _point(plain_label, [pair[0] for each in ran for pair in each.screening])
-    plain.loss, points, speedups = checks.plain_loss, [plain], {plain_label: 1.0}
+    plain.loss, points, recommended = learning.plain_loss, [plain], plain_label
     for each in ran:
-        points.append(point := _point(each.change.labels[0], [own for _, own in each.screening]))
-        point.loss = each.loss
-        point.learns_as_well = each.learns_less is None if each.training else None
-        if each.training and each.learns_less is None:
-            speedups[point.fix] = each.ratio
+        points.append(point := _point(" ".join(each.change.labels), [n for _, n in each.screening]))
+        if each.training:
+            point.loss, point.learns_as_well = each.trial.loss, each.learns_less is None
+    if won := [each.entry for each in winners if each.entry and each.entry in ran]:
+        recommended = " ".join(max(won, key=lambda each: each.trial.speedup or 0).change.labels)
     points.sort(key=lambda each: each.batch_size or 0)
-    least = NEAR_THE_BEST * max(speedups.values())
-    recommended = next(each.fix for each in points if speedups.get(each.fix, 0) >= least)
     points += [
-        CurvePoint(each.change.labels[0], None, failure=each.trial.reason)
+        CurvePoint(" ".join(each.change.labels), None, failure=each.trial.reason)
         for each in entries
         if each.is_out
     ]
-    return BatchCurve(
-        points, recommended, round(checks.learning_s, 2), "gpu" if on_gpu else "process"
-    )
+    curve = BatchCurve(points, recommended, 0, "gpu" if on_gpu else "process")
+    if (stretch := learning.stretch) and learning.plain:
+        samples = stretch.steps * (stretch.examined.diagnosis.per_step("samples") or 0)
+        curve.equal_time_s, curve.equal_samples = round(stretch.plain_s, 2), round(samples) or None
+    return curve
 
 
 def _point(label: str, blocks: list[Measurement]) -> CurvePoint:
@@ -51,12 +56,15 @@ def _point(label: str, blocks: list[Measurement]) -> CurvePoint:
     )
 
 
-def of_losses(plain: Measurement, label: str, run: Measurement) -> LossCurve | None:
-    losses = learning.rescaled(plain, run)
+def of_losses(learning: Learning, label: str, run: Training | None) -> LossCurve | None:
+    """Draw a run's training loss over its stretch or, with no run, the plain job's."""
+    plain = learning.compared_with
+    run = run or plain
+    losses = training_losses(plain, run)
     if losses is None:
         return None
     parts = np.array_split(losses, min(len(losses), MOST_LOSS_POINTS))
-    at_s = np.cumsum([len(each) for each in parts]) * run.step_s
+    at_s = np.cumsum([len(each) for each in parts]) * run.trained.step_s
     means = [float(each.mean()) for each in parts]
     return LossCurve(
         label, at_s.round(4).tolist(), [m if math.isfinite(m) else None for m in means]

@@ -90,6 +90,8 @@ def same_batch_size(plain: Measurement, trial: Measurement) -> bool:
     first = [
         float(np.median([size[0] for size in each.facts.sizes[:8]] or 0)) for each in (plain, trial)
     ]
+    if trial.result.batches_per_step != plain.result.batches_per_step and min(first) > 0:
+        sizes = [None, None]  # Only the samples in an update matter.
     return sizes[0] == sizes[1] and abs(first[0] - first[1]) <= SAME_SIZE * abs(first[0])
 
 

@@ -1,5 +1,6 @@
 """Tries changes against one way of running the job: screens each, then proves the hopeful."""
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from whyidle.tune import proof
 from whyidle.tune.checks import Checks
 from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError, OutOfTimeError
+from whyidle.tune.learning import Learning
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.pauses import with_pauses
 from whyidle.tune.policy import Policy
@@ -47,6 +49,17 @@ class Tally:
     proofs: int = 0
     shuffler: random.Random = field(default_factory=random.SystemRandom)
 
+    @property
+    def run_s(self) -> float:
+        """How long the plain job trains for. It is infinite where that is not known."""
+        first = self.examined[0]
+        steps = self.runner.terms.length.steps or self.runner.calls_in_a_start(first.baseline.setup)
+        return steps * first.rhythm.step_s if steps > 0 else math.inf
+
+    @functools.cached_property
+    def learning(self) -> Learning:
+        return Learning(self.runner, self.examined, self.on_run)
+
 
 @dataclass
 class Evaluation:
@@ -64,7 +77,8 @@ class Evaluation:
         risk = riskiest("numerics", baseline.risk, *(FIXES[n].least_risk for n in change.fixes))
         trial = Trial(setup.labels, risk, "no-difference", against=baseline.setup.labels)
         trial.predicted = self.candidate.predicted
-        trial.learns_as_well = baseline.trial.learns_as_well if baseline.trial else None
+        for name in ("learns_as_well", "loss", "plain_loss", "run_share", "update_ratio"):
+            setattr(trial, name, getattr(baseline.trial, name, None))
         entry = Entry(change, setup, trial, tally.runner.can_switch(change))
         tally.on_run(f"trying {' '.join(change.labels)}")
         with self._blaming([entry]):
@@ -136,6 +150,26 @@ class Evaluation:
                 entry.drop("rejected", reason)
             entry.is_checked = True
         return not entry.is_out
+
+    def learns(self, entry: Entry, confirms: bool = True) -> bool:
+        """Complete a trial's recipe, and return whether it then learns as well as the plain job."""
+        learning = self.tally.learning
+        with self._blaming([entry]):
+            learning.plan(self.examined.baseline, [entry])
+            (learning.confirm if confirms else learning.judge)(entry)
+        if entry.is_out or entry.learns_less:
+            self.restate(entry)
+            return False
+        return True
+
+    def is_sound(self, entry: Entry) -> bool:
+        """Return whether a trial passes its checks and, on other batches, learns as well."""
+        was_out = entry.is_out
+        if not self.check(entry):
+            if not was_out:
+                self.restate(entry)
+            return False
+        return not entry.changes_learning or (entry.learns_less is None and self.learns(entry))
 
     @contextmanager
     def _blaming(self, running: list[Entry]) -> Iterator[None]:
@@ -248,12 +282,13 @@ class Evaluation:
                             continue
                     if outcome or is_late or entry.is_out:
                         if outcome == "faster":
-                            self.check(entry)
+                            self.is_sound(entry)
                         undecided.remove(entry)
                         self._conclude(entry, outcome)
         except (OutOfTimeError, KeyboardInterrupt):
             for entry in undecided:
-                outcome = self._decide(entry, chances[entry]) if entry.is_checked else None
+                is_checked = entry.is_confirmed if entry.changes_learning else entry.is_checked
+                outcome = self._decide(entry, chances[entry]) if is_checked else None
                 self._conclude(entry, outcome)
             raise
 
@@ -300,13 +335,30 @@ class Evaluation:
         if trial.predicted:
             low, high = (round(each * baseline.gain.speedup, 2) for each in trial.predicted)
             trial.predicted = low, high
+        if entry.half_recipe:
+            trial.reason = entry.half_recipe
         if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
             trial.one_off_s = round(one_off_s, 1)
             trial.payback_steps = math.ceil(one_off_s / (entry.step_s * (total.speedup - 1)))
-        if entry.learns_less is None:
+        trial.run_speedup = self.run_speedup(trial)
+        if (
+            trial.run_speedup
+            and trial.one_off_s
+            and trial.run_speedup
+            < proof.LEAST_GAIN * ((baseline.trial and baseline.trial.run_speedup) or 1)
+        ):
+            trial.reason = "the run is too short to repay its one-off cost"
+        if trial.reason is None:
             self.tally.winners.append(
                 Baseline(entry.setup, trial.risk, total, entry, baseline, self.candidate.rule)
             )
+
+    def run_speedup(self, trial: Trial) -> float | None:
+        """Return the gain over the user's whole run, where its length is known."""
+        run_s = self.tally.run_s
+        if not trial.speedup or run_s == math.inf:
+            return None
+        return round(run_s / (run_s / trial.speedup + (trial.one_off_s or 0)), 3)
 
 
 def _has_same_steps(entry: Entry) -> bool:

@@ -1,5 +1,6 @@
 """A proven way to run the job, its diagnosis, and a change that is tried against it."""
 
+import functools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from whyidle.model.plan import Setup
 from whyidle.model.recording import Recording, Run
 from whyidle.model.report import Place, Report
 from whyidle.model.tuning import Outcome, Risk, Trial, Unit
+from whyidle.readers.terms import TermsReader
 from whyidle.tune.blocks import Rhythm, rhythm_of
+from whyidle.tune.losses import Training
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.proof import Gain, Pair, speedup_of
 from whyidle.tune.work import common_unit, total
@@ -28,9 +31,19 @@ class Entry:
     lines: dict[str, list[Place]] = field(default_factory=dict)
     is_checked: bool = False
     same_batches: bool = True
-    training: Measurement | None = None  # The run that its learning was judged by.
-    loss: float | None = None  # After equal time.
+    changes_learning: bool = False
+    is_judged: bool = False
+    is_confirmed: bool = False
+    training: Training | None = None  # The run that its learning was judged by.
     learns_less: str | None = None
+    half_recipe: str | None = None  # Why the user could not follow all of it.
+
+    def adopt(self, recipe: Setup) -> None:
+        """Take on the learning rate and the counts that go with its batches."""
+        rate = {name: value for name, value in recipe.fixes.items() if name == "lr_scale"}
+        self.setup, self.change = recipe, self.change.plus(Setup(rate))
+        self.trial.fixes = recipe.labels
+        self.trial.update_ratio = recipe.update_ratio if recipe.update_ratio != 1 else None
 
     @property
     def is_out(self) -> bool:
@@ -98,6 +111,10 @@ class Examination:
     diagnosis: Measurement
     rhythm: Rhythm
     starts: list[Measurement] = field(default_factory=list)  # Checked from their first step.
+
+    @functools.cached_property
+    def terms_reader(self) -> TermsReader:
+        return TermsReader(self.run, self.recording.stacks)
 
     @property
     def on_gpu(self) -> bool:

@@ -33,4 +33,5 @@ def narrow(winner: Baseline, against_plain: Evaluation) -> None:
     finally:
         if gain.half_width < winner.gain.half_width and gain.low > 1 and entry.unit == trial.unit:
             winner.gain, trial.speedup, trial.interval = gain, round(gain.speedup, 3), gain.interval
+            trial.run_speedup = against_plain.run_speedup(trial)
             against_plain.tally.on_result(trial)

@@ -10,7 +10,8 @@ from whyidle.model.tuning import Risk, riskiest, within
 @dataclass(frozen=True)
 class Policy:
     allowed: Risk
-    varied: dict[str, list[str]] = field(default_factory=dict)
+    # For each --vary: the values of its flags, the baseline's first.
+    varied: list[list[dict[str, str]]] = field(default_factory=list)
     # Fixes that the user named, in place of those that findings call for.
     only: list[Setup] = field(default_factory=list)
     # The user's real run has no sandbox, and cannot be kept waiting, rewound or started again.

@@ -6,34 +6,35 @@ import msgspec
 
 from whyidle.account.places import script_of
 from whyidle.fixes.edits import edits_for
+from whyidle.fixes.recipe import Recipe
 from whyidle.model.plan import Setup
 from whyidle.model.report import Finding, Report
 from whyidle.model.secrets import command_line
+from whyidle.model.terms import JobTerms
 from whyidle.model.tuning import RISKS, Edit, Trial, Tuning
 from whyidle.tune import budget
 from whyidle.tune.examination import Baseline, Examination
 from whyidle.tune.search import Search
+from whyidle.tune.summary import recipe_notes, summary_of
 from whyidle.tune.work import common_unit
 
 UNREAD_FLAGS = "A flag given with --vary cannot be read back, so that it took effect is not shown."
-SHORT_RUN = (
-    "A change of batches changes what the model sees, and so short a run cannot vouch for its "
-    "final quality."
-)
 UNCONFIRMED = "The best fixes were proven in a running job, and have not yet run from its start."
 NO_LOSS = "The loss could not be seen, so learning was checked by the weights alone."
 
 
 def winning_setup(search: Search) -> Setup:
     best = search.best()
-    return best.setup if best else Setup(flags=search.tally.examined[0].baseline.setup.flags)
+    if best:
+        return Recipe(best.setup, search.tally.runner.terms).applied()
+    return Setup(flags=search.tally.examined[0].baseline.setup.flags)
 
 
 def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool) -> Tuning:
     runner, trials = search.tally.runner, search.tally.trials
     first, best = search.tally.examined[0], search.best()
     by_risk = {risk: search.best(risk) for risk in RISKS}
-    edits, patch = edits_of(best, first) if best else ([], None)
+    edits, patch = edits_of(best, first, runner.terms) if best else ([], None)
     untried = {
         each.name: each for each in (*search.unsettled.values(), *search.untried()) if is_final
     }
@@ -43,11 +44,11 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         notes.append(budget.untried_note(runner, list(untried.values()), rhythm))
     notes += [UNCONFIRMED] * bool(best and best is not search.confirmed)
     notes += [UNREAD_FLAGS] * bool(search.policy.varied)
-    notes += [SHORT_RUN] * any(t.risk == "optimisation" and t.outcome == "faster" for t in trials)
+    notes += recipe_notes(trials, best.trial if best else None, runner.terms.length)
     notes += [NO_LOSS] * (not len(first.diagnosis.losses) and not first.run.settings.inference)
     notes += beaten_ceiling(first.report, best.trial) if best and best.trial else []
     is_exhausted = is_final and not untried
-    summary = _summary(trials, best.trial if best else None, is_exhausted)
+    summary = summary_of(trials, best.trial if best else None, is_exhausted)
     diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
     rewrites, job = _uncured(search), first.recording.job
     was_varied = search.batch_curve or search.policy.varied or search.policy.only
@@ -69,6 +70,7 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
         elapsed_s=round(runner.elapsed_s, 1),
         confirmed=best is not None and best is search.confirmed,
         untried=list(untried),
+        run_length=runner.terms.length,
         starts=runner.starts,
         start_s=round(runner.start_s, 1),
     )
@@ -87,14 +89,14 @@ def another_batch_size(command: list[str], size: float | None) -> str:
     return command_line(["whyidle", "tune", "--vary", values, "--", *varied.split("\0")])
 
 
-def edits_of(best: Baseline, first: Examination) -> tuple[list[Edit], str | None]:
+def edits_of(best: Baseline, first: Examination, terms: JobTerms) -> tuple[list[Edit], str | None]:
     """Return the edits that would make the winning fixes permanent, and their patch."""
     assert best.entry is not None
     flags = Setup(flags=best.setup.flags).labels
     changed = [each for each in flags if each not in first.baseline.setup.labels]
     lines = {name: best.entry.lines.get(name, []) for name in best.setup.fixes}
     script = script_of(first.recording.stacks, first.run.training_stacks)
-    return edits_for(best.setup, changed, lines, first.run, script)
+    return edits_for(best.setup, changed, lines, first.run, script, terms)
 
 
 def beaten_ceiling(report: Report, best: Trial) -> list[str]:
@@ -107,22 +109,6 @@ def beaten_ceiling(report: Report, best: Trial) -> list[str]:
         f"The measured {best.speedup:.2f}× is above the diagnosis's figure of at most {most:.2f}×, "
         "which covers only the losses that it found."
     ]
-
-
-def _summary(trials: list[Trial], best: Trial | None, is_exhausted: bool) -> str:
-    if best and best.interval:
-        low, high = best.interval
-        return (
-            f"Proven: {best.speedup:.2f}× as many {best.unit} a second ({low:.2f} to {high:.2f}) "
-            f"with {' '.join(best.fixes)}."
-        )
-    if any(trial.outcome == "faster" or trial.learns_as_well is False for trial in trials):
-        return "No fix is recommended: what ran faster was not shown to learn as well in that time."
-    if trials:
-        return f"No fix was proven faster, of {len(trials)} tried."
-    if is_exhausted:
-        return "The job was diagnosed, and there was no fix to try."
-    return "The job was diagnosed, but no trial of a fix was completed."
 
 
 def _uncured(search: Search) -> list[Finding]:

@@ -6,8 +6,10 @@ from collections import Counter
 from msgspec.structs import replace
 
 from whyidle.fixes import FIXES
+from whyidle.fixes.recipe import Recipe
 from whyidle.model.plan import Block, Setup
-from whyidle.model.trial import Totals
+from whyidle.model.terms import JobTerms
+from whyidle.model.trial import BlockResult, Totals
 from whyidle.probe.protect import incidents
 from whyidle.tune.failure import HangError, JobError, OutOfTimeError, refusals_in
 from whyidle.tune.jobs import Launcher, RunningJob
@@ -33,7 +35,9 @@ class Runner:
         self.start_s = 0.0  # Until the first step, as of the latest ordinary start.
         self.starts = 0
         self.reserve_s = 0.0  # Kept from the end of the budget.
-        self.needs_a_start: set[str] = set()  # Fixes that cannot be switched.
+        self.needs_a_start = {"accumulation"}  # Fixes that cannot be switched.
+        self.terms = JobTerms()
+        self.readings: list[BlockResult] = []  # That those were found from.
         self._incidents: dict[str, None] = {}  # Of runs that went on all the same.
         self.totals = Totals()  # Of every block so far.
         self.job: RunningJob | None = None
@@ -65,7 +69,8 @@ class Runner:
 
     def _from_start(self, setup: Setup) -> Setup:
         fixes = {name: value for name, value in setup.fixes.items() if name in self.needs_a_start}
-        return replace(setup, fixes=fixes)
+        is_resized = setup.flags or fixes.keys() & {"batch_size", "max_tokens"}
+        return replace(setup, fixes=fixes, update_ratio=setup.update_ratio if is_resized else 1)
 
     def calls_in_a_start(self, setup: Setup) -> float:
         length = self._lengths.get(_key(self._from_start(setup)), math.inf)
@@ -99,6 +104,7 @@ class Runner:
             raise OutOfTimeError
         began_s, self.starts = self._launcher.now_s(), self.starts + 1
         self._uses.clear()
+        setup = Recipe(setup, self.terms).applied()
         self.job = job = self._launcher.start(setup, block, self._incidents)
         measurement = self._measure(job, setup, block, began_s, PATIENCE * self.start_s)
         if measurement is None or measurement.result.timed.calls < 1:
@@ -141,6 +147,16 @@ class Runner:
             return measurement
         raise self._launcher.failure(TOO_SHORT)
 
+    def go_on(self, setup: Setup, block: Block) -> Measurement | None:
+        """Run a block where the running job has got to. Return None if the job ends first."""
+        if self.job is None or self.job.is_over:
+            return None
+        order = replace(block, fixes=dict(setup.fixes.items() - self.job.applied.fixes.items()))
+        began_s = self._launcher.now_s()
+        self.job.order(order)
+        measurement = self._measure(self.job, setup, order, began_s, 0)
+        return None if measurement is None or measurement.result.ended else measurement
+
     def _excuses(self, key: str) -> bool:
         self._uses[f"compiling with {key}"] += 1
         return self._uses[f"compiling with {key}"] <= MOST_REPEATS
@@ -172,7 +188,8 @@ class Runner:
             return None
         measurement = measure(results, reads, self._launcher.now_s() - began_s, self.starts)
         self.needs_a_start.update(name for each in results for name in each.unswitchable)
-        if not measurement.result.cuts_epochs:
+        # With larger batches from the start, a job meets its pauses after fewer steps.
+        if not (measurement.result.cuts_epochs or job.applied.update_ratio != 1):
             self.totals = self.totals.plus(measurement.result.whole)
         if self._step_patience_s == math.inf:
             self._step_patience_s = max(PATIENCE * job.longest_step_s, LEAST_PATIENCE_S)

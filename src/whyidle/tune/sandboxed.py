@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from whyidle.account.hangs import LEAST_STILL_S
 from whyidle.collect.launcher import cannot_run, prepare_probe
@@ -14,8 +15,9 @@ from whyidle.collect.progress import RANK_PATIENCE_S, Progress
 from whyidle.collect.sensors import Sensors
 from whyidle.diagnose.verdict import diagnose
 from whyidle.fixes import FIXES
+from whyidle.fixes.setup import plan_of
 from whyidle.model.errors import InputError
-from whyidle.model.plan import Block, Plan, Setup
+from whyidle.model.plan import Block, Setup
 from whyidle.model.recording import Recording
 from whyidle.model.report import Place
 from whyidle.model.trial import BatchRead, BlockResult
@@ -72,7 +74,7 @@ class TrialJob:
         self._is_waiting = False
         workspace.clear()
         self._announce_check(first)
-        plan = Plan(applied.fixes, applied.loader, first, workspace.protection)
+        plan = replace(plan_of(applied), trial=first, protection=workspace.protection)
         self._progress = Progress(self._folder)
         self._started_s = time.monotonic()
         variables = prepare_probe(self._folder, None, False, plan)
@@ -93,7 +95,7 @@ class TrialJob:
 
     def _announce_check(self, block: Block | None) -> None:
         (link := self._folder / "check").unlink(missing_ok=True)
-        if block and block.checks:
+        if block and block.checks and not block.held_examples:  # Then only losses are compared.
             link.symlink_to(str(self._number + 1))
 
     def results(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from whyidle.fixes.entry import Candidate
-from whyidle.model.plan import Diagnosis, Setup
+from whyidle.model.plan import Block, Diagnosis, Setup
 from whyidle.model.tuning import RISKS, BatchCurve, LossCurve, Risk, within
 from whyidle.tune import blocks, budget, confirmation, curve, narrowing, series
 from whyidle.tune.candidates import candidates
@@ -23,6 +23,8 @@ LEAST_PROVING_S = 20.0
 LONGEST_GUESS_S = 15.0
 # A candidate is begun if this much of its likely cost is left.
 LEAST_SHARE_OF_COST = 0.7
+# A counter of updates grows by these between readings, unless an epoch ends there.
+READING_CALLS = (1, 2, 2)
 
 
 @dataclass
@@ -44,8 +46,11 @@ class Search:
 
     def run(self) -> None:
         tally, runner, policy = self.tally, self.tally.runner, self.policy
-        flags = {name: values[0] for name, values in policy.varied.items()}
+        flags = {name: value for values in policy.varied for name, value in values[0].items()}
         first = self._examine(Baseline(Setup(flags=flags)))
+        if not policy.is_real_run:
+            with contextlib.suppress(OutOfTimeError):
+                self._read_terms(first)
         tally.on_result(None)
         tally.on_run(budget.plan(runner, self.untried(), first.rhythm))
         # The lower levels then get what was proven only on top of a riskier fix.
@@ -59,6 +64,20 @@ class Search:
         if not policy.is_real_run:
             with contextlib.suppress(OutOfTimeError):
                 self._confirm()
+
+    def _read_terms(self, first: Examination) -> None:
+        runner, names = self.tally.runner, first.terms_reader.wanted()
+        if first.diagnosis.result.inference or runner.calls_in_a_start(
+            first.baseline.setup
+        ) < 2 * sum(READING_CALLS):
+            return
+        runner.make_room(first.baseline.setup, sum(READING_CALLS))
+        orders = (Block(0, calls, variables=names) for calls in READING_CALLS)
+        runner.readings = [runner.run(first.baseline.setup, each).result for each in orders]
+        runner.terms = first.terms_reader.read(runner.readings)
+        loader = first.diagnosis.loader
+        if runner.terms.batch_size and not (loader and loader.batch_size):
+            runner.needs_a_start.add("batch_size")  # Only the job's own setting reaches it.
 
     def anew(self) -> "Search":
         """Return a search of the same job, which has changed. It begins with what won here."""
@@ -148,8 +167,8 @@ class Search:
 
     def _open(self, examined: Examination, baseline: Baseline, ceiling: Risk) -> list[Candidate]:
         varied = [
-            Candidate([Setup(flags={name: value}) for value in values[1:]], "user")
-            for name, values in self.policy.varied.items()
+            Candidate([Setup(flags=each) for each in values[1:]], "user")
+            for values in self.policy.varied
         ]
         named = varied + [Candidate([each], "user") for each in self.policy.only]
         by_name: dict[str, Candidate] = {}
@@ -161,8 +180,9 @@ class Search:
     def _called_for(self, examined: Examination) -> list[Candidate]:
         # A later diagnosis without a profiler cannot see all that the first one found.
         diagnoses = [examined, *self.tally.examined[: self._profiles_once]]
-        guesses = not self.policy.is_real_run
-        return [*self.earlier, *(each for n in diagnoses for each in candidates(n, guesses))]
+        guesses, terms = not self.policy.is_real_run, self.tally.runner.terms
+        called_for = (each for n in diagnoses for each in candidates(n, terms, guesses))
+        return [*self.earlier, *called_for]
 
     def _is_open(self, candidate: Candidate, baseline: Baseline, ceiling: Risk) -> bool:
         change, name = candidate.changes[0], candidate.name
@@ -171,6 +191,9 @@ class Search:
             is_allowed and self.policy.allows(change, ceiling)
         ):
             return False
+        run_s = self.tally.run_s / baseline.gain.speedup
+        if candidate.source != "user" and budget.usual_one_off_s(change) > run_s:
+            return False  # The run is too short to repay it.
         in_force, own = set(baseline.setup.labels), self.tally.examined[0].diagnosis.loader
         if own and candidate.source != "user":  # Back to the job's own number is no fix.
             in_force.add(f"workers={own.workers}")
@@ -192,14 +215,13 @@ class Search:
         checks = Checks(tally.runner, examined, self.policy)
         checks = self._checks.setdefault(id(examined), checks)
         evaluation, entries = Evaluation(tally, self.policy, examined, checks, candidate), []
-        memory_bytes = examined.run.settings.memory_bytes
         cost_s = budget.cost_s(tally.runner, candidate, examined.rhythm)
         self.unsettled[candidate.name] = candidate
         try:
             for change in candidate.changes:
                 entries.append(evaluation.screen(change))
             while candidate.doubles and tally.runner.left_s > LEAST_SHARE_OF_COST * cost_s:
-                if not (doubled := series.doubled(candidate.doubles, entries, memory_bytes)):
+                if not (doubled := series.doubled(candidate.doubles, entries, examined)):
                     break
                 entries.append(evaluation.screen(doubled))
             if joined := series.with_partner(candidate, entries):
@@ -209,7 +231,7 @@ class Search:
                 del self.unsettled[candidate.name]
         finally:
             if entries:
-                self._draw_curves(examined, checks, entries)
+                self._draw_curves(examined, entries)
             self._note_outcome(candidate, baseline, entries)
 
     def _note_outcome(self, candidate: Candidate, baseline: Baseline, entries: list[Entry]) -> None:
@@ -231,21 +253,20 @@ class Search:
         elif baseline.risk == "exact":  # Otherwise its own class is hidden by the baseline's.
             self._risks[name] = min((each.risk for each in won), key=RISKS.index)
 
-    def _draw_curves(self, examined: Examination, checks: Checks, entries: list[Entry]) -> None:
-        change, loader, plain = entries[0].change, examined.diagnosis.loader, checks.plain_training
-        if plain is not None:
-            runs = [(" ".join(each.trial.fixes), each.training) for each in entries]
-            runs.insert(0, (" ".join(examined.baseline.setup.labels) or "as it is", plain))
-            drawn = (curve.of_losses(plain, label, run) for label, run in runs if run)
+    def _draw_curves(self, examined: Examination, entries: list[Entry]) -> None:
+        change, learning = entries[0].change, self.tally.learning
+        if runs := [(" ".join(n.trial.fixes), n.training) for n in entries if n.training]:
+            drawn = (curve.of_losses(learning, *each) for each in [("as it is", None), *runs])
             self.loss_curves = list(filter(None, drawn))
-        if "batch_size" in change.fixes and loader:
-            label = f"batch_size={loader.batch_size}"
+        if "batch_size" in change.fixes:
+            loader = examined.diagnosis.loader
+            size = (loader and loader.batch_size) or self.tally.runner.terms.own_batch_size
+            label = f"batch_size={size}"
         elif change.flags and not all(each.same_batches for each in entries):
-            (name,) = change.flags
-            label = f"{name}={examined.baseline.setup.flags[name]}"
+            label = " ".join(f"{n}={examined.baseline.setup.flags[n]}" for n in change.flags)
         else:
             return
-        self.batch_curve = curve.draw(label, entries, checks, examined.on_gpu)
+        self.batch_curve = curve.draw(label, entries, learning, self.tally.winners, examined.on_gpu)
 
     def _confirm(self) -> None:
         tally = self.tally

@@ -5,7 +5,6 @@ import ctypes
 import os
 import pathlib
 
-LARGEST_COPY_BYTES = 4 * 2**30
 # For the second version of control groups, and the first.
 _MEMORY_FILES = (
     ("", "max", "current", "%s_file"),
@@ -54,4 +53,6 @@ def _field(path: str, name: str = "") -> int:
 
 
 def has_room_for(copy_bytes: int) -> bool:
-    return copy_bytes <= min(LARGEST_COPY_BYTES, available_bytes() / 4)
+    """Whether each rank on this machine can make such a copy, and leave half the memory free."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return copy_bytes * ranks <= available_bytes() / 2

@@ -12,7 +12,7 @@ import time
 from typing import Any, Dict, Generator, Iterator, List, Optional, Tuple
 
 from ..plan import Block, Plan
-from . import records
+from . import records, variables
 from .clock import now_ns
 from .fix import FixSet
 from .phases import Phases
@@ -220,6 +220,9 @@ class Trial:
             **(watch.runtime.memory_use() if self._may_wait else {}),
             **self._trainer.block_facts(),
         }
+        if self._block.variables and not ended:
+            result["frames"] = variables.read(self._block.variables)
+            result["given_flags"] = variables.given_flags()
         if self._block.checks:
             result["checked"] = {**self._log.read(), **self._trainer.checked_facts()}
         watch.journal.write(records.BlockResult(result))

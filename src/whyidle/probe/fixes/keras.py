@@ -39,6 +39,36 @@ class BatchSize(KerasFix):
         return ALREADY if before == size else None
 
 
+class LrScale(KerasFix):
+    """Multiplies the rate where an update uses it, so that schedules and callbacks see theirs."""
+
+    is_traced_in = True
+    _scaled: Any = None
+
+    def apply(self) -> None:
+        self._scaled = None
+
+    def before_fit(self, model: Any, arguments: Dict[str, Any]) -> Optional[str]:
+        optimizer, scale = getattr(model.optimizer, "inner_optimizer", model.optimizer), self.value
+        if optimizer is self._scaled:
+            return None
+        if hasattr(optimizer, "_backend_update_step"):
+            update = optimizer._backend_update_step
+            name, scaled = "_backend_update_step", lambda g, v, lr: update(g, v, lr * float(scale))
+            if optimizer.weight_decay:  # It is applied apart, at the optimizer's own rate.
+                self.patches.assign(
+                    optimizer, "weight_decay", optimizer.weight_decay * float(scale)
+                )
+        elif hasattr(optimizer, "_decayed_lr"):  # Before TensorFlow 2.11.
+            rate = optimizer._decayed_lr
+            name, scaled = "_decayed_lr", lambda dtype: rate(dtype) * float(scale)  # type: ignore[misc, assignment]
+        else:
+            return "this version of Keras hides its optimizer's rate"
+        self.patches.replace(optimizer, name, scaled)
+        self._scaled = optimizer
+        return None
+
+
 class StepsPerExecution(KerasFix):
     def before_fit(self, model: Any, arguments: Dict[str, Any]) -> Optional[str]:
         steps = int(self.value)
@@ -155,6 +185,7 @@ class DebugOff(KerasFix):
 
 FIXES: Dict[str, Any] = {
     "batch_size": BatchSize,
+    "lr_scale": LrScale,
     "workers": Workers,
     "debug": DebugOff,
     "steps_per_execution": StepsPerExecution,

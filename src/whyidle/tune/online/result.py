@@ -6,6 +6,7 @@ from msgspec.structs import asdict, replace
 
 from whyidle.model.plan import Setup
 from whyidle.model.report import Finding, Report
+from whyidle.model.terms import JobTerms
 from whyidle.model.trial import Totals
 from whyidle.model.tuning import RISKS, AutoRun, Trial, within
 from whyidle.tune.examination import Baseline
@@ -60,7 +61,7 @@ def auto_run_of(state: AutoState, whole: Report, pauses: Totals, elapsed_s: floa
     in_force = kept.setup.fixes if kept else {}
     notes += _further(latest, state.policy, trials, has_workers="workers" in in_force)
     cured = READING_RULES if "workers" in in_force else ()
-    edits, patch = edits_of(kept, first) if kept and first else ([], None)
+    edits, patch = edits_of(kept, first, JobTerms()) if kept and first else ([], None)
     return AutoRun(
         **asdict(replace(report, summary=summary, notes=notes, next=next_step)),
         unit=(best and best.unit) or "steps",

@@ -45,7 +45,8 @@ def watch(package: str, loop: Loop, calls: Optional[Calls]) -> None:
 
     watch, model, attempt = loop.watch, part("models").Model, loop.watch.hooks.attempt
     watch.process.add_framework(os.path.dirname(importlib.import_module(package).__file__ or ""))
-    layers, refitting = Layers(watch, loop.readings), Refitting(watch, loop.log, loop.fixes)
+    layers = Layers(watch, loop.readings)
+    refitting = Refitting(watch, loop.log, loop.fixes, package)
     attempt("layers", layers.install, part("layers"))
     loop.fixes.offer(FIXES, KerasJob(package, refitting.can_refit, calls))
     steps = None

@@ -70,6 +70,7 @@ class FitSteps:
             "batch_size": size,
             "examples": examples,
             "fixed_epoch_batches": fixed_batches,
+            "epochs": int(arguments.get("epochs") or 1) - int(arguments.get("initial_epoch") or 0),
         }
         if self._model() is not model:
             self._phases.begin("model")

@@ -14,6 +14,7 @@ class KerasJob(NamedTuple):
 
 class KerasFix(Fix[KerasJob]):
     waits_for_first_step = False
+    is_traced_in = False  # So that it needs compiled functions of its own.
     hindrance: Optional[str] = NOT_FITTED
 
     def can_switch(self) -> bool:

@@ -1,17 +1,21 @@
 """Switches Keras's fixes in a trial, by leaving `fit` and calling it again on the same model."""
 
 import functools
+import importlib
 import itertools
 import operator
 from typing import Any, Dict, List, Optional, Tuple
 
+import numpy
+
+from ...core.counting import named_leaves
 from ...core.fix import FixSet
 from ...core.heap import has_room_for
 from ...core.training_log import TrainingLog
 from ...core.trial import SNAPSHOT_CALL, Trainer
 from ...core.watch import Watch
 from ...plan import Block
-from .feeding import DEFAULT_BATCH_SIZE, kind_of
+from .feeding import kind_of
 from .model_fix import switched_on
 
 # All that a fix changes on a model, with the functions that were compiled for those values.
@@ -19,7 +23,8 @@ STATE = (
     *("steps_per_execution", "_steps_per_execution", "_jit_compile", "_run_eagerly"),
     *("train_function", "test_function", "train_tf_function"),
 )
-HELD_BATCHES = 32
+HELD_ROWS = 256  # In each batch of arrays, whatever the size of training's.
+MOST_HELD_BATCHES = 64
 
 
 class Refit(BaseException):
@@ -27,7 +32,8 @@ class Refit(BaseException):
 
 
 class Refitting(Trainer):
-    def __init__(self, watch: Watch, log: TrainingLog, fixes: FixSet) -> None:
+    def __init__(self, watch: Watch, log: TrainingLog, fixes: FixSet, package: str) -> None:
+        self._package = package
         self._watch, self._log, self._fix_set = watch, log, fixes
         self._block: Optional[Block] = None  # There is none outside a trial.
         self._is_due = False
@@ -74,6 +80,13 @@ class Refitting(Trainer):
         }
         self._fixes = self._switched_on()
         vars(model).update(self._states.get(self._fixes) or self._states[()])
+        if self._fixes not in self._states and any(fix.is_traced_in for fix in self._fixes):
+            model.train_function = None
+        if self._block and self._block.moves_snapshot:
+            self._take_snapshot()
+        if self._block and self._replay in ("train", "continued"):
+            utils = importlib.import_module(self._package + ".utils")
+            getattr(utils, "set_random_seed", bool)(self._block.first_batch)
         if self._replay == "held":
             entered = self._watch.spans.enter()
             try:
@@ -85,9 +98,12 @@ class Refitting(Trainer):
 
     def after_call(self) -> None:
         if self._watch.steps.calls == SNAPSHOT_CALL and self._block and self._block.keeps_snapshot:
-            variables = self._variables() if self.can_refit() else []
-            if has_room_for(4 * sum(functools.reduce(operator.mul, v.shape, 1) for v in variables)):
-                self._snapshot = [(each, each.numpy().copy()) for each in variables]
+            self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        variables, self._snapshot = self._variables() if self.can_refit() else [], []
+        if has_room_for(4 * sum(functools.reduce(operator.mul, v.shape, 1) for v in variables)):
+            self._snapshot = [(each, each.numpy().copy()) for each in variables]
 
     def begin_timed_steps(self) -> None:
         if self._replay == "train":
@@ -101,8 +117,17 @@ class Refitting(Trainer):
     def checked_facts(self) -> Dict[str, Any]:
         if not (self._replay and self._snapshot and self.can_refit()):
             return {}
-        held = {} if self._held_losses is None else {"losses": self._held_losses}
-        return {"rewound": True, **held}
+        held = (
+            {}
+            if self._held_losses is None
+            else {"losses": self._held_losses, "sizes": [], "is_set_aside": True}
+        )
+        rate = self._model.optimizer.learning_rate
+        return {
+            "rewound": True,
+            "rates": [] if callable(rate) else [float(numpy.asarray(rate))],
+            **held,
+        }
 
     def _sync(self) -> None:
         """Bring the variables up to date. On JAX, `fit` keeps their values to itself."""
@@ -119,20 +144,36 @@ class Refitting(Trainer):
             variable.assign(values)
 
     def _held_batches(self) -> List[Any]:
-        x, size = self._arguments["x"], self._arguments.get("batch_size") or DEFAULT_BATCH_SIZE
-        if not self._held and kind_of(x) == "tf.data":
-            self._held = list(itertools.islice(x, HELD_BATCHES))
+        """Return batches of the validation data or, where `fit` has none, of the training data."""
+        arguments, first = self._arguments, 0
+        data: Any = arguments.get("validation_data")
+        if data is None or kind_of(data) not in ("arrays", "tf.data"):
+            data = arguments["x"]
+            if kind_of(data) == "arrays":
+                data = (data, arguments.get("y"), arguments.get("sample_weight"))
+                first = self._log.facts["loader"]["examples"] * bool(
+                    arguments.get("validation_split")
+                )
+        if not self._held and kind_of(data) == "tf.data":
+            # Batched anew, they hold the same rows whatever batch size the job has been given.
+            is_uniform = all(each.shape[1:].is_fully_defined() for each in _specs(data))
+            data = data.unbatch().batch(HELD_ROWS) if is_uniform else data
+            self._held = list(itertools.islice(data, MOST_HELD_BATCHES))
         elif not self._held:
-            columns = (x, self._arguments.get("y"), self._arguments.get("sample_weight"))
-            examples = self._log.facts["loader"]["examples"]
-            starts = range(0, examples - size + 1, max(examples // HELD_BATCHES, size))
-            self._held = [_rows(columns, slice(start, start + size)) for start in starts]
+            rows = named_leaves(data[0])[0][1].shape[0]
+            size = min(HELD_ROWS, rows - first)
+            starts = range(first, rows - size + 1, max((rows - first) // MOST_HELD_BATCHES, size))
+            self._held = [_rows(tuple(data), slice(start, start + size)) for start in starts]
         return self._held
 
     def _loss_of(self, batch: Any) -> float:
         self._model.reset_metrics()
         parts = batch if isinstance(batch, tuple) else (batch,)
         return float(self._model.test_on_batch(*parts, return_dict=True)["loss"])
+
+
+def _specs(dataset: Any) -> Any:
+    return importlib.import_module("tensorflow").nest.flatten(dataset.element_spec)
 
 
 def _rows(value: Any, rows: slice) -> Any:

@@ -4,7 +4,9 @@ import weakref
 from typing import Any, Dict, List, Optional
 
 import torch
+from torch import nn
 
+from ...core.patches import Patches
 from ...core.ranks import place_in_job
 from ...core.steps import Steps
 from ...core.trial import SNAPSHOT_CALL
@@ -16,6 +18,9 @@ from .settings import Settings
 from .snapshot import Snapshot
 from .updates import Updates
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+PEAK_RATES = ("lr", "initial_lr", "max_lr")  # A scheduler leaves the last two in each group.
+
 
 class Rewinding:
     def __init__(self, steps: Steps, updates: Updates, settings: Settings, roots: Roots) -> None:
@@ -26,7 +31,8 @@ class Rewinding:
         self._keeps_snapshot = False
         self._optimizers: Any = weakref.WeakKeyDictionary()  # Their options, such as the rate.
         self._leaves: Dict[int, Any] = {}
-        self._options_are_fixed = False
+        self._options_are_fixed = self._rewinds = False
+        self._evaluating = Patches()
         self._held: Optional[Snapshot] = None
         self._seed: Optional[int] = None
         self._seeded: Any = None
@@ -39,11 +45,13 @@ class Rewinding:
             self._leaves.update(graph_leaves(loss))
 
     def before_update(self, optimizer: Any) -> None:
-        """Give every replay the highest rate seen before the first, whatever a scheduler does."""
+        """Give every replay the highest rate known before the first, whatever a scheduler does."""
         groups, kept = optimizer.param_groups, self._optimizers.get(optimizer)
-        if self._seed is not None:
+        if self._rewinds:
             for group, options in zip(groups, kept or ()):
                 group.update(options)
+                if "lr" in options:
+                    group["lr"] = max(options.get(name, 0) for name in PEAK_RATES)
         elif kept is None or (not self._options_are_fixed and _rate(groups) > _rate(kept)):
             self._optimizers[optimizer] = [
                 {name: value for name, value in group.items() if isinstance(value, (float, tuple))}
@@ -55,8 +63,11 @@ class Rewinding:
         groups = [group for each in optimizers for group in each.param_groups]
         weights = [each for group in groups for each in group["params"] if each.requires_grad]
         buffers = [each for root in self._roots.modules() for each in root.buffers()]
+        earlier, self.snapshot = self.snapshot.tensors if self.snapshot else [], None
         try:
-            self.snapshot = Snapshot([*(weights or leaves.values()), *buffers], optimizers)
+            self.snapshot = Snapshot(
+                [*earlier, *(weights or leaves.values()), *buffers], optimizers
+            )
         except (MemoryError, RuntimeError, TypeError, AttributeError):
             self.snapshot = None  # `tune` then starts the job anew where it needs one.
 
@@ -68,13 +79,29 @@ class Rewinding:
     def begin_block(self, block: Block) -> None:
         self._keeps_snapshot, self.is_settling = block.keeps_snapshot, True
         self._held = self._seed = self._seeded = None
+        self._rewinds = block.replay == "train"
+        self._options_are_fixed |= self._rewinds
+        self._evaluating.undo()
+        if block.moves_snapshot:
+            self._take_snapshot()
         if block.replay:
-            self._options_are_fixed, self.drew, self._fetches, self._calls = True, False, 0, 0
+            self.drew, self._fetches, self._calls = False, 0, 0
             self._seed = (1000 * block.first_batch + (place_in_job()[0] or 0)) * 100003
+        if block.replay == "continued":  # It is compared with no other run step for step.
+            self._reseed(0)
+            self._seed = None
         if self.snapshot and block.replay == "held":
             self._held = Snapshot(self.snapshot.tensors)
-        elif self.snapshot and (block.replay or block.begins_comparison):
+            self._use_running_statistics()
+        elif self.snapshot and (self._rewinds or block.begins_comparison):
             self.snapshot.restore()  # The last fix may have left the weights in any state.
+
+    def _use_running_statistics(self) -> None:
+        """Normalise as validation does, or a batch's size would show in its loss."""
+        for root in self._roots.modules():
+            for module in (each for each in root.modules() if isinstance(each, BATCH_NORMS)):
+                self._evaluating.assign(module, "training", False)
+                self._evaluating.replace(module, "train", lambda mode=True: None)
 
     def after_call(self) -> None:
         if self._steps.calls == SNAPSHOT_CALL and self._keeps_snapshot:
@@ -98,7 +125,7 @@ class Rewinding:
         """Put the weights back if they are held, or while batches fetched ahead are used up."""
         if self._held:
             self._held.restore()
-        elif self.snapshot and self.is_settling:
+        elif self.snapshot and self._rewinds and self.is_settling:
             self.snapshot.restore()
 
     def _reseed(self, offset: int) -> None:

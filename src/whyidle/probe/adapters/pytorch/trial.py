@@ -1,6 +1,7 @@
 """What a trial keeps of a PyTorch job: its losses, its batches and a look at its weights."""
 
-from typing import Any, Dict
+import weakref
+from typing import Any, Dict, List
 
 import torch
 
@@ -27,17 +28,31 @@ class TrialHooks(BlockHooks):
         super().__init__(runtime.loaders, source, watch.steps)
         self._log, self._updates, self._profiler = log, runtime.updates, runtime.profiler
         self._rewinding = Rewinding(watch.steps, runtime.updates, runtime.settings, roots)
-        self._replays = False
+        self._replays, self._checks_data = False, True
         self._unscaled: Any = None
         self._first_weights: Any = None
+        self._rate_of: Any = weakref.WeakKeyDictionary()  # Each optimizer's, over its groups.
+        self._rates: List[float] = []
+        self._schedulers: Any = weakref.WeakSet()
         torch.manual_seed(SEED)
         runtime.updates.on_loss = self._keep_loss
-        runtime.updates.on_update = self._rewinding.before_update
+        runtime.updates.on_update = self._before_update
         runtime.loaders.on_batch = self._keep_batch
         source.around_fetch = self._rewinding.around_fetch
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         watch.hooks.patch("loss", scaler, "scale", self._before_scaling)
         watch.hooks.attempt("data", Reads(watch, log).install)
+        scheduler = torch.optim.lr_scheduler.LambdaLR.__base__  # Its name changed in torch 2.0.
+        watch.hooks.patch("scheduler", scheduler, "__init__", self._before_scheduler)
+
+    def _before_scheduler(self, args: Args, _kwargs: Dict[str, Any]) -> None:
+        self._schedulers.add(args[0])
+
+    def _before_update(self, optimizer: Any) -> None:
+        self._rewinding.before_update(optimizer)
+        if self._log.is_kept:
+            rates = [group.get("lr") for group in optimizer.param_groups]
+            self._rate_of[optimizer] = sum(each for each in rates if isinstance(each, (int, float)))
 
     def _before_scaling(self, args: Args, _kwargs: Dict[str, Any]) -> None:
         self._unscaled = args[1] if len(args) > 1 and self._log.is_kept else None
@@ -51,7 +66,7 @@ class TrialHooks(BlockHooks):
                 self._log.keep_loss(local(loss).clone())
 
     def _keep_batch(self, batch: Any) -> None:
-        if self._log.is_kept and self._source.is_stepping():
+        if self._log.is_kept and self._checks_data and self._source.is_stepping():
             self._log.keep_batch(batch)
 
     def _note_weights(self) -> None:
@@ -60,12 +75,15 @@ class TrialHooks(BlockHooks):
 
     def begin_block(self, block: Block) -> None:
         super().begin_block(block)
-        self._replays = bool(block.replay)
+        self._replays, self._rates = bool(block.replay), []
+        self._checks_data = not block.held_examples
         self._rewinding.begin_block(block)
 
     def after_call(self) -> None:
         if self._steps.count == 1:
             self._note_weights()
+        if self._log.is_kept and self._rate_of:
+            self._rates.append(sum(self._rate_of.values()))
         self._rewinding.after_call()
 
     def begin_timed_steps(self) -> None:
@@ -75,11 +93,16 @@ class TrialHooks(BlockHooks):
             self._note_weights()
 
     def block_facts(self) -> Dict[str, Any]:
-        return {**super().block_facts(), "profiler_lingers": self._profiler.lingers}
+        stepped = [getattr(each, "last_epoch", 0) for each in self._schedulers]
+        return {
+            **super().block_facts(),
+            "profiler_lingers": self._profiler.lingers,
+            "scheduler_steps": int(max(stepped, default=0)),
+        }
 
     def checked_facts(self) -> Dict[str, Any]:
         updates, rewinding = self._updates, self._rewinding
-        facts: Dict[str, Any] = {}
+        facts: Dict[str, Any] = {"rates": self._rates, "is_set_aside": self._source.gives_held}
         if self._replays:
             facts.update(rewound=rewinding.is_exact, draws=rewinding.drew)
         if updates.weights():  # Replicas that agree have the same checksum.

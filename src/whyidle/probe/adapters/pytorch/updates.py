@@ -45,6 +45,9 @@ class Updates:
         # For a trial: what a backward pass starts from, and an optimizer that is about to step.
         self.on_loss: Optional[Callable[[Any], None]] = None
         self.on_update: Optional[Callable[[Any], None]] = None
+        # A fix changes an optimizer's options for one update, and returns what puts them back.
+        self.change_options: Optional[Callable[[Any], Callable[[], None]]] = None
+        self._restore_options: Optional[Callable[[], None]] = None
         self._watch, self._phases = watch, phases
         self._engine, self._listener = engine, listener
         self._watched_steps: Dict[Any, Any] = {}  # By the optimizer's class.
@@ -125,11 +128,16 @@ class Updates:
             self._watch.spans.adopt_thread()
         if self.on_update is not None:
             self.on_update(args[0])
+        if self.change_options is not None:
+            self._restore_options = self.change_options(args[0])
         self._in_optimizer = True
         return args[0]
 
     def _after_step(self, optimizer: Any, result: Any) -> None:
         self._in_optimizer = False
+        if self._restore_options is not None:
+            self._restore_options()
+            self._restore_options = None
         if result is RAISED:
             return
         # Named by its first weight, an optimizer that is built anew stays the same one, and one

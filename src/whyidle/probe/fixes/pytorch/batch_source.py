@@ -300,8 +300,8 @@ class BatchSource:
         order, self._has_served = self._order, False
         # The checks and a diagnosis look into workers from their start.
         is_examined = block.replay or (block.diagnosis and self._plan.is_sandboxed)
-        self._restarts += bool(is_examined or order.first_batch is not None)
-        order.first_batch = block.first_batch if block.replay else None
+        self._restarts += bool(is_examined or order.replay)
+        order.replay, order.gives_held = block if block.replay else None, False
         known = self._loaders.training
         if known and (block.replay or any(fix.changes_batches for fix in self._switched())):
             order.is_on = True
@@ -314,6 +314,10 @@ class BatchSource:
             if not fix.reached and (not self._has_served or fix.changes_batches)
         ]
         return {"unswitchable": unserved} if unserved else {}
+
+    @property
+    def gives_held(self) -> bool:
+        return self._order.gives_held
 
     def restart_ns(self) -> int:
         """Return what it takes to start and to end an epoch with the latest fixes, if known."""

@@ -13,6 +13,7 @@ from .compiling import Compile
 from .fused import FusedOptimizer
 from .graphing import CudaGraph
 from .job import TorchJob
+from .learning_rate import LrScale
 from .loading import LABEL, BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
 from .roots import ModelFix, Roots
@@ -28,6 +29,7 @@ FIXES: Dict[str, Type[Fix[Any]]] = {
     "batch_size": BatchSize,
     "bucket": Bucketing,
     "max_tokens": TokenBudget,
+    "lr_scale": LrScale,
     "threads": Threads,
     "debug": DebugOff,
     "gc": Collections,

@@ -4,11 +4,13 @@ The job keeps the length of its epochs, and the examples run on from one into th
 """
 
 import itertools
-from typing import Any, Iterator, List, Optional
+import random
+from typing import Any, Iterator, List, Optional, Set
 
 from torch.utils.data import BatchSampler
 
 from ...adapters.pytorch.identity import length_of
+from ...plan import Block
 from .epochs import Indices, index_option, set_option
 
 MOST_RECORDED = 2000000
@@ -19,23 +21,37 @@ class _Draws:
 
     def __init__(self, sampler: Any) -> None:
         self.position: Optional[int] = None
+        self.set_aside: Set[int] = set()
         self.batch_size = getattr(sampler, "batch_size", None)
-        self._sampler = sampler
+        self.sampler = sampler
         self._new = _endless(sampler)
         self._recorded: List[Any] = []
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        for _ in itertools.islice(itertools.count(), length_of(self._sampler)):
-            if self.position is None or self.position >= MOST_RECORDED:
-                yield next(self._new)
-                continue
-            while len(self._recorded) <= self.position:
-                self._recorded.append(next(self._new))
-            self.position += 1
-            yield self._recorded[self.position - 1]
+        return itertools.islice(self._kept(), length_of(self.sampler))
+
+    def _kept(self) -> Iterator[Any]:
+        while True:
+            draw = self.draw()
+            if self.set_aside and _is_batch(draw):
+                yield [each for each in draw if each not in self.set_aside] or draw
+            elif not (isinstance(draw, int) and draw in self.set_aside):
+                yield draw
+
+    def draw(self) -> Any:
+        if self.position is None or self.position >= MOST_RECORDED:
+            return next(self._new)
+        while len(self._recorded) <= self.position:
+            self._recorded.append(next(self._new))
+        self.position += 1
+        return self._recorded[self.position - 1]
+
+
+def _is_batch(draw: Any) -> bool:
+    return isinstance(draw, list) and all(isinstance(each, int) for each in draw)
 
 
 def _endless(sampler: Any) -> Iterator[Any]:
@@ -45,7 +61,8 @@ def _endless(sampler: Any) -> Iterator[Any]:
 class ReplayOrder:
     def __init__(self) -> None:
         self.is_on = False  # Once it is, for good: the job's own order has been left.
-        self.first_batch: Optional[int] = None  # Of the replay in progress.
+        self.replay: Optional[Block] = None  # That is in progress.
+        self.gives_held = False  # Whether the latest batches are of the examples set aside.
         self.dataset: Any = None
         self._key: Any = None
 
@@ -66,7 +83,28 @@ class ReplayOrder:
     def indices_for(self, loader: Any, key: Any) -> Indices:
         """Return the endless batches of a loader given to `substitute`, anew for each `key`."""
         if key != self._key:
-            first = self.first_batch
-            self._draws.position = None if first is None else first * self._draws_in_batch
-            self._key, self._indices = key, Indices(_endless(getattr(loader, index_option(loader))))
+            replay, draws = self.replay, self._draws
+            held = self._choose(replay.held_examples) if replay else []
+            draws.position = replay.first_batch * self._draws_in_batch if replay else None
+            draws.set_aside = set(held)
+            batches = _endless(getattr(loader, index_option(loader)))
+            if replay and replay.replay == "held" and held:
+                batches = self._held_batches(held, batches, loader.batch_sampler)
+            self._key, self._indices = key, Indices(batches)
         return self._indices
+
+    def _choose(self, count: int) -> List[int]:
+        """Return the examples to set aside. They are the same in every start, and on every rank."""
+        among = getattr(self._draws.sampler, "indices", range(length_of(self.dataset) or 0))
+        if not 0 < count < len(among) / 2:
+            return []
+        return [int(among[each]) for each in random.Random(0).sample(range(len(among)), count)]
+
+    def _held_batches(self, held: List[int], usual: Iterator[Any], sampler: Any) -> Iterator[Any]:
+        """Go round the held examples, so that any run of batches that is as long covers them."""
+        first, examples = next(usual), itertools.cycle(held)
+        self.gives_held = _is_batch(first) or isinstance(first, int)
+        if not _is_batch(first):
+            return examples if self.gives_held else usual
+        size = getattr(sampler, "batch_size", None) or len(first)
+        return (list(itertools.islice(examples, size)) for _ in itertools.count())
