@@ -24,6 +24,12 @@ NUMBERS = {
     "sgd_updates": (r"\(x, y\), ", ["lr="], ["UPDATES = ", "WARM_UP = ", "done % "]),
     "batch_norm": (r"main\(batch_size=", [", rate="], []),
     "trainer_updates": ("batch_size=", ["learning_rate="], ["_steps="]),
+    # These were written after the method was settled.
+    "lightning_steps": ("batch_size=", [r"\(rate="], []),
+    "keras_fit": ("BATCH = ", [r"CosineDecay\("], ["decay_steps="]),
+    "large_adam": ("batch_size=", ["lr="], []),
+    "large_sgd": ("batch_size=", ["lr="], ["total_iters=", r"for _ in range\((?=\d\d)"]),
+    "long_adam": ('"batch": ', ['"peak": '], ['"updates": ']),
 }
 
 

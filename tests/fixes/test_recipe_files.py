@@ -22,7 +22,8 @@ import multiprocessing, sys
 import knobs
 é, SIZE = "é", 4
 def show():
-    print(__name__, SIZE, knobs.STEPS, knobs.rate(), sys.argv[1:], __file__ == sys.path[0] + "/job.py")
+    is_in_place = __file__ == sys.path[0] + "/job.py"
+    print(__name__, SIZE, knobs.STEPS, knobs.rate(), sys.argv[1:], is_in_place)
 if __name__ == "__main__":
     show()
     sys.stdout.flush()

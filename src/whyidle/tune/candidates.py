@@ -55,7 +55,7 @@ def _priority(ranked: tuple[int, Candidate]) -> tuple[bool, bool, int, bool]:
     is_slow = any(each.start_s > SLOW_START_S for each in fixes)
     changes_learning = any(each.least_risk == RISKS[-1] for each in fixes)
     # Less accumulation is a larger batch that changes no learning, so it goes before any other.
-    rank = 0 if "accumulation" in candidate.changes[0].fixes else rank
+    rank = -1 if "accumulation" in candidate.changes[0].fixes else rank
     return is_guess, is_slow, rank, changes_learning
 
 

@@ -16,7 +16,7 @@ from whyidle.tune.stretches import Stretch
 
 # The rate is multiplied by the ratio of the batches to one of these powers.
 EXPONENTS = (1, 0.5, 0)
-SAME_LOSS_SHARE = 0.005
+SAME_LOSS_SHARE, SAME_PROGRESS_SHARE = 0.005, 0.1
 FEWEST_UPDATES = 24
 # In a long run, a recipe that keeps up later on may lag at first by this share of the run.
 MOST_LAG_SHARE = 0.02
@@ -99,7 +99,7 @@ class Learning:
             reason = UNSEEN
             if result := self._try(entry, exponent):
                 tried[exponent] = result
-                if _is_as_good(*result[0]):
+                if self._keeps_up(*result[0]):
                     break
         if not tried:
             return self._conclude(entry, reason)
@@ -134,8 +134,11 @@ class Learning:
             if stretch.branches:
                 lag = min(MOST_LAG_SHARE * stretch.run_steps / stretch.steps, 0.5)
                 later = [float(each.held.losses.mean()) for each in self._branches]
+                # A rate that is low for its batch flatters a short branch, as a decay would.
+                scale = float(entry.setup.fixes.get("lr_scale", 1))
+                lag *= scale > 0.99 * ratio**self._neutral_exponent
                 excused = losses.learnt_in_last(self.plain[0], lag) + max(later) - min(later)
-                if not _is_as_good(*plain, own - excused):
+                if own - excused > max(plain) + SAME_LOSS_SHARE * abs(max(plain)):
                     return self._compare(entry, plain, own)
             elif not self._compare(entry, plain, statistics.fmean([own, entry.trial.loss or own])):
                 return False
@@ -147,12 +150,16 @@ class Learning:
         assert self.stretch is not None
         return self._ratio_of(entry) * self.stretch.examined.rhythm.step_s / entry.step_s
 
+    @property
+    def _neutral_exponent(self) -> float:
+        """The power that keeps the noise of the updates as it was."""
+        return 1 if self._examined[0].run.settings.optimizer == "SGD" else 0.5
+
     def _exponents(self, entry: Entry) -> list[float]:
-        """Return the powers to try, the likeliest first: SGD's rate grows with the batch itself."""
+        """Return the powers to try, the likeliest first."""
         if self._recipe(entry, 1) is entry.setup:
             return [0]
-        usual = 1 if self._examined[0].run.settings.optimizer == "SGD" else 0.5
-        likeliest = usual if self._exponent is None else self._exponent
+        likeliest = self._neutral_exponent if self._exponent is None else self._exponent
         return sorted(EXPONENTS, key=lambda each: abs(each - likeliest))
 
     def _has_plain_runs(self, entry: Entry) -> bool:
@@ -172,7 +179,7 @@ class Learning:
             return False
         if stretch.branches and entry.is_switched:
             return self._reach_later_point()
-        stretch.branches = False
+        stretch.branches, self._branches = False, []
         # A third run tells the noise better, where it is cheap.
         while len(self.plain) < 2 or (len(self.plain) < 3 and stretch.has_time_for(12, 1)):
             if not (run := stretch.from_start(stretch.examined.baseline.setup, 1, len(self.plain))):
@@ -228,12 +235,21 @@ class Learning:
         found = losses.final_losses(self.plain, run)
         return (found, run) if found else None
 
+    def _keeps_up(self, *found: float) -> bool:
+        """Whether the last loss is within the range of those before it, the plain job's."""
+        *plain, own = found
+        allowance = SAME_LOSS_SHARE * abs(max(plain))
+        if self._branches:  # A short branch may learn less than that in all.
+            learnt = float(self.plain[0].held.losses.mean()) - statistics.fmean(plain)
+            allowance = min(allowance, max(SAME_PROGRESS_SHARE * learnt, 0))
+        return own <= max(plain) + allowance < math.inf
+
     def _compare(self, entry: Entry, plain: list[float], own: float) -> bool:
         assert self.stretch is not None
         trial, self.plain_loss = entry.trial, statistics.fmean(plain)
         trial.plain_loss, trial.run_share = self.plain_loss, self.stretch.run_share
         trial.loss = own if own < math.inf else None
-        if _is_as_good(*plain, own):
+        if self._keeps_up(*plain, own):
             return self._conclude(entry, None)
         if trial.loss is None:
             return self._conclude(entry, "its loss diverges")
@@ -242,9 +258,3 @@ class Learning:
     def _conclude(self, entry: Entry, learns_less: str | None) -> bool:
         entry.learns_less, entry.trial.learns_as_well = learns_less, learns_less is None
         return learns_less is None
-
-
-def _is_as_good(*found: float) -> bool:
-    """Whether the last loss is within the range of those before it, which are the plain job's."""
-    *plain, own = found
-    return own <= max(plain) + SAME_LOSS_SHARE * abs(max(plain)) < math.inf

@@ -13,7 +13,8 @@ FEWEST_PAIRS = 8
 
 
 def is_wanted(winner: Baseline) -> bool:
-    return len(winner.setup.fixes) > 1 and winner.gain.high > WIDEST * winner.gain.low
+    timed = winner.setup.fixes.keys() - {"lr_scale"}
+    return len(timed) > 1 and winner.gain.high > WIDEST * winner.gain.low
 
 
 def narrow(winner: Baseline, against_plain: Evaluation) -> None:

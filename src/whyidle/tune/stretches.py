@@ -22,6 +22,7 @@ CHECKED_SLOWDOWN = 1.3
 START_MARGIN_S = 1.0
 # Each repeat begins this many batches further into the order of examples.
 REPEAT_OFFSET = 13
+MOMENT_CALLS = 10  # In these an optimizer gets used to a branch's batches, and no weight moves.
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Stretch:
         allowed_s = SHARE_OF_BUDGET * runner.left_s - PROOF_S - 2 * start_s
         step_s = CHECKED_SLOWDOWN * examined.rhythm.step_s * (1 + HELD_SHARE)
         steps = (allowed_s - (2 + arms) * start_s) / step_s / (2 + arms / gain)
+        can_branch &= not diagnosis.result.graph_runtime
         branches = can_branch and steps < LEAST_SHARE_FROM_THE_START * run_steps
         if branches:
             steps = (allowed_s - 2 * start_s) / step_s / (3 + arms / gain)
@@ -110,7 +112,9 @@ class Stretch:
             (1 + repeat) * (self.steps + REPEAT_OFFSET) * diagnosis.result.batches_per_step
         )
         block = replace(self._block(self.steps / ratio, per_call, first_batch), replay="train")
-        trained = self.runner.go_on(setup, replace(block, settle_calls=2, moves_snapshot=is_first))
+        trained = self.runner.go_on(
+            setup, replace(block, settle_calls=MOMENT_CALLS, moves_snapshot=is_first)
+        )
         block = replace(self._block(self._held_steps, per_call, 0), replay="held")
         held = trained and self.runner.go_on(plain, block)
         # The plain job's own batches give these losses, so they need no common scale.

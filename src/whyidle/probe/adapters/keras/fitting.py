@@ -1,6 +1,5 @@
 """Wraps `compile` and `fit`: it notes their settings, and lets the fixes change them."""
 
-import contextlib
 import weakref
 from typing import Any, Dict, Optional
 
@@ -60,10 +59,15 @@ class Fitting:
             self._refitting.follow(model, by_name(original, args, kwargs))
             try:
                 while True:
-                    with contextlib.suppress(Refit):
-                        return original(model, **arguments)
-                    self._end()
-                    self._refitting.before_refit()
+                    try:
+                        history = original(model, **arguments)
+                    except Refit:
+                        self._end()
+                        self._refitting.before_refit()
+                    else:
+                        if not self._refitting.has_refitted:
+                            return history
+                        self._end()  # Larger batches soon use up its epochs, and the trial goes on.
                     arguments = self._begin(model, original, args, kwargs)
             finally:
                 self._refitting.follow(None, {})

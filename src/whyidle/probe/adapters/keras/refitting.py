@@ -43,7 +43,7 @@ class Refitting(Trainer):
         self._snapshot: List[Tuple[Any, Any]] = []
         self._held: List[Any] = []
         self._held_losses: Optional[List[str]] = None
-        self._has_refitted = False
+        self.has_refitted = False
 
     def follow(self, model: Any, arguments: Dict[str, Any]) -> None:
         """Note that a `fit` of the job's own begins or, with no model, that it has ended."""
@@ -69,7 +69,7 @@ class Refitting(Trainer):
 
     def leave_fit_if_due(self) -> None:
         if self._is_due:
-            self._is_due, self._has_refitted = False, True
+            self._is_due, self.has_refitted = False, True
             self._sync()
             raise Refit
 
@@ -82,9 +82,7 @@ class Refitting(Trainer):
         vars(model).update(self._states.get(self._fixes) or self._states[()])
         if self._fixes not in self._states and any(fix.is_traced_in for fix in self._fixes):
             model.train_function = None
-        if self._block and self._block.moves_snapshot:
-            self._take_snapshot()
-        if self._block and self._replay in ("train", "continued"):
+        if self._block and self._replay == "continued":
             utils = importlib.import_module(self._package + ".utils")
             getattr(utils, "set_random_seed", bool)(self._block.first_batch)
         if self._replay == "held":
@@ -98,12 +96,9 @@ class Refitting(Trainer):
 
     def after_call(self) -> None:
         if self._watch.steps.calls == SNAPSHOT_CALL and self._block and self._block.keeps_snapshot:
-            self._take_snapshot()
-
-    def _take_snapshot(self) -> None:
-        variables, self._snapshot = self._variables() if self.can_refit() else [], []
-        if has_room_for(4 * sum(functools.reduce(operator.mul, v.shape, 1) for v in variables)):
-            self._snapshot = [(each, each.numpy().copy()) for each in variables]
+            variables = self._variables() if self.can_refit() else []
+            if has_room_for(4 * sum(functools.reduce(operator.mul, v.shape, 1) for v in variables)):
+                self._snapshot = [(each, each.numpy().copy()) for each in variables]
 
     def begin_timed_steps(self) -> None:
         if self._replay == "train":
@@ -112,7 +107,7 @@ class Refitting(Trainer):
     def block_facts(self) -> Dict[str, Any]:
         if self._switched_on() != self._fixes:
             return {"unswitchable": [fix.name for fix in self._switched_on()]}
-        return {"cuts_epochs": self._has_refitted}
+        return {"cuts_epochs": self.has_refitted}
 
     def checked_facts(self) -> Dict[str, Any]:
         if not (self._replay and self._snapshot and self.can_refit()):

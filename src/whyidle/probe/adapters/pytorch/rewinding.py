@@ -31,7 +31,7 @@ class Rewinding:
         self._keeps_snapshot = False
         self._optimizers: Any = weakref.WeakKeyDictionary()  # Their options, such as the rate.
         self._leaves: Dict[int, Any] = {}
-        self._options_are_fixed = self._rewinds = False
+        self._options_are_fixed = self._rewinds = self._renews_moments = False
         self._evaluating = Patches()
         self._held: Optional[Snapshot] = None
         self._seed: Optional[int] = None
@@ -95,6 +95,10 @@ class Rewinding:
             self._use_running_statistics()
         elif self.snapshot and (self._rewinds or block.begins_comparison):
             self.snapshot.restore()  # The last fix may have left the weights in any state.
+        # Moments that other batches left would hide how large this batch's updates are.
+        self._renews_moments = self._rewinds and block.held_examples > 0
+        if self.snapshot and self._renews_moments:
+            self.snapshot.clear_moments()
 
     def _use_running_statistics(self) -> None:
         """Normalise as validation does, or a batch's size would show in its loss."""
@@ -126,7 +130,7 @@ class Rewinding:
         if self._held:
             self._held.restore()
         elif self.snapshot and self._rewinds and self.is_settling:
-            self.snapshot.restore()
+            self.snapshot.restore_tensors() if self._renews_moments else self.snapshot.restore()
 
     def _reseed(self, offset: int) -> None:
         assert self._seed is not None

@@ -35,9 +35,21 @@ class Snapshot:
             (state, {key: _copy(each) for key, each in state.items()}) for state in states
         ]
 
-    def restore(self) -> None:
+    def restore_tensors(self) -> None:
         for tensor, values in zip(self.tensors, self._values):
             _put_back(tensor, values)
+
+    def clear_moments(self) -> None:
+        """Have Adam and its kind estimate their moments anew, as they do in their first steps."""
+        for state in (state for state, _ in self._states if "exp_avg_sq" in state):
+            for key in state.keys() & {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}:
+                if torch.is_tensor(state[key]):
+                    local(state[key]).zero_()
+                else:
+                    state[key] = 0
+
+    def restore(self) -> None:
+        self.restore_tensors()
         for state, saved in self._states:
             for key, value in saved.items():
                 if not torch.is_tensor(value):
