@@ -39,7 +39,7 @@ class Enough(BaseException):
     pass
 
 
-def terms_of(file, monkeypatch, flags=(), passes=1):
+def terms_of(file, monkeypatch, flags=(), passes=1, edited=None):
     """Runs the script, whose `update()` stands for the end of a step."""
     source, stacks, readings, calls = file.read_text(), Stacks(), [], [0]
     line = next(n for n, each in enumerate(source.split("\n"), 1) if "DataLoader(" in each)
@@ -68,7 +68,7 @@ def terms_of(file, monkeypatch, flags=(), passes=1):
     names = {"update": update, "torch": torch}
     with contextlib.suppress(Enough):
         exec(compile(source, str(file), "exec"), names)
-    return reader.read(readings)
+    return reader.read(readings, None, edited)
 
 
 def written(folder, *parts, name="job.py"):
@@ -258,6 +258,11 @@ def test_a_flag_that_was_given_is_given_again_and_rules_out_a_patch(tmp_path, mo
     assert recipe.applied().fill(["job"]) == ["job", "--batch", "32", "--steps", "200"]
     assert recipe.flag_edits()[0].advice == "Add --batch 32 --rate 0.08 --steps 200 to the command."
     assert not recipe.is_whole_in_source
+
+
+def test_the_length_of_a_start_with_a_recipe_is_read_from_its_edited_source(tmp_path, monkeypatch):
+    file, edited = written(tmp_path, START, USUAL, "for _ in range(<<800|100>>):\n    update()")
+    assert terms_of(file, monkeypatch, edited={str(file): edited}).length.steps == 100
 
 
 def test_a_count_from_outside_the_source_cannot_be_shortened(tmp_path, monkeypatch):

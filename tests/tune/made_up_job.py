@@ -55,7 +55,7 @@ class Learner:
     def wanted(self):
         return {}
 
-    def read(self, readings, later=None):
+    def read(self, readings, later=None, edited=None):
         ratio = later.samples / 8 if later else 1
         shrinks = self.counted_in != "updates" or self.can_shorten
         steps = self.counted_in and round(self.steps / (ratio if shrinks else 1))
@@ -86,6 +86,7 @@ class World:
     bursts: float = 0  # The chance, at each block, that a neighbour halves or restores the pace.
     length_calls: float = math.inf
     learner: Learner | None = None
+    checks_slowdown: float = 1
     clock_s: float = 0
     is_loaded: bool = False
     orders: list = field(default_factory=list)  # The fixes in force in each block, and the block.
@@ -144,6 +145,7 @@ class MadeUpJob:
         world, labels = self.world, [*self.applied.labels, *Setup(block.fixes).labels]
         world.orders.append((labels, block))
         call_s = world.call_s([each for each in labels if each not in self.switched_off])
+        call_s *= world.checks_slowdown if block.replay else 1
         least = max(block.least_s / call_s, min(block.least_calls, block.most_s / call_s), 1)
         timed = min(
             block.timed_calls * math.ceil(least / block.timed_calls), block.most_calls or 1e9

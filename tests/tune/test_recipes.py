@@ -9,8 +9,8 @@ from tune.made_up_job import Effect, Learner, World
 from whyidle.tune.result import tuning_of
 
 
-def tuned(learner, budget_s=240, effects=None, seed=0):
-    world = World(effects or {}, seed, step_s=0.005, start_s=3, learner=learner)
+def tuned(learner, budget_s=240, effects=None, seed=0, **others):
+    world = World(effects or {}, seed, step_s=0.005, start_s=3, learner=learner, **others)
     search = world.search(budget_s, "optimisation")
     assert world.clock_s <= budget_s
     return world, tuning_of(search, "", [], is_final=True)
@@ -39,10 +39,17 @@ def test_every_arm_trains_on_the_same_number_of_samples():
     stretches = [(labels, block) for labels, block in world.orders if block.replay == "continued"]
     sizes = [int(labels[0].partition("=")[2]) if labels else 8 for labels, _ in stretches]
     samples = [
-        size * (3 + block.timed_calls) for size, (_, block) in zip(sizes, stretches, strict=True)
+        size * (3 + (block.most_calls or block.timed_calls))
+        for size, (_, block) in zip(sizes, stretches, strict=True)
     ]
     assert sizes.count(8) >= 2 and len(set(sizes)) >= 3
     assert max(samples) - min(samples) <= max(sizes)
+
+
+@pytest.mark.parametrize("steps", [16000, 40000, 10**6])
+def test_a_stretch_that_runs_far_slower_than_planned_is_cut_short(steps):
+    _, tuning = tuned(Learner(steps), checks_slowdown=3)
+    assert tuning.best.fixes == ["batch_size=64", "lr_scale=8"]
 
 
 def test_where_nothing_keeps_the_loss_its_cost_is_told_and_nothing_is_recommended():

@@ -39,9 +39,11 @@ def draw(
         if each.is_out
     ]
     curve = BatchCurve(points, recommended, 0, "gpu" if on_gpu else "process")
-    if (stretch := learning.stretch) and learning.plain:
-        samples = stretch.steps * (stretch.examined.diagnosis.per_step("samples") or 0)
-        curve.equal_time_s, curve.equal_samples = round(stretch.plain_s, 2), round(samples) or None
+    if learning.plain:
+        stretch = learning.plain.stretch
+        samples = stretch.compared_steps * (stretch.examined.diagnosis.per_step("samples") or 0)
+        curve.equal_time_s = round(stretch.compared_steps * stretch.examined.rhythm.step_s, 2)
+        curve.equal_samples = round(samples) or None
     return curve
 
 
@@ -56,10 +58,7 @@ def _point(label: str, blocks: list[Measurement]) -> CurvePoint:
     )
 
 
-def of_losses(learning: Learning, label: str, run: Training | None) -> LossCurve | None:
-    """Draw a run's training loss over its stretch or, with no run, the plain job's."""
-    plain = learning.compared_with
-    run = run or plain
+def of_losses(plain: Training, label: str, run: Training) -> LossCurve | None:
     losses = training_losses(plain, run)
     if losses is None:
         return None

@@ -155,7 +155,7 @@ class Evaluation:
         """Complete a trial's recipe, and return whether it then learns as well as the plain job."""
         learning = self.tally.learning
         with self._blaming([entry]):
-            learning.plan(self.examined.baseline, [entry])
+            learning.prepare(self.examined.baseline, [entry])
             (learning.confirm if confirms else learning.judge)(entry)
         if entry.is_out or entry.learns_less:
             self.restate(entry)

@@ -34,9 +34,13 @@ class Entry:
     changes_learning: bool = False
     is_judged: bool = False
     is_confirmed: bool = False
+    is_below_one_that_kept_up: bool = False  # Among the sizes of a batch.
     training: Training | None = None  # The run that its learning was judged by.
     learns_less: str | None = None
     half_recipe: str | None = None  # Why the user could not follow all of it.
+
+    def note_learning(self, learns_less: str | None) -> None:
+        self.learns_less, self.trial.learns_as_well = learns_less, learns_less is None
 
     def adopt(self, recipe: Setup) -> None:
         """Take on the learning rate and the counts that go with its batches."""

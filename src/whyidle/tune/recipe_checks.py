@@ -3,6 +3,7 @@
 import numpy as np
 
 from whyidle.fixes.recipe import Recipe
+from whyidle.fixes.setup import plan_of
 from whyidle.tune.examination import Entry
 from whyidle.tune.losses import Training
 from whyidle.tune.stretches import Stretch
@@ -25,9 +26,9 @@ def fault(
     seen = (run.trained.per_step("samples") or 0) / (plain.trained.per_step("samples") or 1)
     if seen and not ratio / LONGER**2 < seen < ratio * LONGER**2:
         return "the change to the job's own batch size did not take effect"
-    own_steps = stretch.examined.terms_reader.read(
-        stretch.runner.readings, run.first.result
-    ).length.steps
+    recipe, reader = Recipe(entry.setup, terms), stretch.examined.terms_reader
+    readings, edited = stretch.runner.readings, plan_of(recipe.applied()).sources
+    own_steps = reader.read(readings, run.first.result, edited).length.steps if readings else None
     if own_steps and terms.length.steps:
         if own_steps * ratio > LONGER * terms.length.steps + ratio:
             return FIXED_COUNT
@@ -37,7 +38,7 @@ def fault(
         return FIXED_COUNT
     if terms.length.counted_in is None and not (entry.change.flags and own_steps):
         return UNTOLD
-    is_edited = "lr_scale" in Recipe(entry.setup, terms).names
+    is_edited = "lr_scale" in recipe.names
     scale = float(entry.setup.fixes["lr_scale"]) if is_edited else None
     if len(entry.change.flags) > 1 or _has_same_schedule(plain.rates, run.rates, ratio, scale):
         return None

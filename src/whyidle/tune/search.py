@@ -255,8 +255,10 @@ class Search:
 
     def _draw_curves(self, examined: Examination, entries: list[Entry]) -> None:
         change, learning = entries[0].change, self.tally.learning
-        if runs := [(" ".join(n.trial.fixes), n.training) for n in entries if n.training]:
-            drawn = (curve.of_losses(learning, *each) for each in [("as it is", None), *runs])
+        runs = [(" ".join(each.trial.fixes), each.training) for each in entries if each.training]
+        if runs and learning.plain:
+            plain = learning.plain.compared_with
+            drawn = (curve.of_losses(plain, *each) for each in [("as it is", plain), *runs])
             self.loss_curves = list(filter(None, drawn))
         if "batch_size" in change.fixes:
             loader = examined.diagnosis.loader

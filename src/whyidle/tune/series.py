@@ -94,7 +94,9 @@ def _largest_that_learns(evaluation: Evaluation, sizes: list[Entry]) -> list[Ent
     sizes = sizes[: next((n + 1 for n, each in enumerate(sizes) if each.ratio >= least), 0)]
     if not sizes:
         return []
-    evaluation.tally.learning.plan(evaluation.examined.baseline, sizes)
+    evaluation.tally.learning.prepare(evaluation.examined.baseline, sizes)
     end = bisect.bisect(sizes, False, key=lambda n: not evaluation.learns(n, confirms=False))
+    for each in sizes[:end]:
+        each.is_below_one_that_kept_up = True
     sound = (n for n in sizes[:end][::-1] if evaluation.learns(n) and evaluation.is_sound(n))
     return list(itertools.islice(sound, 1))

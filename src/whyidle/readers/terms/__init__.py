@@ -11,7 +11,8 @@ from whyidle.readers.syntax import argument_of, callee_of
 from whyidle.readers.terms import rates
 from whyidle.readers.terms.counters import Count, Counters
 from whyidle.readers.terms.loops import Loops
-from whyidle.readers.terms.numbers import FOLLOWS, Numbers, dotted, with_imported
+from whyidle.readers.terms.numbers import FOLLOWS, Numbers
+from whyidle.readers.terms.program import Program, dotted, with_imported
 from whyidle.readers.terms.trainer import TrainerTerms
 from whyidle.readers.trainer_options import COUNT_ARGUMENTS, KERAS_COUNT_ARGUMENTS, TRAINERS
 
@@ -35,17 +36,22 @@ class TermsReader:
 
     def wanted(self) -> dict[str, list[str]]:
         """Return, by file, the names whose values the job must report."""
-        trees = Numbers(self._files, [], []).trees
+        trees = Program(self._files, {}).trees
         names = {file: set(map(dotted, ast.walk(tree))) - {""} for file, tree in trees.items()}
         # A namespace of flags is often parsed in one file, and used in another.
         shared = {name for some in names.values() for name in some if "." in name}
         wanted = {file: sorted(some | shared) for file, some in names.items()}
         return wanted | {each.file: each.wanted() for each in self._trainers}
 
-    def read(self, readings: list[BlockResult], later: BlockResult | None = None) -> JobTerms:
-        """Read a few results of one start. With `later`, the values are those of another start."""
+    def read(
+        self,
+        readings: list[BlockResult],
+        later: BlockResult | None = None,
+        edited: dict[str, str] | None = None,
+    ) -> JobTerms:
+        """Read a few results of one start, or else `later`, of a start with `edited` sources."""
         last = later or readings[-1]
-        numbers, loader = Numbers(self._files, last.frames, last.given_flags), last.loader
+        numbers, loader = Numbers(self._files, edited or {}, last), last.loader
         terms = JobTerms(passes=last.batches_per_step)
         terms.own_batch_size = loader.batch_size if loader else None
         numbers.batch_size = self._batch_size(numbers, terms.own_batch_size)

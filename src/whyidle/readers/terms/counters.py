@@ -1,6 +1,7 @@
 """Finds the variables that count a job's updates, and the numbers that they meet."""
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -10,7 +11,8 @@ from msgspec.structs import replace
 from whyidle.model.terms import Term
 from whyidle.model.trial import BlockResult, FrameValues
 from whyidle.readers.syntax import argument_of, callee_of, path_of
-from whyidle.readers.terms.numbers import Numbers, dotted, is_number, is_same_file, parameters_of
+from whyidle.readers.terms.numbers import Numbers, is_same_file
+from whyidle.readers.terms.program import dotted, is_number, parameters_of
 
 Counted = Literal["updates", "batches"]
 Count = tuple[list[Term] | None, Counted]  # With no terms, it cannot be changed.
@@ -98,7 +100,11 @@ class Counters:
                 return outer not in self.running
         return False
 
-    def measures(self) -> Iterator[tuple[ast.expr, Counted, ast.expr]]:
+    @functools.cached_property
+    def measures(self) -> list[tuple[ast.expr, Counted, ast.expr]]:
+        return list(self._measures())
+
+    def _measures(self) -> Iterator[tuple[ast.expr, Counted, ast.expr]]:
         """Yield each number that a counter meets, what that counts, and their expression."""
         for node in self._numbers.nodes:
             sides: list[ast.expr] = []
@@ -125,14 +131,14 @@ class Counters:
     def accumulation(self) -> list[Term]:
         """Return what sets the batches in an update, if the loss is divided by that same name."""
         numbers = self._numbers
-        given = [node for node, kind, _ in self.measures() if self._is_accumulation(node, kind)]
+        given = [node for node, kind, _ in self.measures if self._is_accumulation(node, kind)]
         given += (each.args[0] for each in numbers.calls_of(r"\brange") if len(each.args) == 1)
         named = (n for n in given if path_of(n) and self._is_accumulation(n, "batches"))
         divisors = {*map(dotted, _divisors_in(numbers.nodes))}
         return next((numbers.terms(n) or [] for n in named if dotted(n) in divisors), [])
 
     def counts(self) -> Iterator[Count]:
-        for node, kind, expression in self.measures():
+        for node, kind, expression in self.measures:
             if not self._is_accumulation(node, kind):
                 yield self._numbers.terms(node), kind
                 if is_number(node) and isinstance(getattr(expression, "op", None), ast.Mod):

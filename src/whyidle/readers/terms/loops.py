@@ -123,7 +123,7 @@ class Loops:
         ]
         calls = (each for each in (*within, *origins) if isinstance(each, ast.Call))
         self._has_clock |= any(_CLOCK.search(callee_of(each)) for each in calls)
-        for limit, kind, expression in self.counters.measures():
+        for limit, kind, expression in self.counters.measures:
             if not (isinstance(expression, ast.Compare) and expression in within):
                 continue
             if (count := self.numbers.value(limit)) is not None and count <= 1:

@@ -13,7 +13,7 @@ from ...adapters.pytorch.identity import length_of
 from ...plan import Block
 from .epochs import Indices, index_option, set_option
 
-MOST_RECORDED = 2000000
+MOST_RECORDED, MOST_HELD = 2000000, 65536
 
 
 class _Draws:
@@ -98,7 +98,9 @@ class ReplayOrder:
         among = getattr(self._draws.sampler, "indices", range(length_of(self.dataset) or 0))
         if not 0 < count < len(among) / 2:
             return []
-        return [int(among[each]) for each in random.Random(0).sample(range(len(among)), count)]
+        # So that fewer of them are the first of more.
+        places = random.Random(0).sample(range(len(among)), min(MOST_HELD, len(among) // 2))
+        return [int(among[each]) for each in places[:count]]
 
     def _held_batches(self, held: List[int], usual: Iterator[Any], sampler: Any) -> Iterator[Any]:
         """Go round the held examples, so that any run of batches that is as long covers them."""
