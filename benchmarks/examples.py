@@ -19,6 +19,8 @@ import pynvml
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SAME_OBJECTIVE = ["classifier", "bucketed_translator", "lstm_translator", "transformer"]
+# Their cures are for faults that only a GPU has, so a CPU's figure would say nothing of them.
+NEED_A_GPU = ["bucketed_translator", "transformer"]
 NAMES = [*SAME_OBJECTIVE, "char_lstm"]
 
 
@@ -76,6 +78,9 @@ def main() -> None:
     options, gains = parser.parse_args(), []
     print("| Example | To the same loss | Tuned | Gain | Tokens/s | Tuned | GPU busy | Tuned |")
     for name in options.names:
+        if name in NEED_A_GPU and not gpus():
+            print(f"| {name} | Not measured: its cure can pay only on a GPU |")
+            continue
         rows = []
         for _ in range(options.rounds):
             runs, busy = zip(

@@ -97,3 +97,17 @@ def test_a_launch_bound_recurrent_model_is_given_a_graph_first(shell):
     first = outcome.report["trials"][0]
     assert (first["fixes"], first["outcome"]) == (["cuda_graph=true"], "faster"), outcome.stderr
     assert "cuda_graph=true" in outcome.report["best"]["fixes"]
+
+
+def test_a_recipe_branches_from_a_later_point_on_the_device(evaluation):
+    job = RECURRENT.replace("model(batch.cuda()) - 1", "model(batch.cuda()) - 5")
+    tried = evaluation("LENGTH = 2", job.replace("(), 0.01)", "(), 0.001, fused=True)"))
+    runner, plain = tried.tally.runner, tried.examined.baseline.setup
+    held, losses = Block(1, 4, checks=True, replay="held", held_examples=32), []
+    for text in ("batch_size=32", "batch_size=32 lr_scale=4", "batch_size=32"):
+        branch = Block(
+            3, 8, checks=True, replay="train", held_examples=32, moves_snapshot=not losses
+        )
+        assert not runner.go_on(plain.plus(change(text)), branch).obstacles
+        losses.append(runner.go_on(plain, held).losses.mean())
+    assert losses[0] == pytest.approx(losses[2], rel=1e-3) and losses[1] < 0.95 * losses[0]

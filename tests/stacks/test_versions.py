@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tune import test_recipe_runs
 
 from stacks.environments import built_by_conda
 from whyidle.fixes import FIXES
@@ -90,6 +91,13 @@ def test_tune_proves_workers_and_its_patch_runs(shell, whyidle, python):
     subprocess.run(["git", "apply", "fix.diff"], cwd=shell.folder, check=True)
     assert "num_workers=4" in (shell.folder / "job.py").read_text()
     assert shell.execute(python, "job.py", 0, 1).stdout == plain
+
+
+def test_a_recipe_is_proven_applied_and_patched(shell, whyidle, python):
+    shell.write(test_recipe_runs.JOB)
+    report = whyidle("tune", *test_recipe_runs.TRY, job=[]).report
+    applied = whyidle("run", "--light", "--apply", "tuned", job=[]).stdout
+    test_recipe_runs.assert_followed(shell, report, [python, "job.py"], applied)
 
 
 TOGETHER = [

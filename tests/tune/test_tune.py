@@ -165,6 +165,8 @@ def test_a_failure_that_the_protection_causes_is_not_blamed_on_the_job(
         (["--budget", "soon", "--", "true"], "'soon'"),
         (["--budget", "1s", "--", "sleep", "30"], "--budget"),
         (["--vary", "b=1,2", "--", "true"], "{b}"),
+        (["--vary", "b:r=1:2,3", "--", "true", "{b}", "{r}"], "a value for each name"),
+        (["--try", "lr_scale=0", "--", "true"], "above 0"),
         (["--vary", "b=1", "--", "true", "{b}"], "two or more"),
         (["--allow-host", "*.example.com", "--", "true"], "--allow-host"),
         (["--try", "warp=9", "--", "true"], "'warp'"),

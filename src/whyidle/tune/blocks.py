@@ -89,7 +89,8 @@ def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
     period = int(np.median(gaps)) if len(gaps) >= 2 else 1
     is_regular = np.count_nonzero(gaps % period == 0) >= 0.7 * len(gaps)
     steps = run.steps.take(times.steady)
-    is_uniform = (steps.samples == steps.samples.max()).mean() > 0.95 and steps.tokens.max() < 0
+    sizes = (steps.samples, steps.tokens, steps.positions)
+    is_uniform = all((each == each.max()).mean() > 0.95 for each in sizes)
     steps_per_call = diagnosis.work.steps / diagnosis.result.timed.calls
     return Rhythm(
         step_s,
