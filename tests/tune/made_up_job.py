@@ -43,14 +43,18 @@ class Learner:
     critical_ratio: float = 8  # Beyond this, a larger batch learns no more in an update.
     exponent: float = 1  # The rate that it needs is the ratio to this power.
     lag_samples: float = 0  # That a larger batch wastes at first.
+    floor_per_ratio: float = 0  # A larger batch leads at first, and ends this much higher.
     sample_share: float = 0.03  # Of the plain step's time, which grows with the batch.
 
     def progress(self, samples, ratio, scale):
         mismatch = abs(math.log(scale / ratio**self.exponent))
         return samples * min(self.critical_ratio / ratio, 1) * math.exp(-mismatch)
 
-    def loss(self, progress):
-        return 1 + 9 / (1 + max(progress, 0)) ** 0.2
+    def loss(self, progress, ratio=1):
+        usual = 1 + 9 / (1 + max(progress, 0)) ** 0.2
+        return usual + self.floor_per_ratio * (ratio - 1) * math.log2(
+            (1 + abs(progress)) / 7 / self.steps
+        )
 
     def wanted(self):
         return {}
@@ -225,13 +229,15 @@ class MadeUpJob:
         """Gives the loss of each step."""
         learner, chance = self.world.learner, self.world.chance
         if block.replay == "held":
-            return [learner.loss(self.progress) * math.exp(chance.gauss(0, 0.001))] * calls
+            return [
+                learner.loss(self.progress, size / 8) * math.exp(chance.gauss(0, 0.001))
+            ] * calls
         self.snapshot = self.progress if block.moves_snapshot else self.snapshot
         began = self.snapshot if block.replay == "train" else self.progress
         began -= learner.lag_samples * (size > 8 and block.replay == "continued")
         each = learner.progress(size, size / 8, scale)
         self.progress = began + each * calls
-        return [learner.loss(began + each * step) for step in range(calls)]
+        return [learner.loss(began + each * step, size / 8) for step in range(calls)]
 
     def examine(self, baseline, diagnosis):
         recording, report = recorded()

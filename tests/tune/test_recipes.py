@@ -52,6 +52,13 @@ def test_a_stretch_that_runs_far_slower_than_planned_is_cut_short(steps):
     assert tuning.best.fixes == ["batch_size=64", "lr_scale=8"]
 
 
+def test_a_recipe_that_leads_but_is_being_overtaken_is_not_recommended():
+    _, tuning = tuned(Learner(12000, floor_per_ratio=0.1), 220)
+    ahead = [each for each in tuning.trials if each.loss and each.loss < each.plain_loss]
+    assert any("falling more slowly" in (each.reason or "") for each in ahead)
+    assert tuning.best is None or tuning.best.update_ratio <= 2
+
+
 def test_where_nothing_keeps_the_loss_its_cost_is_told_and_nothing_is_recommended():
     _, tuning = tuned(Learner(4000, critical_ratio=1))
     assert tuning.best is None and tuning.patch is None

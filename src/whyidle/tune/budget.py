@@ -19,6 +19,10 @@ def usual_one_off_s(change: Setup) -> float:
     return USUAL_SHARE_OF_LONGEST * sum(FIXES[name].start_s for name in change.fixes)
 
 
+def compares_losses(candidate: Candidate) -> bool:
+    return any(FIXES[name].least_risk == "optimisation" for name in candidate.changes[0].fixes)
+
+
 def cost_s(runner: Runner, candidate: Candidate, rhythm: blocks.Rhythm) -> float:
     change = candidate.changes[0]
     tried = 3 if candidate.doubles else len(candidate.changes)
@@ -28,7 +32,7 @@ def cost_s(runner: Runner, candidate: Candidate, rhythm: blocks.Rhythm) -> float
         return starts * (runner.start_s + one_off_s + blocks.STARTED_S + 13 * rhythm.step_s)
     block_s = max(blocks.SWITCHED_S, rhythm.step_s) + rhythm.settle_calls * rhythm.step_s
     running_s = 2 * block_s * (USUAL_PAIRS + 2 * tried) + CHECKS_S + tried * one_off_s
-    if any(FIXES[name].least_risk == "optimisation" for name in change.fixes):
+    if compares_losses(candidate):
         running_s += 3 * runner.start_s + 4 * max(blocks.CHECKED_S, 100 * rhythm.step_s)
     restarts = running_s / rhythm.step_s / max(runner.calls_in_a_start(change), 1)
     return running_s + restarts * runner.start_s

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,6 +24,17 @@ MOST_OF_A_RUN = 0.8
 UNSEEN = "its loss could not be compared"
 NO_TIME = "the budget had no room to compare its loss"
 FEW_UPDATES = "it would leave the run too few updates"
+
+
+class _Result(NamedTuple):
+    plain: list[float]
+    loss: float
+    later_excess: float
+    run: Training
+
+    @property
+    def projected(self) -> float:
+        return self.loss + self.later_excess
 
 
 class Learning:
@@ -91,10 +103,10 @@ class Learning:
         if reason := _too_short(plain.stretch, self._ratio_of(entry)):
             entry.note_learning(reason)
             return
-        tried: dict[float, tuple[list[float], Training]] = {}
+        tried: dict[float, _Result] = {}
         reason = NO_TIME
         for exponent in self._exponents(entry):
-            best = min(tried, key=lambda each: tried[each][0][-1], default=exponent)
+            best = min(tried, key=lambda each: tried[each].projected, default=exponent)
             is_past_a_worse = any((n - best) * (exponent - n) > 0 for n in tried)
             if is_past_a_worse or (exponent and not self._can_scale):
                 continue
@@ -102,16 +114,18 @@ class Learning:
                 break
             reason, run = UNSEEN, self._train(entry, exponent, plain)
             if run and (found := plain.losses_with(run)):
-                tried[exponent] = found, run
-                if plain.keeps_up(*found):
+                excess = 0 if plain.branches else plain.later_excess(run)
+                tried[exponent] = result = _Result(found[:-1], found[-1], excess, run)
+                if plain.keeps_up(*result.plain, result.projected):
                     break
         if not tried:
             entry.note_learning(reason)
             return
-        self._exponent = min(tried, key=lambda each: tried[each][0][-1])
+        self._exponent = min(tried, key=lambda each: tried[each].projected)
         entry.adopt(self._recipe(entry, self._exponent))
-        found, entry.training = tried[self._exponent]
-        self._note_losses(entry, found, plain.keeps_up(*found))
+        result = tried[self._exponent]
+        entry.training = result.run
+        self._note_losses(entry, result, plain.keeps_up(*result.plain, result.projected))
 
     def confirm(self, entry: Entry) -> None:
         """Train a recipe from the start once more, since it was chosen among several."""
@@ -128,21 +142,29 @@ class Learning:
             self._say(f"training with {' '.join(entry.change.labels)} from the start")
             run = stretch.from_start(entry.setup, ratio, repeat=1)
             found = losses.final_losses(plain.from_start, run) if run else None
-            if found is None:
-                entry.note_learning(UNSEEN)
-            elif not plain.branches:
-                found[-1] = statistics.fmean([found[-1], entry.trial.loss or found[-1]])
-                self._note_losses(entry, found, plain.keeps_up(*found))
+            if run and found:
+                self._weigh(
+                    entry, _Result(found[:-1], found[-1], plain.later_excess(run), run), plain
+                )
             else:
-                # A rate that is low for its batch flatters a short branch, as a decay would.
-                scale = float(entry.setup.fixes.get("lr_scale", 1))
-                may_lag = scale > 0.99 * ratio**self._neutral_exponent
-                keeps_up = found[-1] <= plain.most_loss_at_first(found[0], may_lag)
-                if not keeps_up or entry.training is None:
-                    self._note_losses(entry, found, keeps_up)
+                entry.note_learning(UNSEEN)
         entry.is_confirmed = True
         if run and not entry.learns_less:
             entry.half_recipe = recipe_checks.fault(entry, ratio, stretch, plain.from_start[0], run)
+
+    def _weigh(self, entry: Entry, again: _Result, plain: PlainRuns) -> None:
+        """Judge a recipe by its first run and this second one, from the start."""
+        if plain.branches:
+            # A rate that is low for its batch flatters a short branch, as a decay would.
+            scale = float(entry.setup.fixes.get("lr_scale", 1))
+            may_lag = scale > 0.99 * self._ratio_of(entry) ** self._neutral_exponent
+            keeps_up = again.projected <= plain.most_loss_at_first(again.plain[0], may_lag)
+            if not keeps_up or entry.training is None:
+                self._note_losses(entry, again, keeps_up)
+        elif entry.training and entry.trial.loss is not None:
+            excess = (again.later_excess + plain.later_excess(entry.training)) / 2
+            both = again._replace(loss=(again.loss + entry.trial.loss) / 2, later_excess=excess)
+            self._note_losses(entry, both, plain.keeps_up(*both.plain, both.projected))
 
     def _gain_of(self, entry: Entry, stretch: Stretch) -> float:
         return self._ratio_of(entry) * stretch.examined.rhythm.step_s / entry.step_s
@@ -174,12 +196,13 @@ class Learning:
             return None
         return run
 
-    def _note_losses(self, entry: Entry, found: list[float], keeps_up: bool) -> None:
+    def _note_losses(self, entry: Entry, result: _Result, keeps_up: bool) -> None:
         assert self.plain is not None
-        trial, (*plain, own) = entry.trial, found
+        trial, plain, own = entry.trial, result.plain, result.loss
         self.plain_loss = trial.plain_loss = statistics.fmean(plain)
         trial.loss, trial.run_share = own if own < math.inf else None, self.plain.stretch.run_share
         worse = f"loss {own:.4g} against {self.plain_loss:.4g}" if trial.loss else "it diverges"
+        worse += ", and falling more slowly" * (own <= max(plain))
         entry.note_learning(None if keeps_up else worse)
 
 

@@ -1,6 +1,7 @@
 """Compares the losses of runs: step for step on the same batches, or in the mean on others."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ LEARNT_SHARE = 0.3
 COMPARABLE_RATIO = 1.35
 STEADIER = 0.75
 LAST_SHARE = 0.1
+DOUBLED = ((0.35, 0.5), (0.7, 1))  # Two parts of a stretch.
 
 
 def stops_learning(
@@ -115,6 +117,22 @@ def training_losses(plain: Training, run: Training) -> Floats | None:
         return None
     scale = _divisors(plain.trained)[kind].mean()
     return run.trained.losses / _divisors(run.trained)[kind] * float(scale)
+
+
+def widening(plain: list[Training], run: Training) -> float:
+    """Return how much a run's training loss rises above the plain job's as the samples double."""
+
+    def fall(each: Training) -> float:
+        losses = training_losses(plain[0], each)
+        if losses is None:
+            return math.nan
+        halfway, last = (
+            losses[round(a * len(losses)) : round(b * len(losses))] for a, b in DOUBLED
+        )
+        return float(halfway.mean() - last.mean())
+
+    gap = statistics.fmean(map(fall, plain)) - fall(run)
+    return gap if gap > 0 else 0
 
 
 def learnt_in_last(run: Training, share: float) -> float:

@@ -11,6 +11,7 @@ from whyidle.tune.stretches import Stretch
 SAME_LOSS_SHARE, SAME_PROGRESS_SHARE = 0.005, 0.1
 # In a long run, a recipe that keeps up later on may lag at first by this share of the run.
 MOST_LAG_SHARE = 0.02
+MOST_DOUBLINGS = 2  # Of the samples, over which a trend is carried on.
 CHEAP_RUNS = 12  # With time for this many, a third run is made, which tells the noise better.
 
 
@@ -66,6 +67,14 @@ class PlainRuns:
             return losses.final_losses(self.from_start, run)
         means = (float(each.held.losses.mean()) for each in (*self.branches, run))
         return [each if math.isfinite(each) else math.inf for each in means]
+
+    def later_excess(self, run: Training) -> float:
+        """Return the loss that a run from the start is likely to fall behind by, after the stretch.
+
+        A rate that is too high leads at first, and is overtaken.
+        """
+        doublings = min(math.log2(self.stretch.run_steps / self.stretch.steps), MOST_DOUBLINGS)
+        return losses.widening(self.from_start, run) * doublings
 
     def keeps_up(self, *found: float) -> bool:
         """Whether the last loss is within the range of those before it, the plain job's."""

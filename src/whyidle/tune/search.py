@@ -151,6 +151,8 @@ class Search:
                     candidate.partner = None
                 share_s = 0 if self.policy.is_real_run else runner.left_s * cost_s / sum(costs_s)
                 allowed_s = max(2 * share_s, 2 * cost_s, LEAST_PROVING_S)
+                if not is_named and any(map(budget.compares_losses, offered)):
+                    allowed_s = max(2 * cost_s, LEAST_PROVING_S)  # Those can use all that is left.
                 if candidate.source == "guess":
                     allowed_s = max(min(allowed_s, LONGEST_GUESS_S), 1.5 * cost_s)
                 self._evaluate(candidate, examined, allowed_s)

@@ -72,12 +72,7 @@ def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
     ):
         return _largest_that_learns(evaluation, [n for n in hopeful if n.ratio >= DOUBLING_PAYS])
     while hopeful:
-        ranked = sorted(hopeful, key=lambda each: -each.ratio)
-        close = [each for each in ranked[:RACED] if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
-        may_race = all(each.is_switched for each in close) and not evaluation.policy.is_real_run
-        if len(close) > 1 and may_race:
-            rounds = RACE_ROUNDS - min(len(each.screening) for each in close)
-            evaluation.race(close, rounds, RACE_SHARE_OF_BUDGET * evaluation.tally.runner.left_s)
+        _race_the_fastest(evaluation, hopeful)
         best = max(each.ratio for each in hopeful)
         chosen = next(each for each in hopeful if each.ratio >= AS_GOOD * best)
         # Most guesses gain nothing, and need no check.
@@ -88,8 +83,18 @@ def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
     return []
 
 
+def _race_the_fastest(evaluation: Evaluation, entries: list[Entry]) -> None:
+    ranked = sorted(entries, key=lambda each: -each.ratio)
+    close = [each for each in ranked[:RACED] if each.ratio >= CLOSE_BEHIND * ranked[0].ratio]
+    may_race = all(each.is_switched for each in close) and not evaluation.policy.is_real_run
+    if len(close) > 1 and may_race:
+        rounds = RACE_ROUNDS - min(len(each.screening) for each in close)
+        evaluation.race(close, rounds, RACE_SHARE_OF_BUDGET * evaluation.tally.runner.left_s)
+
+
 def _largest_that_learns(evaluation: Evaluation, sizes: list[Entry]) -> list[Entry]:
     """Find it by bisection: beyond some size, each learns less at any rate."""
+    _race_the_fastest(evaluation, sizes)
     least = NEARLY_AS_FAST * max((each.ratio for each in sizes), default=0)
     sizes = sizes[: next((n + 1 for n, each in enumerate(sizes) if each.ratio >= least), 0)]
     if not sizes:

@@ -1,5 +1,7 @@
 """Says what the user gets from a tuning, or what the faster settings would cost."""
 
+import math
+
 from whyidle.model.terms import RunLength
 from whyidle.model.tuning import Trial
 from whyidle.tune.recipe_checks import FIXED_COUNT, UNTOLD
@@ -56,7 +58,9 @@ def recipe_notes(trials: list[Trial], best: Trial | None, length: RunLength) -> 
 def _nearest(trials: list[Trial]) -> Trial | None:
     """Return the trial that came nearest to the plain job's loss, of those that learnt less."""
     worse = [
-        n for n in trials if n.learns_as_well is False and n.loss and n.plain_loss and n.speedup
+        n
+        for n in trials
+        if n.learns_as_well is False and n.speedup and (n.loss or 0) > (n.plain_loss or math.inf)
     ]
     return min(worse, key=lambda each: each.loss or 0, default=None)
 
