@@ -214,6 +214,33 @@ CASES = {
                 update()
         """,
     ),
+    "a limit in a variable": (
+        ("updates", 800),
+        USUAL,
+        """
+        step = 0
+        for epoch in range(99):
+            for batch in loader:
+                update()
+                step += 1
+                is_done = step == <<800|100>>
+                if is_done:
+                    break
+        """,
+    ),
+    "a limit that another object knows": (
+        (None, 9900),
+        USUAL,
+        """
+        step, ends = 0, {800}
+        for epoch in range(99):
+            for batch in loader:
+                update()
+                step += 1
+                if ends.issuperset([step]):
+                    break
+        """,
+    ),
     "an end that cannot be read": (
         (None, None),
         USUAL,

@@ -53,10 +53,10 @@ def test_a_stretch_that_runs_far_slower_than_planned_is_cut_short(steps):
 
 
 def test_a_recipe_that_leads_but_is_being_overtaken_is_not_recommended():
-    _, tuning = tuned(Learner(12000, floor_per_ratio=0.1), 220)
+    _, tuning = tuned(Learner(9000, floor_per_ratio=0.1), 260)
     ahead = [each for each in tuning.trials if each.loss and each.loss < each.plain_loss]
     assert any("falling more slowly" in (each.reason or "") for each in ahead)
-    assert tuning.best is None or tuning.best.update_ratio <= 2
+    assert tuning.best is None
 
 
 def test_where_nothing_keeps_the_loss_its_cost_is_told_and_nothing_is_recommended():

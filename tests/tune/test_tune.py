@@ -80,7 +80,7 @@ def test_a_default_tuning_proves_a_gain_and_changes_no_file_even_without_namespa
 @pytest.mark.slow
 def test_vary_draws_the_curve_and_survives_a_lack_of_memory(project):
     job = ["--", sys.executable, "job.py", "{size}", 0, 0.04]
-    outcome = project.execute(*TUNE, "--vary", "size=4,32,512", *job)
+    outcome = project.execute(*TUNE, "--budget", "150s", "--vary", "size=4,32,512", *job)
     assert outcome.code == 0, outcome.stderr
     good, too_large = outcome.report["trials"]
     assert (good["fixes"], good["outcome"], good["risk"]) == (["size=32"], "faster", "optimisation")
@@ -90,7 +90,7 @@ def test_vary_draws_the_curve_and_survives_a_lack_of_memory(project):
     assert [point["batch_size"] for point in curve["points"]] == [4, 32, None]
     assert curve["recommended"] == "size=32"
     assert all(point["loss"] and point["peak_memory_bytes"] for point in curve["points"][:2])
-    assert "cannot be read back" in outcome.stdout and "final quality" in outcome.stdout
+    assert "cannot be read back" in outcome.stdout and "was not seen" in outcome.stdout
 
 
 def test_ctrl_c_keeps_the_trials_and_an_earlier_result_and_leaves_no_process(project):

@@ -335,18 +335,14 @@ class Evaluation:
         if trial.predicted:
             low, high = (round(each * baseline.gain.speedup, 2) for each in trial.predicted)
             trial.predicted = low, high
-        if entry.half_recipe:
-            trial.reason = entry.half_recipe
+        trial.reason = trial.reason or entry.half_recipe
+        has_own_cost = bool(trial.one_off_s)
         if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
             trial.one_off_s = round(one_off_s, 1)
             trial.payback_steps = math.ceil(one_off_s / (entry.step_s * (total.speedup - 1)))
         trial.run_speedup = self.run_speedup(trial)
-        if (
-            trial.run_speedup
-            and trial.one_off_s
-            and trial.run_speedup
-            < proof.LEAST_GAIN * ((baseline.trial and baseline.trial.run_speedup) or 1)
-        ):
+        so_far = (baseline.trial.run_speedup if baseline.trial else None) or 1
+        if has_own_cost and (trial.run_speedup or math.inf) < proof.LEAST_GAIN * so_far:
             trial.reason = "the run is too short to repay its one-off cost"
         if trial.reason is None:
             self.tally.winners.append(

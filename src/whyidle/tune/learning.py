@@ -48,6 +48,7 @@ class Learning:
         self._runner, self._examined, self._say = runner, examined, say
         self._obstacle: str | None = None  # Why there are no plain runs.
         self._exponent: float | None = None  # That did best last time.
+        self._exponent_that_kept_up = 0.0
         self._can_scale = True
 
     def prepare(self, baseline: Baseline, entries: list[Entry]) -> None:
@@ -117,6 +118,7 @@ class Learning:
                 excess = 0 if plain.branches else plain.later_excess(run)
                 tried[exponent] = result = _Result(found[:-1], found[-1], excess, run)
                 if plain.keeps_up(*result.plain, result.projected):
+                    self._exponent_that_kept_up = exponent
                     break
         if not tried:
             entry.note_learning(reason)
@@ -133,7 +135,7 @@ class Learning:
         is_past_branching = plain and plain.branches and not plain.is_at_later_point
         if is_past_branching and entry.is_below_one_that_kept_up and not entry.is_judged:
             entry.is_judged = True
-            entry.adopt(self._recipe(entry, self._exponent or 0))
+            entry.adopt(self._recipe(entry, self._exponent_that_kept_up))
         self.judge(entry)
         if plain is None or entry.is_confirmed or entry.learns_less or entry.is_out:
             return

@@ -67,9 +67,8 @@ class Search:
 
     def _read_terms(self, first: Examination) -> None:
         runner, names = self.tally.runner, first.terms_reader.wanted()
-        if first.diagnosis.result.inference or runner.calls_in_a_start(
-            first.baseline.setup
-        ) < 2 * sum(READING_CALLS):
+        is_too_short = runner.calls_in_a_start(first.baseline.setup) < 2 * sum(READING_CALLS)
+        if first.diagnosis.result.inference or is_too_short:
             return
         runner.make_room(first.baseline.setup, sum(READING_CALLS))
         orders = (Block(0, calls, variables=names) for calls in READING_CALLS)

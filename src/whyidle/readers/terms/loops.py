@@ -30,7 +30,7 @@ class Loops:
         self.limits: list[Count] = []
         self._trips: float | None = 1
         self._most_steps = math.inf
-        self._has_epochs = self._has_clock = self._is_endless = False
+        self._has_epochs = self._has_clock = self._is_endless = self._has_hidden_limit = False
 
     def read(self) -> tuple[RunLength, list[Count]]:
         """Return the run's length, and the counts that set it."""
@@ -46,6 +46,8 @@ class Loops:
         counted_in: CountedIn | None = None
         if any(not self.numbers.follows(terms) for terms, _ in self.limits):
             counted_in = "updates"
+        elif self._has_hidden_limit:
+            counted_in = None
         elif self._has_clock or (self._is_endless and not exits):
             counted_in = "time"
         elif self.limits or (self._has_epochs and not self._is_endless):
@@ -117,14 +119,14 @@ class Loops:
             yield node
 
     def _add_exit(self, test: ast.expr, loops: list[ast.For | ast.While]) -> None:
-        within = list(ast.walk(test))
-        origins = [
-            n for each in within for origin in self.numbers.origins(each) for n in ast.walk(origin)
-        ]
-        calls = (each for each in (*within, *origins) if isinstance(each, ast.Call))
+        origins = (origin for each in ast.walk(test) for origin in self.numbers.origins(each))
+        within = [node for each in (test, *origins) for node in ast.walk(each)]
+        calls = (each for each in within if isinstance(each, ast.Call))
         self._has_clock |= any(_CLOCK.search(callee_of(each)) for each in calls)
-        for limit, kind, expression in self.counters.measures:
-            if not (isinstance(expression, ast.Compare) and expression in within):
+        met = [each for each in self.counters.measures if each[2] in within]
+        self._has_hidden_limit |= not met and any(map(self.counters.kind, within))
+        for limit, kind, expression in met:
+            if not isinstance(expression, ast.Compare):
                 continue
             if (count := self.numbers.value(limit)) is not None and count <= 1:
                 continue  # Such a value means that there is no limit.

@@ -61,7 +61,8 @@ class Fitting:
                 while True:
                     try:
                         history = original(model, **arguments)
-                    except Refit:
+                    except Refit as leaving:
+                        leaving.free_input()
                         self._end()
                         self._refitting.before_refit()
                     else:

@@ -4,6 +4,8 @@ import functools
 import importlib
 import itertools
 import operator
+import threading
+import traceback
 from typing import Any, Dict, List, Optional, Tuple
 
 import numpy
@@ -29,6 +31,19 @@ MOST_HELD_BATCHES = 64
 
 class Refit(BaseException):
     """Leaves `fit`. It is no Exception, so that neither Keras nor a hook catches it."""
+
+    def free_input(self) -> None:
+        """Free the input of the `fit` that was left, on another thread.
+
+        A tf.data iterator can take a minute to end, in whichever step the collector finds it.
+        """
+        frames = (frame for frame, _ in traceback.walk_tb(self.__traceback__))
+        values = (each for frame in frames for each in frame.f_locals.values())
+        held = [vars(each) for each in values if type(each).__name__.endswith("EpochIterator")]
+        traceback.clear_frames(self.__traceback__)
+        self.__traceback__ = None
+        for attributes in held:
+            threading.Thread(target=attributes.clear, daemon=True).start()
 
 
 class Refitting(Trainer):
