@@ -22,7 +22,7 @@ JOB = """
         trained = torch.nn.parallel.DistributedDataParallel(model)
         sampler = DistributedSampler(data)
     loader = DataLoader(data, batch_size=4, shuffle=sampler is None, sampler=sampler)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.004)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.004)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 80, 1))
     for step, (x, y) in zip(range(UPDATES), loader):
         time.sleep(0.003)
@@ -42,12 +42,13 @@ def assert_followed(shell, report, command, applied):
     assert report["best"]["fixes"] == ["batch_size=16", "lr_scale=4"], report["trials"]
     assert report["run_length"] == {"counted_in": "updates", "steps": 640}
     assert "sooner, with the same loss after the first 8" in report["summary"]
+    plain_steps, plain_loss = map(float, shell.execute(*command).stdout.split())
     subprocess.run(report["next"].split(), cwd=shell.folder, check=True)
     patched = (shell.folder / "job.py").read_text()
     assert all(each in patched for each in ("= 160", "size=16", "lr=0.016", "+ 1) / 20, 1)"))
     steps, loss = map(float, applied.split())
     assert shell.execute(*command).stdout == applied
-    assert steps == 160 and loss < 1.1  # At the job's own rate it would be over 5.
+    assert (plain_steps, steps) == (640, 160) and loss < plain_loss
 
 
 @pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["alone", "ranks"])
