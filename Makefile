@@ -53,6 +53,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/sensors.py
 	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/recipes.py --by-hand
 	$(BIN)/python benchmarks/auto.py
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/examples.py

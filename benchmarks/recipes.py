@@ -24,7 +24,6 @@ NUMBERS = {
     "sgd_updates": (r"\(x, y\), ", ["lr="], ["UPDATES = ", "WARM_UP = ", "done % "]),
     "batch_norm": (r"main\(batch_size=", [", rate="], []),
     "trainer_updates": ("batch_size=", ["learning_rate="], ["_steps="]),
-    # These were written after the method was settled.
     "lightning_steps": ("batch_size=", [r"\(rate="], []),
     "keras_fit": ("BATCH = ", [r"CosineDecay\("], ["decay_steps="]),
     "large_adam": ("batch_size=", ["lr="], []),

@@ -102,3 +102,9 @@ def test_a_setup_in_format_1_opens_whole():
     loaded = setup.load(FIXTURES / "format1.toml")
     assert (loaded.fixes, loaded.flags) == ({"workers": "4", "bucket": "true"}, {"batch": "64"})
     assert (loaded.loader.dataset, loaded.loader.shuffled) == ("Photos", True)
+
+
+def test_a_setup_in_format_2_opens_whole():
+    loaded = setup.load(FIXTURES / "format2.toml")
+    assert loaded.switches == {"fused_optimizer": "true"} and loaded.fixes["lr_scale"] == "32"
+    assert sorted(each.value for each in loaded.own_terms.edits) == [0.128, 25, 125, 256, 500]
