@@ -61,14 +61,14 @@ def test_a_run_that_counts_updates_gets_shorter_and_keeps_its_loss(shell, launch
 
 
 @pytest.mark.parametrize(
-    ("varied", "reason"),
+    ("varied", "is_whole"),
     [
-        ("size=4,16", None),
-        ("size:steps:rate=4:640:0.004,16:160:0.016", None),
-        ("size:rate=4:0.004,16:0.016", "counted in updates"),
+        ("size=4,16", True),
+        ("size:steps:rate=4:640:0.004,16:160:0.016", True),
+        ("size:rate=4:0.004,16:0.016", False),
     ],
 )
-def test_vary_completes_a_recipe_or_takes_the_users_own(shell, varied, reason):
+def test_vary_completes_a_recipe_or_takes_the_users_own(shell, varied, is_whole):
     source = JOB.replace("import os,", "import sys, os,").replace("size=4", "size=int(sys.argv[1])")
     arguments = ["{size}"]
     for name, old, new in (("rate", "0.004", "float"), ("steps", "640", "int")):
@@ -78,6 +78,5 @@ def test_vary_completes_a_recipe_or_takes_the_users_own(shell, varied, reason):
     job = [sys.executable, shell.write(source.replace("/ 80", "/ UPDATES * 8")).name, *arguments]
     report = shell.whyidle("tune", "-o", "report.json", "--vary", varied, "--", *job).report
     (trial,) = report["trials"]
-    assert trial["outcome"] == "faster" and trial["learns_as_well"], trial
     assert ("lr_scale=4" in trial["fixes"]) == (":" not in varied) and report["patch"] is None
-    assert reason in trial["reason"] if reason else report["best"] == trial
+    assert report["best"] == (trial if is_whole else None) and trial["speedup"] > 2

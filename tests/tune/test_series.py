@@ -4,6 +4,7 @@ import pytest
 from planted import RECORDINGS
 
 from whyidle import api, readers
+from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import LoaderIdentity, Setup
 from whyidle.model.terms import JobTerms
@@ -47,3 +48,9 @@ def test_what_is_tried_first_for_a_recorded_fault(name, workers, on_gpu, expecte
     )
     offered = [" ".join(each.changes[0].labels) for each in candidates(examined, JobTerms())]
     assert offered[: len(expected)] == expected
+
+
+@pytest.mark.parametrize(("threads", "is_tried"), [(32, True), (2, False)])
+def test_more_threads_than_cores_are_tried_even_with_no_finding(threads, is_tried):
+    job = SimpleNamespace(threads=threads, cores=2, workers=0, on_gpu=False, rules=[])
+    assert bool(FIXES["threads"].guess(job)) == is_tried

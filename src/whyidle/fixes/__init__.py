@@ -69,7 +69,9 @@ def _lasting_workers(job: Job) -> Candidate | None:
 
 def _fewer_threads(job: Job) -> Candidate | None:
     spare = max(min(math.floor(job.cores) - job.workers, job.threads // 2), 1)
-    may_help = job.threads > 1 and (job.on_gpu or job.workers or job.rules)
+    may_help = job.threads > 1 and (
+        job.on_gpu or job.workers or job.rules or job.threads > job.cores
+    )
     return one_of("threads", spare if job.workers else 1) if may_help else None
 
 
