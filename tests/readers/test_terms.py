@@ -55,7 +55,7 @@ def terms_of(file, monkeypatch, flags=(), passes=1, edited=None):
         calls[0] += 1
         if calls[0] in (5, 7, 9):
             result = BlockResult(1, 1, calls[0], 1, Totals(), Totals(), False, [])
-            result.frames = [FrameValues(**each) for each in variables.read(reader.wanted())]
+            result.frames = [FrameValues(**each) for each in variables.read(reader.wanted)]
             result.loader = TrainingLoader(0, False, 4, 400, epoch_batches=100)
             result.given_flags, result.batches_per_step = variables.given_flags(), passes
             result.scheduler_steps = getattr(names.get("scheduler"), "last_epoch", 0)

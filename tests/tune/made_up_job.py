@@ -56,6 +56,7 @@ class Learner:
             (1 + abs(progress)) / 7 / self.steps
         )
 
+    @property
     def wanted(self):
         return {}
 

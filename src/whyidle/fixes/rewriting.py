@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from whyidle.fixes.entry import HandEdit
 from whyidle.readers.feeding import parsed_text
+from whyidle.readers.syntax import is_open
 
 Position = tuple[int, int]  # A line and a column.
 Splice = tuple[Position, Position, str]
@@ -32,8 +33,6 @@ def with_arguments(
     if call is None:
         return None
     given = {keyword.arg: keyword.value for keyword in call.keywords}
-    # Behind these, an argument may be given already.
-    is_open = None in given or any(isinstance(each, ast.Starred) for each in call.args)
     wanted, splices = copy.deepcopy(call), []
     last = max([*call.args, *given.values()], key=_start, default=None)
     for text, how, clashing in arguments:
@@ -42,7 +41,7 @@ def with_arguments(
         if how.keyword in given:
             next(each for each in wanted.keywords if each.arg == how.keyword).value = new
             splices.append((_start(given[how.keyword]), _end(given[how.keyword]), text))
-        elif is_open or ("batch_sampler" in given and how.keyword == "batch_size"):
+        elif is_open(call) or ("batch_sampler" in given and how.keyword == "batch_size"):
             return None
         elif how.position is not None and how.position < len(call.args):
             wanted.args[how.position] = new

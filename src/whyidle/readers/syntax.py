@@ -16,6 +16,12 @@ def argument_of(call: ast.Call, keyword: str, place: int | None) -> ast.expr | N
     return next((each.value for each in call.keywords if each.arg == keyword), None)
 
 
+def is_open(call: ast.Call) -> bool:
+    """Whether a call may be given arguments that its source does not show."""
+    is_spread = any(isinstance(each, ast.Starred) for each in call.args)
+    return is_spread or any(each.arg is None for each in call.keywords)
+
+
 def path_of(node: ast.AST | None) -> list[str]:
     """Return the parts of a name such as `self.cfg["workers"]`, or none for any other node."""
     if isinstance(node, ast.Name):

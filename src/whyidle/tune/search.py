@@ -66,7 +66,7 @@ class Search:
                 self._confirm()
 
     def _read_terms(self, first: Examination) -> None:
-        runner, names = self.tally.runner, first.terms_reader.wanted()
+        runner, names = self.tally.runner, first.terms_reader.wanted
         is_too_short = runner.calls_in_a_start(first.baseline.setup) < 2 * sum(READING_CALLS)
         if first.diagnosis.result.inference or is_too_short:
             return

@@ -106,7 +106,7 @@ class Stretch:
 
         The first plain run stops when its planned time is up, and the stretch then ends there.
         """
-        runner, names = self.runner, self.examined.terms_reader.wanted()
+        runner, names = self.runner, self.examined.terms_reader.wanted
         first = runner.start(setup, replace(WARM_UP, checks=True, variables=names))
         per_call = first.work.steps / first.result.timed.calls
         steps = self.steps / ratio - WARM_UP_CALLS * per_call

@@ -15,11 +15,11 @@ def read(wanted: Dict[str, List[str]]) -> List[Dict[str, Any]]:
     frames: List[Dict[str, Any]] = []
     frame: Optional[FrameType] = sys._getframe(1)
     while frame is not None:
-        file = frame.f_code.co_filename
-        names = next((each for name, each in wanted.items() if _is_same(name, file)), None)
-        if names is not None and not file.startswith(PROBE_FOLDER):
+        as_run = frame.f_code.co_filename
+        file = next((each for each in wanted if _is_same(each, as_run)), None)
+        if file is not None and not as_run.startswith(PROBE_FOLDER):
             visible, numbers, lengths = {**frame.f_globals, **frame.f_locals}, {}, {}
-            for name in names:
+            for name in wanted[file]:
                 with contextlib.suppress(Exception):
                     value = _look_up(visible, name)
                     if type(value) in (int, float) and math.isfinite(value):

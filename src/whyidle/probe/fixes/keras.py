@@ -3,7 +3,13 @@
 import importlib
 from typing import Any, Dict, List, Optional
 
-from ..adapters.keras.feeding import DEFAULT_BATCH_SIZE, kind_of, tensorflow_of
+from ..adapters.keras.feeding import (
+    DEFAULT_BATCH_SIZE,
+    has_one_shape,
+    kind_of,
+    shapes_of,
+    tensorflow_of,
+)
 from ..adapters.keras.model_fix import KerasFix
 from ..adapters.keras.names import all_layers
 from ..core.fix import ALREADY, NOT_FITTED
@@ -25,13 +31,9 @@ class BatchSize(KerasFix):
             arguments["batch_size"] = size
         elif kind_of(x) == "tf.data" and hasattr(x, "unbatch"):
             before = tensorflow_of(self.job.calls).pipelines.describe(x).batch_size
-            shapes = [
-                each.shape
-                for each in importlib.import_module("tensorflow").nest.flatten(x.element_spec)
-            ]
-            if not before or not all(shape[1:].is_fully_defined() for shape in shapes):
+            if not before or not has_one_shape(x):
                 return "the dataset's batches differ in shape; vary the job's own flag instead"
-            arguments["x"] = x.unbatch().batch(size, shapes[0][0] is not None).prefetch(2)
+            arguments["x"] = x.unbatch().batch(size, shapes_of(x)[0][0] is not None).prefetch(2)
         else:
             return "the job forms its own batches; vary its own flag instead"
         if arguments.get("steps_per_epoch"):  # An epoch keeps its samples.

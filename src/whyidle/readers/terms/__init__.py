@@ -1,6 +1,7 @@
 """Finds all that goes with a job's batch size: its learning rates and its counts of updates."""
 
 import ast
+import functools
 import re
 
 from whyidle.model.recording import Run
@@ -34,8 +35,9 @@ class TermsReader:
             if trainer.recipe and re.search(trainer.recipe.file, frame.file)
         ][:1]
 
+    @functools.cached_property
     def wanted(self) -> dict[str, list[str]]:
-        """Return, by file, the names whose values the job must report."""
+        """By file, the names whose values the job must report."""
         trees = Program(self._files, {}).trees
         names = {file: set(map(dotted, ast.walk(tree))) - {""} for file, tree in trees.items()}
         # A namespace of flags is often parsed in one file, and used in another.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from whyidle.model.terms import Term
 from whyidle.model.trial import BlockResult, FrameValues
 from whyidle.readers.syntax import argument_of, callee_of, path_of
-from whyidle.readers.terms.numbers import Numbers, is_same_file
+from whyidle.readers.terms.numbers import Numbers
 from whyidle.readers.terms.program import dotted, is_number, parameters_of
 
 Counted = Literal["updates", "batches"]
@@ -45,13 +45,10 @@ class Counters:
 
     def nodes_at(self, frame: FrameValues) -> list[ast.stmt]:
         """Return the statements that a frame is inside, within its function, outermost first."""
-        trees = (
-            tree for file, tree in self._numbers.trees.items() if is_same_file(frame.file, file)
-        )
+        tree = self._numbers.trees.get(frame.file)
         nodes = [
             each
-            for tree in trees
-            for each in ast.walk(tree)
+            for each in (ast.walk(tree) if tree else ())
             if isinstance(each, ast.stmt) and each.lineno <= frame.line <= (each.end_lineno or 0)
         ]
         starts = [n for n, each in enumerate(nodes) if isinstance(each, ast.FunctionDef)]

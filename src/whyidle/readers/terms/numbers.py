@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable
 
 from whyidle.model.terms import Span, Term
 from whyidle.model.trial import BlockResult
-from whyidle.readers.syntax import argument_of, callee_of, path_of
-from whyidle.readers.terms.program import Program, dotted, is_number, is_open
+from whyidle.readers.syntax import argument_of, callee_of, is_open, path_of
+from whyidle.readers.terms.program import Program, dotted, is_number
 
 MOST_HOPS = 12
 MOST_PARTS = 8  # Of a list, or of a function's callers. More of them are data, and no setting.
@@ -25,10 +25,6 @@ _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Pow: math.pow,
 }
-
-
-def is_same_file(as_run: str, absolute: str) -> bool:
-    return as_run == absolute or absolute.endswith("/" + as_run.lstrip("./"))
 
 
 class Numbers(Program):
@@ -67,7 +63,7 @@ class Numbers(Program):
     def _held(self, node: ast.AST) -> float | None:
         """Return what the running job held under this name. A flag's may be in any frame."""
         name, file = dotted(node), self.file_of(node)
-        frames = [each for each in self._frames if "." in name or is_same_file(each.file, file)]
+        frames = [each for each in self._frames if "." in name or each.file == file]
         return next((each.numbers[name] for each in frames if name in each.numbers), None)
 
     def loader_length(self, node: ast.AST) -> int | None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from whyidle.readers.feeding import parsed, parsed_text
-from whyidle.readers.syntax import argument_of, callee_of, flag_declared_by, path_of
+from whyidle.readers.syntax import argument_of, callee_of, flag_declared_by, is_open, path_of
 from whyidle.readers.trainer_options import Arguments
 
 Function = ast.FunctionDef | ast.Lambda
@@ -32,12 +32,6 @@ def dotted(node: ast.AST | None) -> str:
 
 def is_number(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Constant) and type(node.value) in (int, float)
-
-
-def is_open(call: ast.Call) -> bool:
-    """Whether a call may be given arguments that its source does not show."""
-    is_spread = any(isinstance(each, ast.Starred) for each in call.args)
-    return is_spread or any(each.arg is None for each in call.keywords)
 
 
 def parameters_of(function: Function) -> list[str]:

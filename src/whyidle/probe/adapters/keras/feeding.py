@@ -1,5 +1,6 @@
 """Counts what `fit` trains on, where the batches themselves never pass through Python's hands."""
 
+import importlib
 import inspect
 from typing import TYPE_CHECKING, Any, Dict, Iterator, Optional, cast
 
@@ -29,6 +30,16 @@ def kind_of(x: Any) -> str:
     if bases & {"PyDataset", "Sequence"} and hasattr(x, "on_epoch_end"):
         return "PyDataset"
     return "generator" if hasattr(x, "__next__") else "arrays"
+
+
+def shapes_of(dataset: Any) -> Any:
+    specs = importlib.import_module("tensorflow").nest.flatten(dataset.element_spec)
+    return [each.shape for each in specs]
+
+
+def has_one_shape(dataset: Any) -> bool:
+    """Whether all examples of a tf.data dataset are alike in shape, so that it can be rebatched."""
+    return all(shape[1:].is_fully_defined() for shape in shapes_of(dataset))
 
 
 class Feeding:

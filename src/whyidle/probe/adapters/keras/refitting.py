@@ -17,7 +17,7 @@ from ...core.training_log import TrainingLog
 from ...core.trial import SNAPSHOT_CALL, Trainer
 from ...core.watch import Watch
 from ...plan import Block
-from .feeding import kind_of
+from .feeding import has_one_shape, kind_of
 from .model_fix import switched_on
 
 # All that a fix changes on a model, with the functions that were compiled for those values.
@@ -166,8 +166,7 @@ class Refitting(Trainer):
                 )
         if not self._held and kind_of(data) == "tf.data":
             # Batched anew, they hold the same rows whatever batch size the job has been given.
-            is_uniform = all(each.shape[1:].is_fully_defined() for each in _specs(data))
-            data = data.unbatch().batch(HELD_ROWS) if is_uniform else data
+            data = data.unbatch().batch(HELD_ROWS) if has_one_shape(data) else data
             self._held = list(itertools.islice(data, MOST_HELD_BATCHES))
         elif not self._held:
             rows = named_leaves(data[0])[0][1].shape[0]
@@ -180,10 +179,6 @@ class Refitting(Trainer):
         self._model.reset_metrics()
         parts = batch if isinstance(batch, tuple) else (batch,)
         return float(self._model.test_on_batch(*parts, return_dict=True)["loss"])
-
-
-def _specs(dataset: Any) -> Any:
-    return importlib.import_module("tensorflow").nest.flatten(dataset.element_spec)
 
 
 def _rows(value: Any, rows: slice) -> Any:
