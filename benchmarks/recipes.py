@@ -29,6 +29,11 @@ NUMBERS = {
     "large_adam": ("batch_size=", ["lr="], []),
     "large_sgd": ("batch_size=", ["lr="], ["total_iters=", r"for _ in range\((?=\d\d)"]),
     "long_adam": ('"batch": ', ['"peak": '], ['"updates": ']),
+    "inverse_root": ("batch_size: int = ", ["rate: float = "], ["_up: int = ", "steps: int = "]),
+    "sgd_milestones": ("EPOCHS = ", [r"EPOCHS = \d+, "], []),
+    "trainer_accumulating": ("batch_size=", ["learning_rate="], ["accumulation_steps="]),
+    "lightning_updates": ("batch_size=", ["lr="], ["MAX_STEPS = "]),
+    "keras_sgd": (r"\.batch\(", ["learning_rate="], []),
 }
 
 
