@@ -54,6 +54,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/sensors.py
 	$(BIN)/python benchmarks/tuning.py
 	$(BIN)/python benchmarks/recipes.py --by-hand
+	$(BIN)/python benchmarks/comparing.py
 	$(BIN)/python benchmarks/auto.py
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/examples.py

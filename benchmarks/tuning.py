@@ -3,7 +3,6 @@
 cures   Tunes each fault, then runs the plain job, the result and each cure by hand, in turns.
 null    Tunes a fix that takes effect and gains nothing, half of the time beside a bursty load.
 gain    Tunes a fix that takes 5% off the arithmetic.
-compare Compares recordings of one job with each other.
 files   Tunes a script that overwrites and deletes its outputs, with and without namespaces.
 systems Tunes flair, OpenNMT-py and textgenrnn, given a folder that holds their environments.
 """
@@ -24,7 +23,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-import whyidle.api
 from whyidle.tune.proof import Pair, gain_of
 
 WHYIDLE = [sys.executable, "-m", "whyidle"]
@@ -199,18 +197,6 @@ def gain(options: argparse.Namespace) -> None:
     print(f"a 5% gain was proven in {len(found)} of {options.count or 10} tunings: {intervals}")
 
 
-def compare(options: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        saved = [Path(folder, str(number)) for number in range(options.count or 16)]
-        for each in saved:
-            run = [*WHYIDLE, "run", "--light", "--steps", "150", "--save", str(each)]
-            report_of(run, [*FAULTY, "debug", "yes"], folder)
-        print("   ", *(f"{whyidle.explain(each).throughput.step_ms:.2f} ms;" for each in saved))
-        outcomes = [whyidle.api.compare(*pair).outcome for pair in itertools.combinations(saved, 2)]
-    different = len(outcomes) - outcomes.count("no-difference")
-    print(f"compare called {different} of {len(outcomes)} pairs of {len(saved)} runs different")
-
-
 def files(_options: argparse.Namespace) -> None:
     for name, prefix in (("as it is", ()), ("namespaces refused", REFUSE)):
         with tempfile.TemporaryDirectory() as folder:
@@ -248,7 +234,7 @@ def systems(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (cures, null, gain, compare, files, systems)}
+    parts = {each.__name__: each for each in (cures, null, gain, files, systems)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -99,6 +99,8 @@ if not os.environ.get("WHOLE_EXIT"):  # Taking a framework apart takes longer th
 class Server:
     """Runs one command at a time."""
 
+    is_busy = False
+
     def __init__(self, framework, variables):
         variables = {name: text for name, text in variables.items() if name != "PYTHONPATH"}
         if "PYTHONPATH" in os.environ:
@@ -125,9 +127,11 @@ class Server:
         line = json.dumps(order | {"whyidle": whyidle, "job": job}, default=str)
         self.process.stdin.write(line.encode() + b"\n")
         pid = int(self.process.stdout.readline())
+        self.is_busy = True
         try:
             yield pid
         finally:
+            self.is_busy = False
             if not self.has_ended(0):
                 os.killpg(pid, signal.SIGKILL)
             self.exit_code = int(self.process.stdout.readline())
@@ -171,6 +175,8 @@ servers = {}
 
 def server_for(framework, variables):
     key = (framework, *map(variables.get, READ_AT_START))
+    while key in servers and servers[key].is_busy:  # As when two trials take turns.
+        key += ("another",)
     if key not in servers:
         servers[key] = Server(framework, variables)
     return servers[key]

@@ -16,20 +16,20 @@ from whyidle.collect.launcher import prepare_probe, run_job, run_unwatched
 from whyidle.collect.progress import Progress
 from whyidle.collect.sensors import Sensors
 from whyidle.commentary import Commentary
+from whyidle.compare import saved
 from whyidle.diagnose.detail import detail_of
 from whyidle.diagnose.examine import examine
 from whyidle.diagnose.verdict import conclude, diagnose
 from whyidle.fixes.setup import plan_of
 from whyidle.jobs import explain, read_jobs
 from whyidle.model.checkup import Checkup
+from whyidle.model.comparison import Comparison
 from whyidle.model.detail import Detail
 from whyidle.model.plan import Setup
 from whyidle.model.recording import Attached, Job, Process, Recording
 from whyidle.model.report import Report
 from whyidle.model.stacks import Stacks
-from whyidle.model.tuning import Comparison
 from whyidle.readers import live, pyspy
-from whyidle.tune import compare as comparing
 
 if TYPE_CHECKING:
     from whyidle.tune.online.session import OnlineSession
@@ -46,12 +46,20 @@ def diagnose_in_detail(recording: Recording) -> tuple[Report, Callable[[], Detai
 def compare(before: Path, after: Path, say: Callable[[str], None] = lambda _: None) -> Comparison:
     sides, notes = [], []
     for path in (before, after):
-        first, *others = read_jobs([path], say)
-        sides.append([file.examined for file in first])
-        notes += [
-            f"{path} holds {len(others) + 1} jobs. This is the one of {first[0].path.name}."
-        ] * bool(others)
-    result = comparing.compare(*sides)
+        jobs = read_jobs([path], say)
+        # A folder's saved runs of one command are repeats, but its traces may be of any job.
+        commands = [each[0].examined.job and each[0].examined.job.command for each in jobs]
+        pairs = zip(jobs, commands, strict=True)
+        alike = [job for job, n in pairs if job is jobs[0] or (n and n == commands[0])]
+        sides.append([saved.SavedRun([n.examined for n in job], job[0].stacks) for job in alike])
+        if others := len(jobs) - len(alike):
+            notes.append(
+                f"{path} holds {others} other jobs. This is the one of {jobs[0][0].path.name}."
+            )
+    names = [path.name[:40] for path in (before, after)]
+    result = saved.compare(
+        sides, (names[0], names[1]) if len({*names, ""}) == 3 else ("before", "after")
+    )
     result.notes += notes
     return result
 

@@ -17,6 +17,7 @@ from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.recording import Recording
 from whyidle.model.report import Report
+from whyidle.model.stacks import Stacks
 from whyidle.readers import archives
 from whyidle.readers.smi import Text
 
@@ -39,6 +40,10 @@ class File:
     time_ns: int
     recording: Recording | None  # Let go of, where there are many files.
     unpacked: archives.Unpacked | None = None  # Keeps it on the disk, if it came in an archive.
+
+    @property
+    def stacks(self) -> Stacks | None:
+        return self.recording.stacks if self.recording else None
 
     @property
     def ranks(self) -> set[int]:

@@ -14,7 +14,8 @@ from whyidle import feed
 from whyidle.cli.app import app
 from whyidle.fixes import setup
 from whyidle.model.checkup import Checkup
-from whyidle.model.tuning import AutoRun, Comparison, Tuning
+from whyidle.model.comparison import Comparison
+from whyidle.model.tuning import AutoRun, Tuning
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -36,7 +36,7 @@ def settle(rng, seconds, speedup=1, number=1, started=False):
         pairs.append(Pair(1, plain_s, 1, own_s / speedup))
         best_plain_per_s = max(best_plain_per_s, 1 / plain_s)
         if started:
-            outcome = proof.decide_started(pairs, chance, best_plain_per_s)
+            outcome = proof.decide_apart(pairs, "starts", chance, best_plain_per_s)
         else:
             outcome = proof.decide_switched(pairs, pairs, chance)
     return outcome, pairs
@@ -95,7 +95,7 @@ def test_a_true_gain_is_found_and_its_interval_holds_it(speedup, deviation, star
 def test_few_pairs_prove_nothing_and_a_trifle_is_no_gain():
     pairs, rng = [Pair(1, 3, 1, 1)] * 8, random.Random(0)
     assert proof.decide_switched(pairs, pairs, proof.chance_for(1)) is None
-    assert proof.decide_started(pairs[:2], 0.002, 1 / 3, last_chance=True) != "faster"
+    assert proof.decide_apart(pairs[:2], "starts", 0.002, 1 / 3, last_chance=True) != "faster"
     assert settle(rng, noisy(rng, 0), 1.02)[0] == "no-difference"
 
 

@@ -13,8 +13,9 @@ import typer
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
+    from whyidle.model.comparison import Result
     from whyidle.model.recording import Recording
-    from whyidle.model.tuning import Result, Tuning
+    from whyidle.model.tuning import Tuning
     from whyidle.reports import GetDetail
 
 Outputs = Annotated[

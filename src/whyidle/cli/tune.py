@@ -1,20 +1,16 @@
-import re
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from whyidle.cli import output
+from whyidle.cli import output, sandbox_options
 from whyidle.collect.system import require_linux
 from whyidle.model.errors import InputError
 
 if TYPE_CHECKING:
     from whyidle.model.plan import Setup
     from whyidle.model.tuning import Trial
-    from whyidle.probe.protect.hosts import Endpoint
-
-SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 class Allow(str, Enum):
@@ -27,9 +23,7 @@ def tune(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The job, as you run it.")
     ] = None,
-    budget: Annotated[
-        str, typer.Option(metavar="TIME", help="The longest it may take, such as 90s, 10m or 1h.")
-    ] = "10m",
+    budget: sandbox_options.Budget = "10m",
     allow: Annotated[
         Allow,
         typer.Option(
@@ -51,16 +45,8 @@ def tune(
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep whyidle.toml and the report here.")
     ] = None,
-    unprotected: Annotated[
-        bool, typer.Option("--unprotected", help="Let trials write to your files.")
-    ] = False,
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="HOST",
-            help="Let trials reach this HOST, HOST:PORT, PORT or socket path.",
-        ),
-    ] = None,
+    unprotected: sandbox_options.Unprotected = False,
+    allow_host: sandbox_options.AllowHost = None,
     outputs: output.Outputs = None,
 ) -> None:
     """Try fixes on your command, and prove which make it faster."""
@@ -76,7 +62,7 @@ def tune(
     if not command:
         raise InputError("Give the command to tune, such as: whyidle tune -- python train.py")
     policy = Policy(allow.value, _varied(vary or [], command), _named(only or [], allow))
-    budget_s, hosts = _seconds(budget), list(map(_endpoint, allow_host or []))
+    budget_s, hosts = sandbox_options.seconds(budget), sandbox_options.endpoints(allow_host)
     if save is not None:
         output.prepare_folder(save)
     saved = SavedTuning(save)
@@ -104,25 +90,6 @@ def tune(
     earlier = f"; the earlier tuning is kept in {saved.earlier}" if saved.earlier else ""
     output.say(f"saved in {saved.folder}{earlier}")
     output.show(outcome.tuning, on_stderr=False)
-
-
-def _seconds(text: str) -> float:
-    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(s|m|min|h|)\s*", text)
-    if match is None or not float(match[1]):
-        raise InputError(f"--budget takes a time such as 90s, 10m or 1h, not {text!r}.")
-    return float(match[1]) * SECONDS[match[2]]
-
-
-def _endpoint(text: str) -> "Endpoint":
-    from whyidle.probe.protect.hosts import parse_endpoint
-
-    is_relative_path = text.startswith(".") or Path(text).is_socket()
-    try:
-        return parse_endpoint(str(Path(text).absolute()) if is_relative_path else text)
-    except ValueError as error:
-        raise InputError(
-            f"--allow-host takes one HOST, HOST:PORT, PORT or socket's path, not {text!r}."
-        ) from error
 
 
 def _varied(texts: list[str], command: list[str]) -> list[list[dict[str, str]]]:

@@ -22,6 +22,8 @@ def next_step(first: Examined, found: list[Found], judged: list[Account], verdic
     is_unprofiled = verdict == "unknown" or any(each.is_sampled for each in judged)
     if is_unprofiled:
         return f"whyidle run -- {command}"
+    if found and found[0].account and found[0].finding.where and not found[0].finding.fixes:
+        return f"make that change, and prove it with: whyidle compare --since HEAD -- {command}"
     if verdict == "healthy" or any(each.finding.fixes for each in found):
         return f"whyidle tune -- {command}"
     return f"make that change, and measure again with: whyidle run -- {command}"

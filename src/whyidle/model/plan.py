@@ -77,6 +77,8 @@ class Block(msgspec.Struct, frozen=True):
     first_batch: int = 0
     held_examples: int = 0  # So many are kept out of training, and a "held" block gets those.
     variables: dict[str, list[str]] = {}  # By file: the dotted names to read at the block's end.
+    fingerprints: bool = False
+    takes_turns: bool = False  # With another job, so all its processes are then suspended.
 
 
 class Protection(msgspec.Struct):
@@ -86,6 +88,7 @@ class Protection(msgspec.Struct):
     allowed_hosts: Sequence[tuple[str | None, int | None]]
     is_supervised: bool  # Whether the supervisor judges each connection.
     shared_entries: list[str]  # The user's, in /dev/shm, unless that is overlaid.
+    revised_folder: str | None = None  # Whose modules are to be imported from the scratch copy.
 
 
 class Plan(msgspec.Struct):
@@ -95,3 +98,4 @@ class Plan(msgspec.Struct):
     protection: Protection | None = None
     online: list[str] | None = None  # Under `run --auto`: the fixes that it may order.
     sources: dict[str, str] = {}  # By a file's real path: the text to run in its place.
+    ports: dict[int, int] = {}  # Free ones, for those that a job beside it listens on.

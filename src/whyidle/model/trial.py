@@ -2,6 +2,7 @@
 
 import msgspec
 
+from whyidle.model.fingerprints import Fingerprints
 from whyidle.model.plan import LoaderIdentity
 
 
@@ -62,6 +63,8 @@ class Totals(msgspec.Struct):
     compile_count: int = 0
     gc_ns: int = 0
     gc_count: int = 0
+    epoch_count: int = 0  # That began, after the first.
+    probe_ns: int = 0  # That keeping fingerprints took.
 
     def plus(self, *others: "Totals") -> "Totals":
         return Totals(*map(sum, zip(*map(msgspec.structs.astuple, (self, *others)), strict=True)))
@@ -105,6 +108,8 @@ class BlockResult(msgspec.Struct):
     whole: Totals  # With the settling steps, but for those of start-up.
     graph_runtime: bool
     fixes: list[FixState]
+    rank: int = 0
+    steps_so_far: int = 0
     inference: bool = False
     ended: bool = False  # By itself, before the block did.
     peak_bytes: int = (
@@ -116,6 +121,7 @@ class BlockResult(msgspec.Struct):
     tokens: float = 0
     positions: float = 0
     checked: Checked | None = None
+    fingerprints: Fingerprints | None = None
     batches_per_step: int = 1
     drained_batches: int = 0  # That workers had built before the timed steps began.
     restart_ns: int = 0  # What this loader last took to start and end an epoch.

@@ -1,10 +1,10 @@
-"""The results of tune and compare, field for field as their JSON has them."""
+"""The result of tune, field for field as its JSON has it."""
 
 from typing import Literal
 
 import msgspec
 
-from whyidle.model.report import Finding, Report, Throughput
+from whyidle.model.report import Finding, Report
 from whyidle.model.terms import RunLength
 
 Risk = Literal["exact", "numerics", "optimisation"]
@@ -111,29 +111,3 @@ class AutoRun(Tuning, kw_only=True):
     """A run that was tuned as it trained. Its `best` was in force at the end."""
 
     saved_s: float | None = None  # An estimate, from the proven gains.
-
-
-class CauseChange(msgspec.Struct):
-    cause: str
-    before_ms: float | None  # For the work of one of the earlier run's steps.
-    after_ms: float | None
-
-
-class Comparison(msgspec.Struct, kw_only=True):
-    schema: int = 1
-    outcome: Outcome
-    speedup: float | None
-    interval: tuple[float, float] | None
-    summary: str
-    unit: Unit
-    before: Throughput
-    after: Throughput
-    verdicts: tuple[str, str]
-    causes: list[CauseChange]
-    notes: list[str]
-    devices: tuple[int, int] | None = None
-    # The speed-up over the growth in devices, where they differ.
-    scaling_efficiency: float | None = None
-
-
-Result = Report | Comparison

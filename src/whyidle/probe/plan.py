@@ -30,6 +30,8 @@ class Block(NamedTuple):
     first_batch: int
     held_examples: int
     variables: Dict[str, List[str]]
+    fingerprints: bool
+    takes_turns: bool
 
 
 class Plan(NamedTuple):
@@ -37,6 +39,7 @@ class Plan(NamedTuple):
     loader: Optional[Dict[str, Any]] = None  # The training loader's identity.
     trial: Optional[Block] = None  # The first block.
     online: Optional[List[str]] = None  # In the user's real run: the fixes that may be tried.
+    ports: Optional[Dict[str, int]] = None
 
     @property
     def is_sandboxed(self) -> bool:
@@ -56,7 +59,7 @@ def load(path: str) -> Plan:
 
         edited.install(terms["sources"])
     first = terms["trial"] and Block(**terms["trial"])
-    plan = Plan(terms["fixes"], terms["loader"], first, terms["online"])
+    plan = Plan(terms["fixes"], terms["loader"], first, terms["online"], terms["ports"])
     if terms["protection"] is not None:
         _protect(terms["protection"])
     if plan.is_sandboxed:
@@ -81,4 +84,9 @@ def _protect(terms: Dict[str, Any]) -> None:
         from .protect.divert import Diversion
         from .protect.shadow import Shadow
 
-        Diversion(Shadow(terms["scratch"], terms["overlaid"], terms["shared_entries"])).install()
+        shadow = Shadow(terms["scratch"], terms["overlaid"], terms["shared_entries"])
+        Diversion(shadow).install()
+        if terms["revised_folder"]:
+            from .core import edited
+
+            edited.import_from_copy(terms["revised_folder"], shadow.root)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from whyidle.model.comparison import Result
 from whyidle.model.detail import Detail
 from whyidle.model.errors import InputError
 from whyidle.model.report import Report
 from whyidle.model.secrets import harmless_next_step
-from whyidle.model.tuning import Result, Tuning
+from whyidle.model.tuning import Tuning
 from whyidle.probe.core.literals import without_secret_literals
 
 # It takes a second look at the recording, so only a format that draws it asks.

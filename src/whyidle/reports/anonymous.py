@@ -20,6 +20,7 @@ _PATH = re.compile(r"(?<![\w.:/×%)\]])(?:~\w*|[A-Za-z]:)?(?:[/\\][^\s/\\'\"`,;(
 _HOME = re.compile(r"[/\\](?:home|Users)[/\\]([^\s/\\'\"]+)")
 _ADDRESS = re.compile(r"(?<=://)[^\s/'\"]+")
 _FILE_FIELDS = ("file", "python")
+_KEYWORD_FIELDS = ("role", "per", "outcome", "risk", "unit", "step", "sample", "results", "what")
 
 
 def anonymous(result: T) -> T:
@@ -43,15 +44,7 @@ def anonymous(result: T) -> T:
             }
         if isinstance(value, list | tuple):
             return [cleaned(each, field.removesuffix("s")) for each in value]
-        if not isinstance(value, str) or field in (
-            "role",
-            "per",
-            "outcome",
-            "risk",
-            "unit",
-            "step",
-            "sample",
-        ):
+        if not isinstance(value, str) or field in _KEYWORD_FIELDS:
             return value
         text = (
             _shortened(value)

@@ -1,6 +1,7 @@
 """A tuning's edits as a patch."""
 
-from whyidle.model.tuning import Result, Tuning
+from whyidle.model.comparison import Result
+from whyidle.model.tuning import Tuning
 from whyidle.reports import GetDetail
 
 

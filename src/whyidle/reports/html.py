@@ -10,10 +10,11 @@ from markupsafe import Markup
 
 from whyidle.model.cause import MEANINGS, Cause
 from whyidle.model.checkup import Checkup
+from whyidle.model.comparison import CauseChange, Comparison, PhaseChange, Result
 from whyidle.model.encoding import plain_number
 from whyidle.model.report import DeviceReport, Report
-from whyidle.model.tuning import RISK_MEANINGS, AutoRun, Result, Trial, Tuning
-from whyidle.reports import GetDetail, run_facts, screen, terminal, text, trials
+from whyidle.model.tuning import RISK_MEANINGS, AutoRun, Trial, Tuning
+from whyidle.reports import GetDetail, comparison, run_facts, screen, terminal, text, trials
 
 PAGE = Path(__file__).with_name("page")
 STYLES = ("uplot/uPlot.min.css", "report.css")
@@ -46,8 +47,12 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         "styles": _own_files(STYLES),
         "scripts": _own_files(SCRIPTS),
         "report": None,
+        "comparison": None,
     }
-    if not isinstance(result, Report) or isinstance(result, Checkup):
+    if isinstance(result, Comparison):
+        values |= {"comparison": result, "layout": comparison, "longest_ms": _longest_ms(result)}
+        return _template().render(values, meanings=MEANINGS).encode(errors="replace")
+    if isinstance(result, Checkup):
         return _template().render(values, lines=screen.plain_text(result).splitlines()).encode()
     detail, tuning = get_detail(), result if isinstance(result, Tuning) else None
     if detail and isinstance(result, AutoRun) and result.trials:  # Trials change the pace.
@@ -85,6 +90,15 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         else 2,
     )
     return page.encode(errors="replace")
+
+
+def _longest_ms(result: Comparison) -> dict[str, float]:
+    """Return the scale of each kind of bar."""
+    longest: dict[str, float] = {}
+    bars: list[tuple[str, PhaseChange | CauseChange]] = [(each.per, each) for each in result.phases]
+    for kind, each in bars + [("cause", each) for each in result.causes]:
+        longest[kind] = max(longest.get(kind, 0), each.before_ms or 0, each.after_ms or 0)
+    return longest
 
 
 def _in_order(tuning: Tuning) -> list[Trial]:

@@ -1,7 +1,7 @@
 import msgspec
 
+from whyidle.model.comparison import Result
 from whyidle.model.encoding import to_json
-from whyidle.model.tuning import Result
 from whyidle.reports import GetDetail
 
 

@@ -2,8 +2,8 @@
 
 import re
 
+from whyidle.model.comparison import Result
 from whyidle.model.report import Report
-from whyidle.model.tuning import Result
 from whyidle.reports import GetDetail, screen
 from whyidle.reports.anonymous import anonymous
 from whyidle.reports.text import printable
@@ -13,11 +13,7 @@ def render(result: Result, _get_detail: GetDetail) -> bytes:
     result = anonymous(result)
     parts = [
         f"**{_escaped(result.summary)}**",
-        _fenced(
-            screen.plain_text(result).partition("\n")[2]
-            if len(result.summary) < 90
-            else screen.plain_text(result)
-        ),
+        _fenced(screen.plain_text(result, with_summary=False)),
     ]
     if isinstance(result, Report):
         facts = [f"{name}: {value}" for name, value in result.environment.items()]

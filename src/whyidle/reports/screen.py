@@ -7,13 +7,14 @@ from rich.console import Console
 from rich.text import Text
 
 from whyidle.model.checkup import Checkup
-from whyidle.model.tuning import AutoRun, Comparison, Result, Tuning
-from whyidle.reports import checkup, terminal, text, trials
+from whyidle.model.comparison import Comparison, Result
+from whyidle.model.tuning import AutoRun, Tuning
+from whyidle.reports import checkup, comparison, terminal, text, trials
 
 
 def parts_of(result: Result, bar: str = "█░") -> Iterator[Text]:
     if isinstance(result, Comparison):
-        return trials.comparison_parts(result)
+        return comparison.comparison_parts(result)
     if isinstance(result, Checkup):
         return checkup.checkup_parts(result)
     if isinstance(result, AutoRun) and not result.best:
@@ -28,8 +29,9 @@ def show(result: Result, on_stderr: bool) -> None:
     text.write(parts_of(result, "█░" if console.encoding.startswith("utf") else "#."), console)
 
 
-def plain_text(result: Result) -> str:
+def plain_text(result: Result, with_summary: bool = True) -> str:
     page = io.StringIO()
     options = {"force_terminal": True, "force_jupyter": False, "color_system": None}
-    text.write(parts_of(result), Console(file=page, width=text.WIDEST, **options))  # type: ignore[arg-type]
+    parts = list(parts_of(result))[not with_summary :]
+    text.write(parts, Console(file=page, width=text.WIDEST, **options))  # type: ignore[arg-type]
     return page.getvalue()

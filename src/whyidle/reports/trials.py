@@ -1,4 +1,4 @@
-"""The terminal reports of tune and compare."""
+"""The terminal report of tune."""
 
 import re
 import textwrap
@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from whyidle.model.report import Throughput
-from whyidle.model.tuning import AutoRun, BatchCurve, Comparison, Edit, Trial, Tuning
+from whyidle.model.tuning import AutoRun, BatchCurve, Edit, Trial, Tuning
 from whyidle.reports.terminal import place_line
 from whyidle.reports.text import columns, line, number, short_path, verbatim
 
 MOST_REWRITES = 2
-SMALLEST_CHANGE = 0.02
 FASTEST = {
     "exact": "Fastest with the same results",
     "numerics": "Fastest, including changes to rounding or random draws",
@@ -46,7 +45,7 @@ def trial_line(trial: Trial) -> str:
     return f"{_label(trial)}: {outcome_of(trial)}"
 
 
-def _rates(rates: Throughput) -> str:
+def rates_text(rates: Throughput) -> str:
     named = (
         (rates.step_ms, "ms a step"),
         (rates.samples_per_s, "samples/s"),
@@ -66,7 +65,7 @@ def trial_parts(tuning: Tuning) -> Iterator[Text]:
 
 def tuning_parts(tuning: Tuning) -> Iterator[Text]:
     yield line(tuning.summary, "bold")
-    yield line(f"Before: {tuning.verdict} · {_rates(tuning.throughput)}", "dim")
+    yield line(f"Before: {tuning.verdict} · {rates_text(tuning.throughput)}", "dim")
     yield from trial_parts(tuning)
     shown, is_real_run = None, isinstance(tuning, AutoRun)
     for risk, best in tuning.best_by_risk.items():
@@ -127,26 +126,3 @@ def _edit(edit: Edit) -> Iterator[Text]:
     ):
         for each in code_lines(text):
             yield line(f"{mark} {each}", style if edit.after else "dim", 4)
-
-
-def comparison_parts(result: Comparison) -> Iterator[Text]:
-    yield line(result.summary, "bold")
-    yield line(f"Before: {result.verdicts[0]} · {_rates(result.before)}", "dim")
-    yield line(f"After:  {result.verdicts[1]} · {_rates(result.after)}", "dim")
-    least_ms = SMALLEST_CHANGE * (result.before.step_ms or 0)
-    rows = [
-        [
-            each.cause,
-            *("none" if ms is None else number(ms) for ms in (each.before_ms, each.after_ms)),
-        ]
-        for each in result.causes
-        if abs((each.after_ms or 0) - (each.before_ms or 0)) >= least_ms
-    ]
-    if rows:
-        yield Text()
-        yield from (
-            line(row, indent=2)
-            for row in columns([["ms for equal work", "before", "after"], *rows])
-        )
-    yield Text()
-    yield from (line(f"Note: {note}") for note in result.notes)

@@ -28,6 +28,7 @@ from whyidle.sandbox import confinement
 from whyidle.sandbox.connections import Connections
 from whyidle.sandbox.file_calls import FileCalls
 from whyidle.sandbox.removal import remove
+from whyidle.sandbox.revision import put_in_place
 from whyidle.sandbox.system_calls import Call, Rule, Verdict, hold_calls, judge_calls
 
 CONFINED, NOT_CONFINED, NOT_STARTED = "confined: ", "not confined: ", "not started: "
@@ -59,6 +60,10 @@ def _confine(orders: dict[str, Any]) -> list[str]:
         if canary.read():
             Path(orders["canary"]).write_text("")
             raise OSError(0, "a write got through")
+    for path in orders["replaced"]:
+        if not any(map(Path(path).is_relative_to, overlaid)):
+            raise OSError(0, "the repository's folder has no overlay")
+    put_in_place(orders["replaced"], str)
     return overlaid
 
 

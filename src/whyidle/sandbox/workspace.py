@@ -1,6 +1,8 @@
 """Where trials run: a scratch folder, a fresh shadow of the user's files, and a kernel guard."""
 
 import contextlib
+import copy
+import functools
 import itertools
 import json
 import os
@@ -20,6 +22,7 @@ from whyidle.probe.protect.shadow import SHARED_MEMORY, SYSTEM_FOLDERS, Shadow
 from whyidle.sandbox import overlays
 from whyidle.sandbox.confinement import is_privileged
 from whyidle.sandbox.removal import remove
+from whyidle.sandbox.revision import Revision, put_in_place
 from whyidle.sandbox.supervisor import CONFINED, NOT_CONFINED, NOT_SUPERVISED, last_word
 
 _DIVERTED = "Python's writes go to a scratch copy, as do others' to small files in this folder"
@@ -47,19 +50,31 @@ COMPILE_CACHES = ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", *COMPILE_CACHE_VARIABLE
 
 class Workspace:
     def __init__(self, base: Path, temporary: Path, allowed_hosts: Sequence[Endpoint]) -> None:
-        self.scratch = base / "s"
-        self.journals, self.log = self.scratch / "root.journals", self.scratch / "root.log"
         self.method = "none"
-        self._project = os.getcwd()
+        self.revision: Revision | None = None  # That the next trial sees, for today's files.
+        self._project = self._repository = os.getcwd()
         self._allowed_hosts = allowed_hosts
         self._is_supervised = False
         self._shared_entries: list[str] = []
         self._overlays: dict[str, str] = {}
         self._canary = base / "canary"
         self._canary.touch()
-        self._temporary = temporary
-        self._temporary.symlink_to(self.scratch / "root.tmp")
-        self.scratch.mkdir()
+        self._numbers = itertools.count(1)
+        self._make_scratch(base / "s", temporary)
+
+    def _make_scratch(self, scratch: Path, temporary: Path) -> None:
+        self.scratch, self._temporary = scratch, temporary
+        self.journals, self.log = scratch / "root.journals", scratch / "root.log"
+        temporary.symlink_to(scratch / "root.tmp")
+        scratch.mkdir()
+
+    def another(self) -> "Workspace":
+        """Return one with the same protection, for a job that runs beside this one's."""
+        other, number = copy.copy(self), next(self._numbers)
+        other._make_scratch(
+            self.scratch.with_name(f"s{number}"), self._temporary.with_name(f"t{number}")
+        )
+        return other
 
     @property
     def description(self) -> str:
@@ -74,6 +89,7 @@ class Workspace:
             self._allowed_hosts,
             self._is_supervised,
             self._shared_entries,
+            self.revision.folder if self.revision and self.method != "overlay" else None,
         )
 
     def incidents(self) -> list[str]:
@@ -95,8 +111,10 @@ class Workspace:
         answer = last_word(self._supervise([], "/", {}).communicate()[0])
         self._is_supervised = answer.startswith(CONFINED)
 
-    def choose_method(self, command: Sequence[str]) -> None:
-        self._is_supervised = True
+    def choose_method(self, command: Sequence[str], repository: str | None = None) -> None:
+        """Find the best way to protect files. A `repository` may get an old revision."""
+        self._is_supervised, self._repository = True, repository or self._project
+        command = [*command, self._repository]
         _load_gpu_driver()
         refusals = []
         for self.method in METHODS:
@@ -135,7 +153,7 @@ class Workspace:
             return answer.removeprefix(NOT_CONFINED)
         overlaid = json.loads(answer.removeprefix(CONFINED))
         self._overlays = {folder: self._overlays[folder] for folder in overlaid}
-        if self.method == "overlay" and not _is_within(self._project, overlaid):
+        if self.method == "overlay" and not _is_within(self._repository, overlaid):
             return "this folder holds a mount, or files of another owner or group"
         return None
 
@@ -154,22 +172,32 @@ class Workspace:
             variables.pop(name, None)
         variables.setdefault("PYTHONHASHSEED", "0")
         if self.method == "none":
+            assert self.revision is None
             (self.scratch / "root").mkdir()
             return self._supervise(command, self._project, variables)
         shadow = Shadow(str(self.scratch), (), self._shared_entries)
         shadow.create()
-        folder = self._project
+        folder, replaced = self._project, self.revision.files if self.revision else {}
         if self.method != "overlay":
             folder = shadow.for_writing(self._project)
             _copy_small_files(shadow, self._project)
-            command = [self._into(folder, argument) for argument in command]
+            put_in_place(replaced, functools.partial(self._private_entry, shadow))
+            copied = shadow.for_writing(self._repository)
+            command, replaced = [self._into(copied, argument) for argument in command], {}
         variables |= self._private_folders(shadow) | {"PWD": folder}
-        return self._supervise(command, folder, variables)
+        return self._supervise(command, folder, variables, replaced)
+
+    def _private_entry(self, shadow: Shadow, path: str) -> str:
+        """No kernel guard stands behind whyidle's own writes, so their place is checked."""
+        entry = shadow.for_writing(path, follow=False)
+        if not _is_within(os.path.realpath(os.path.dirname(entry)), [str(self.scratch)]):
+            raise InputError(f"{path} cannot be given its old version without changing your own.")
+        return entry
 
     def _into(self, folder: str, argument: str) -> str:
         flag, equals, path = argument.rpartition("=")
-        if f"{path}/".startswith(f"{self._project}/"):
-            return flag + equals + folder + path.removeprefix(self._project)
+        if f"{path}/".startswith(f"{self._repository}/"):
+            return flag + equals + folder + path.removeprefix(self._repository)
         return argument
 
     def _private_folders(self, shadow: Shadow) -> dict[str, str]:
@@ -201,12 +229,17 @@ class Workspace:
         return str(mirror)
 
     def _supervise(
-        self, command: Sequence[str], folder: str, variables: dict[str, str]
+        self,
+        command: Sequence[str],
+        folder: str,
+        variables: dict[str, str],
+        replaced: dict[str, str | None] | None = None,
     ) -> "subprocess.Popen[bytes]":
         orders = {
             "method": self.method,
             "scratch": str(self.scratch),
             "overlays": self._overlays,
+            "replaced": replaced or {},
             "canary": str(self._canary),
             "log": str(self.log),
             "command": list(command),

@@ -16,6 +16,9 @@ SLOW_STEP_S = 0.1
 SHORT_STEP_S = 0.02
 SWITCHED_S = 0.15
 STARTED_S = 2.0
+TURN_S = 0.4
+# A worker's wait for storage goes on while it is suspended, which gains it part of a batch.
+BATCHES_PER_WORKER, LONGEST_TURN_S = 12, 3.0
 CHECKED_S = 3.0
 # Start-up is paid on every start, so beside a long one more steps are nearly free.
 SHARE_OF_START = 0.2
@@ -76,6 +79,18 @@ class Rhythm:
         calls = calls if calls * self.step_s < 2 * LONGEST_PERIOD_S else max(self._period, 4)
         least_s = max(least_s, SHARE_OF_START * start_s)
         return Block(2 * self.settle_calls + 1, calls, least_s=least_s, checks=checks)
+
+
+def calls_in_a_turn(latest: list[Measurement]) -> int:
+    """Size a turn in which the slowest of some jobs takes the usual time."""
+    calls = math.ceil(TURN_S / max(each.call_s for each in latest))
+    return max(calls, *map(least_calls_in_a_turn, latest))
+
+
+def least_calls_in_a_turn(latest: Measurement) -> int:
+    workers = latest.loader.workers if latest.loader and latest.loader.identity else 0
+    calls = BATCHES_PER_WORKER * workers / latest.result.batches_per_step
+    return max(math.floor(min(calls, LONGEST_TURN_S / latest.call_s)), 1)
 
 
 def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:

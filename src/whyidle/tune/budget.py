@@ -28,8 +28,10 @@ def cost_s(runner: Runner, candidate: Candidate, rhythm: blocks.Rhythm) -> float
     tried = 3 if candidate.doubles else len(candidate.changes)
     one_off_s = usual_one_off_s(change)
     if not runner.can_switch(change):
-        starts = 1 + tried + 2 * proof.LOOKS[0]
-        return starts * (runner.start_s + one_off_s + blocks.STARTED_S + 13 * rhythm.step_s)
+        start_s = runner.start_s + one_off_s + blocks.STARTED_S + 13 * rhythm.step_s
+        turns_s = proof.TURNS_IN_A_ROUND * max(blocks.TURN_S, rhythm.step_s)
+        round_s = 2 * (turns_s if runner.most_jobs > 1 else start_s)
+        return (1 + tried) * start_s + proof.LOOKS[1] * round_s
     block_s = max(blocks.SWITCHED_S, rhythm.step_s) + rhythm.settle_calls * rhythm.step_s
     running_s = 2 * block_s * (USUAL_PAIRS + 2 * tried) + CHECKS_S + tried * one_off_s
     if compares_losses(candidate):

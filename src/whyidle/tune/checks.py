@@ -5,6 +5,8 @@ Where it can, a running job replays training from one snapshot. Otherwise new st
 
 import math
 
+from msgspec.structs import replace
+
 from whyidle.model.plan import Block, Setup
 from whyidle.model.tuning import RISKS, Risk, riskiest, within
 from whyidle.tune import data_checks, losses, outputs
@@ -88,9 +90,9 @@ class Checks:
         calls = block.settle_calls + block.timed_calls
         for _ in range(2 * self._can_replay):
             kept = self._plain.get(calls)
-            is_kept = kept is not None and kept[0].start == runner.starts
+            is_kept = kept is not None and kept[0].start == runner.start_number
             runner.make_room(baseline, calls * (1 if is_kept else 3))
-            if kept is None or not is_kept or (runner.job and runner.job.is_over):
+            if kept is None or kept[0].start != runner.start_number:
                 try:
                     kept = self._plain[calls] = [runner.run(baseline, block) for _ in range(2)]
                 except JobError:
@@ -102,8 +104,9 @@ class Checks:
         return None
 
     def start(self, setup: Setup) -> Measurement:
+        """Check a new start, which then waits in case it is wanted for a proof."""
         block = self._examined.rhythm.started(self._runner.start_s, CHECKED_S, checks=True)
-        return self._runner.start(setup, block)
+        return self._runner.start(setup, replace(block, takes_turns=True))
 
     def plain_starts(self) -> tuple[Measurement, Measurement]:
         """Return two checked starts without the change. The first was timed as a screening is."""

@@ -4,7 +4,7 @@ import functools
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Block, Setup
 from whyidle.model.tuning import Outcome, Trial, riskiest
 from whyidle.tune import proof
+from whyidle.tune.blocks import calls_in_a_turn
 from whyidle.tune.checks import Checks
 from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError, OutOfTimeError
@@ -21,7 +22,7 @@ from whyidle.tune.learning import Learning
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.pauses import with_pauses
 from whyidle.tune.policy import Policy
-from whyidle.tune.runner import TOO_SHORT, Runner, UnswitchableError
+from whyidle.tune.runner import TOO_SHORT, CrowdedError, Runner, UnswitchableError
 
 SCREENING_ROUNDS, SCREENING_S = 2, 3.0
 # A screening is enough to call a trial slower only if it is this far behind.
@@ -202,14 +203,14 @@ class Evaluation:
                 self.tally.runner.close()
             arms: list[Entry | None] = [None, *entries]
             self.tally.shuffler.shuffle(arms)
-            blocks, running, is_switched = {}, entries[:1], entries[0].is_switched
+            blocks, running, design = {}, entries[:1], entries[0].design
             # Every block is sized before any has run, so that its place cannot affect its length.
             orders = {arm: self._block(arm, entries) for arm in arms}
             with self._blaming(running):
                 for arm in arms:
                     running[0] = arm or running[0]
-                    blocks[arm] = self._run(arm, orders[arm], is_switched)
-                if not is_switched or len({each.start for each in blocks.values()}) == 1:
+                    blocks[arm] = self._run(arm, orders[arm], design)
+                if design != "switched" or len({each.start for each in blocks.values()}) == 1:
                     return [(each, (blocks[None], blocks[each])) for each in entries]
         for entry in entries:
             entry.drop("failed", entry.trial.reason if entry.is_out else TOO_SHORT)
@@ -227,6 +228,11 @@ class Evaluation:
             ):
                 return replace(block, settle_calls=1, least_s=block.least_s / 2)
             return block
+        if entries[0].takes_turns:
+            own = [(arm and arm.latest) or plain]
+            if arm is None or _has_same_steps(arm):  # They then meet their pauses as often.
+                own = [plain, *(n.latest for n in entries if n.latest and _has_same_steps(n))]
+            return Block(0, calls_in_a_turn(own), takes_turns=True)
         block = rhythm.started(self.tally.runner.start_s)
         if arm is not None and not _has_same_steps(arm):
             return block
@@ -234,9 +240,12 @@ class Evaluation:
         calls = entries[0].screening[0][0].result.timed.calls
         return replace(block, timed_calls=calls, least_s=0)
 
-    def _run(self, arm: Entry | None, block: Block, is_switched: bool) -> Measurement:
+    def _run(self, arm: Entry | None, block: Block, design: proof.Design) -> Measurement:
         runner, setup = self.tally.runner, (arm or self.examined.baseline).setup
-        result = runner.run(setup, block) if is_switched else runner.start(setup, block)
+        if design == "starts":
+            result = runner.start(setup, block)
+        else:
+            result = runner.run(setup, block, applied=design == "turns")
         if arm is None:
             self._plain = result
         else:
@@ -250,7 +259,29 @@ class Evaluation:
     ) -> list[proof.Pair]:
         has_own_pauses = not entry.is_switched and _has_same_steps(entry) and blocks is entry.rounds
         first = self.tally.examined[0].diagnosis
-        return with_pauses(entry, blocks, self.tally.runner.totals, first, has_own_pauses)
+        pairs = with_pauses(entry, blocks, self.tally.runner.totals, first, has_own_pauses)
+        is_of_turns = entry.takes_turns and blocks is entry.rounds
+        return proof.in_rounds(pairs, proof.TURNS_IN_A_ROUND) if is_of_turns else pairs
+
+    def _add_round(self, undecided: list[Entry]) -> None:
+        """Run a round of these trials or, if they take turns, of as many as fit side by side."""
+        runner, first = self.tally.runner, undecided[0]
+        for each in undecided:
+            if each.takes_turns != (not each.is_switched and runner.most_jobs > 1):
+                each.takes_turns, each.rounds = not each.takes_turns, []
+        chosen = (
+            undecided[: int(min(runner.most_jobs - 1, len(undecided)))]
+            if first.takes_turns
+            else undecided
+        )
+        if first.design == "starts" or not first.rounds:
+            names = ", ".join(" ".join(each.change.labels) for each in chosen)
+            which = f": round {len(first.rounds) + 1}" * (first.design == "starts")
+            self.tally.on_run(f"proving {names}{which}")
+        with suppress(CrowdedError):
+            for _ in range(proof.TURNS_IN_A_ROUND if first.takes_turns else 1):
+                for entry, pair in self.round_of(chosen):
+                    entry.rounds.append(pair)
 
     def prove(self, entries: list[Entry], allowed_s: float) -> None:
         """Decide these trials on new blocks. The screening, which chose them, does not count."""
@@ -259,18 +290,9 @@ class Evaluation:
         chances = {each: proof.chance_for(tally.proofs + n) for n, each in enumerate(entries, 1)}
         tally.proofs += len(entries)
         won_at_s: dict[Entry, float] = {}
-        for each in entries if self.candidate.source == "user" else ():
-            # The user chose it, so its screening is a fair first round, which saves two starts.
-            if not (each.is_switched or _has_same_steps(each)):
-                each.rounds = each.screening[:]
         try:
             while undecided:
-                if not (undecided[0].is_switched and undecided[0].rounds):
-                    names = ", ".join(" ".join(each.change.labels) for each in undecided)
-                    which = f": round {len(undecided[0].rounds) + 1}" * (not entries[0].is_switched)
-                    tally.on_run(f"proving {names}{which}")
-                for entry, pair in self.round_of(undecided):
-                    entry.rounds.append(pair)
+                self._add_round(undecided)
                 for entry in list(undecided):
                     is_late = self._is_late(entry, until_s)
                     outcome = None if entry.is_out else self._decide(entry, chances[entry])
@@ -302,27 +324,29 @@ class Evaluation:
         return not (self.policy.is_real_run and gains)
 
     def _decide(self, entry: Entry, chance: float) -> Outcome | None:
-        if not entry.rounds:
+        whole = self.with_pauses(entry, entry.rounds) if entry.rounds else []
+        if not whole:
             return None
-        whole, is_guess = self.with_pauses(entry, entry.rounds), self.candidate.source == "guess"
+        is_guess = self.candidate.source == "guess"
         if entry.is_switched:
             return proof.decide_switched(entry.pairs(entry.rounds), whole, chance, is_guess)
         plain = [*self.with_pauses(entry, entry.screening), *whole]
         best_per_s = max(each.plain_work / each.plain_s for each in plain)
         is_last = is_guess and len(whole) >= proof.LOOKS[3]  # The budget has better uses.
-        return proof.decide_started(whole, chance, best_per_s, is_last)
+        return proof.decide_apart(whole, entry.design, chance, best_per_s, is_last)
 
     def _conclude(self, entry: Entry, outcome: Outcome | None) -> None:
         trial, baseline, whole = entry.trial, self.examined.baseline, []
         if entry.rounds and not entry.is_out:
             whole = self.with_pauses(entry, entry.rounds)
+        if whole:
             trial.speedup, trial.unit = round(proof.speedup_of(whole), 3), entry.unit
             trial.rate_per_s = sum(p.work for p in whole) / sum(p.seconds for p in whole)
         if not entry.is_out:
             trial.outcome, trial.rounds = outcome or "no-difference", len(whole)
             trial.reason = entry.learns_less or (None if outcome else UNSETTLED)
         if len(whole) >= proof.LOOKS[0]:
-            gain = proof.gain_of(whole, started=not entry.is_switched)
+            gain = proof.gain_of(whole, entry.design)
             trial.interval = gain.interval
             if outcome == "faster":
                 self._declare_win(entry, baseline.gain.times(gain))

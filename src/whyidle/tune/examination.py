@@ -14,7 +14,7 @@ from whyidle.readers.terms import TermsReader
 from whyidle.tune.blocks import Rhythm, rhythm_of
 from whyidle.tune.losses import Training
 from whyidle.tune.measurement import Measurement
-from whyidle.tune.proof import Gain, Pair, speedup_of
+from whyidle.tune.proof import Design, Gain, Pair, speedup_of
 from whyidle.tune.work import common_unit, total
 
 
@@ -28,6 +28,7 @@ class Entry:
     screening: list[tuple[Measurement, Measurement]] = field(default_factory=list)
     rounds: list[tuple[Measurement, Measurement]] = field(default_factory=list)
     latest: Measurement | None = None
+    takes_turns: bool = False  # In its rounds, as a job of its own beside the other arm's.
     lines: dict[str, list[Place]] = field(default_factory=dict)
     is_checked: bool = False
     same_batches: bool = True
@@ -48,6 +49,10 @@ class Entry:
         self.setup, self.change = recipe, self.change.plus(Setup(rate))
         self.trial.fixes = recipe.labels
         self.trial.update_ratio = recipe.update_ratio if recipe.update_ratio != 1 else None
+
+    @property
+    def design(self) -> Design:
+        return "switched" if self.is_switched else "turns" if self.takes_turns else "starts"
 
     @property
     def is_out(self) -> bool:

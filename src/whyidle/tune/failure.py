@@ -11,6 +11,8 @@ from whyidle.sandbox.workspace import Workspace
 LAST_LINES = 15
 LAST_BYTES = 20_000
 MOST_REFUSALS = 6
+OUT_OF_MEMORY = "out of memory"
+KILLED = "it was killed, as when memory runs out"
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory", re.IGNORECASE)
 _REFUSED_WRITE = re.compile("Permission denied|Read-only file system|Value too large for defined")
@@ -68,11 +70,11 @@ def crash(workspace: Workspace, exit_code: int, harmless: Collection[str]) -> Jo
     error = failure(workspace, f"it ended with exit code {exit_code}", harmless)
     lines = error.last_output
     if any(map(_OUT_OF_MEMORY.search, lines)):
-        return JobError("out of memory", lines)
+        return JobError(OUT_OF_MEMORY, lines)
     if error.is_ours:
         return error
     if exit_code == 137:
-        return JobError("it was killed, as when memory runs out", lines)
+        return JobError(KILLED, lines)
     raised = [line for line in lines if re.match(r"(\[rank\d+\]: )?[\w.]+Error\b", line)]
     return (
         JobError(f"{error.reason} ({without_secret_words(raised[-1])[:160]})", lines)

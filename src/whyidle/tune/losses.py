@@ -33,7 +33,9 @@ def stops_learning(
     if not same_batches or count < 4:
         return None
     before, after = plain.losses[count // 2 : count], trial.losses[count // 2 : count]
-    error = min(_error(after - before), math.hypot(_error(before), _error(after)))
+    error = min(
+        standard_error(after - before), math.hypot(standard_error(before), standard_error(after))
+    )
     error += abs(twin.losses[count // 2 : count].mean() - before.mean())
     learnt = max(float(plain.losses[:3].mean() - before.mean()), 0)
     allowance = 3 * error + ROUNDING_SHARE * abs(before.mean()) + LEARNT_SHARE * learnt
@@ -45,7 +47,7 @@ def stops_learning(
     return None
 
 
-def _error(values: Floats) -> float:
+def standard_error(values: Floats) -> float:
     """Return the mean's standard error, from the jumps between steps: a trend is no noise."""
     if len(values) < 2:
         return 0
@@ -80,11 +82,11 @@ def _divisor_kind(plain: Training, run: Training) -> int | None:
         return None
     scaled = [plain.trained.losses / each * each.mean() for each in _divisors(plain.trained)]
     # A loss that grows with the sentences' length is far steadier once that is divided out.
-    noisy = STEADIER * _error(plain.trained.losses)
-    for kind in sorted(range(len(scaled)), key=lambda each: _error(scaled[each]) >= noisy):
+    noisy = STEADIER * standard_error(plain.trained.losses)
+    for kind in sorted(range(len(scaled)), key=lambda each: standard_error(scaled[each]) >= noisy):
         before, after = (n.first.losses[0] / _divisors(n.first)[kind][0] for n in (plain, run))
         early = scaled[kind][:8] / _divisors(plain.trained)[kind].mean()
-        spread = 2 * _error(early) * math.sqrt(len(early))
+        spread = 2 * standard_error(early) * math.sqrt(len(early))
         if abs(after - before) <= (COMPARABLE_RATIO - 1) * abs(before) + spread:
             return kind
     return None

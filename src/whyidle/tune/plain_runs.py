@@ -28,7 +28,7 @@ class PlainRuns:
     @property
     def is_at_later_point(self) -> bool:
         runner, latest = self.stretch.runner, [self.from_start[0], *self.branches][-1]
-        return bool(runner.job and not runner.job.is_over and latest.held.start == runner.starts)
+        return latest.held.start == runner.start_number
 
     def repeat(self, can_branch: bool) -> bool:
         """Make the runs that are still needed to tell the noise, and return whether it could."""

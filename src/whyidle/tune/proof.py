@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,18 @@ NARROW = 1.07
 BETS = ((0.4, 0.98, 10), (0.15, 0.85, 40), (0.15, 0.65, 20), (0.15, 0.45, 20), (0.15, 0.25, 20))
 FEWEST_PAIRS = 4
 
-# Pairs of starts are too dear for that test. Theirs is made after these numbers of rounds.
+# Whether both arms ran in one process, in two that took turns, or in new starts for each pair.
+Design = Literal["switched", "turns", "starts"]
+# Two processes of one program differ by up to this, however long they take turns.
+BETWEEN_PROCESSES = 0.04
+TURNS_IN_A_ROUND = 4
+# Two processes are not exchangeable, as that test needs. They get a t-test after these rounds.
 LOOKS = (3, 4, 6, 9, 13, 18, 24)
 ROUNDS_BEYOND_LUCK = 13
 # They go on for as long as a gain of this size is still plausible.
 GAIN_NOT_TO_MISS = 1.15
-# A few starts can agree closely by luck.
-LEAST_DEVIATION_OF_STARTS = 0.03
+# A few rounds can agree closely by luck.
+LEAST_DEVIATIONS: dict[Design, float] = {"switched": 0, "turns": 0.01, "starts": 0.03}
 
 
 class Pair(NamedTuple):
@@ -70,9 +75,18 @@ def chance_for(number: int) -> float:
     return FALSE_WIN_CHANCE * 4 / ((number + 3) * (number + 4))
 
 
+def total(pairs: Sequence[Pair]) -> Pair:
+    return Pair(*map(sum, zip(*pairs, strict=True)))
+
+
+def in_rounds(pairs: Sequence[Pair], size: int) -> list[Pair]:
+    """Add up each so many neighbours, since a single turn is too short for a job's pauses."""
+    return [total(pairs[at : at + size]) for at in range(0, len(pairs) - size + 1, size)]
+
+
 def speedup_of(pairs: Sequence[Pair]) -> float:
     """Return the speed-up of the pairs' totals, in which a rare slow step has its true weight."""
-    return math.exp(Pair(*map(sum, zip(*pairs, strict=True))).log_ratio)
+    return math.exp(total(pairs).log_ratio)
 
 
 def _error(pairs: Sequence[Pair], least_deviation: float) -> float:
@@ -82,10 +96,13 @@ def _error(pairs: Sequence[Pair], least_deviation: float) -> float:
     return max(float(effects.std(ddof=1)), least_deviation) / math.sqrt(len(pairs))
 
 
-def gain_of(pairs: Sequence[Pair], started: bool = False, tail: float = INTERVAL_TAIL) -> Gain:
+def gain_of(
+    pairs: Sequence[Pair], design: Design = "switched", tail: float = INTERVAL_TAIL
+) -> Gain:
     """Student's interval, of two or more."""
-    speedup, error = speedup_of(pairs), _error(pairs, LEAST_DEVIATION_OF_STARTS * started)
+    speedup, error = speedup_of(pairs), _error(pairs, LEAST_DEVIATIONS[design])
     unseen = UNSEEN_ERROR + UNSEEN_SHARE_OF_GAIN * abs(math.log(speedup))
+    unseen = math.hypot(unseen, BETWEEN_PROCESSES * (design == "turns"))
     return Gain(speedup, math.hypot(student_quantile(tail, len(pairs) - 1) * error, unseen))
 
 
@@ -121,19 +138,24 @@ def loss_or_tie(gain: Gain) -> Outcome:
     return "slower" if gain.high < 1 else "no-difference"
 
 
-def decide_started(
-    pairs: Sequence[Pair], chance: float, best_plain_per_s: float, last_chance: bool = False
+def decide_apart(
+    pairs: Sequence[Pair],
+    design: Design,
+    chance: float,
+    best_plain_per_s: float,
+    last_chance: bool = False,
 ) -> Outcome | None:
-    """Decide a trial from pairs of starts, or return None if another round is worth its time."""
+    """Decide a trial from rounds of separate jobs, or return None to ask for another."""
     rounds = len(pairs)
     if rounds < 2:
         return "no-difference" if last_chance else None
-    gain = gain_of(pairs, started=True)
+    gain = gain_of(pairs, design)
     # A neighbour that comes and goes can slow one arm alike in several rounds, which Student's
     # interval takes for precision. It only ever slows, so the plain job's best is its true pace.
     per_s = statistics.median(pair.work / pair.seconds for pair in pairs)
     is_clear = per_s > LEAST_GAIN * best_plain_per_s or rounds >= ROUNDS_BEYOND_LUCK
-    is_proven = rounds in LOOKS and gain_of(pairs, True, chance / len(LOOKS)).low > 1
+    is_clear |= design == "turns"  # Those are too short for a neighbour to meet only one arm.
+    is_proven = rounds in LOOKS and gain_of(pairs, design, chance / len(LOOKS)).low > 1
     if is_proven and is_clear and gain.speedup >= LEAST_GAIN:
         return "faster"
     # Giving up early can only lose a win, never make a false one.
@@ -142,6 +164,7 @@ def decide_started(
     # About half of what the last look would need to see.
     least = max(math.log(LEAST_GAIN), 1.5 * error * math.sqrt(rounds / LOOKS[-1]))
     is_hopeless = mean < least and (not may_be_large or rounds >= ROUNDS_BEYOND_LUCK)
+    is_hopeless |= design == "turns" and mean + 2.5 * error < BETWEEN_PROCESSES
     return loss_or_tie(gain) if is_hopeless or last_chance or rounds >= LOOKS[-1] else None
 
 

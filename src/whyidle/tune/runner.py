@@ -1,5 +1,6 @@
 """Runs blocks of the job with any fixes, within the budget, and starts it only when it must."""
 
+import contextlib
 import math
 from collections import Counter
 
@@ -11,7 +12,14 @@ from whyidle.model.plan import Block, Setup
 from whyidle.model.terms import JobTerms
 from whyidle.model.trial import BlockResult, Totals
 from whyidle.probe.protect import incidents
-from whyidle.tune.failure import HangError, JobError, OutOfTimeError, refusals_in
+from whyidle.tune.failure import (
+    KILLED,
+    OUT_OF_MEMORY,
+    HangError,
+    JobError,
+    OutOfTimeError,
+    refusals_in,
+)
 from whyidle.tune.jobs import Launcher, RunningJob
 from whyidle.tune.measurement import Measurement, measure
 
@@ -30,6 +38,10 @@ class UnswitchableError(Exception):
     """A fix has turned out to need a start of its own."""
 
 
+class CrowdedError(Exception):
+    """A job has run out of memory beside others, so fewer take turns from now on."""
+
+
 class Runner:
     def __init__(self, launcher: Launcher, budget_s: float) -> None:
         self.start_s = 0.0  # Until the first step, as of the latest ordinary start.
@@ -41,6 +53,12 @@ class Runner:
         self._incidents: dict[str, None] = {}  # Of runs that went on all the same.
         self.totals = Totals()  # Of every block so far.
         self.job: RunningJob | None = None
+        self.results: list[BlockResult] = []  # Of the latest block, from every rank.
+        self.setup = Setup()  # That the latest block was to run with.
+        self.most_jobs = math.inf  # That can be alive at once, as far as is known.
+        self.least_patience_s = LEAST_PATIENCE_S
+        self._waiting: list[RunningJob] = []  # For their turn; the latest is the last.
+        self._numbers: dict[RunningJob, int] = {}  # Of their starts.
         self._launcher = launcher
         self._started_s = launcher.now_s()
         self._budget_s = budget_s
@@ -79,7 +97,7 @@ class Runner:
     def make_room(self, setup: Setup, calls: int) -> None:
         """End the job now if it would end by itself within this many calls."""
         if self.job and self.job.calls > WARM_UP_CALLS and calls > self._calls_left(setup):
-            self.close()
+            self.job.close()
 
     def _calls_left(self, setup: Setup) -> float:
         return self.calls_in_a_start(setup) + WARM_UP_CALLS - (self.job.calls if self.job else 0)
@@ -93,19 +111,52 @@ class Runner:
         off = self.switched_off
         return next((f"{label} {off[label]}" for label in setup.labels if label in off), None)
 
+    @property
+    def start_number(self) -> int | None:
+        """Tells the running job from all other starts."""
+        return self._numbers[self.job] if self.job and not self.job.is_over else None
+
     def close(self) -> None:
+        self.close_waiting()
         if self.job is not None:
             self.job.close()
 
+    def close_waiting(self) -> None:
+        while self._waiting:
+            self._waiting.pop().close()
+
+    def turn_to(self, setup: Setup) -> bool:
+        """Make the job that started with this setup the running one. Return whether it is alive."""
+        alive = [each for each in (*self._waiting, self.job) if each and not each.is_over]
+        self.job = next((each for each in alive if each.applied.labels == setup.labels), None)
+        self._waiting = [each for each in alive if each is not self.job]
+        return self.job is not None
+
     def start(self, setup: Setup, block: Block) -> Measurement:
-        """Run a block in a new start, with every fix applied as `run --apply` does."""
-        self.close()
+        """Run a block in a new start, with every fix applied as `run --apply` does.
+
+        Other jobs stay alive if the block takes turns, and if this one can start beside them.
+        """
+        if self.turn_to(setup) and self.job:
+            self.job.close()
+        while len(self._waiting) >= (self.most_jobs if block.takes_turns else 1):
+            self._waiting.pop(0).close()
+        if others := len(self._waiting):
+            with contextlib.suppress(JobError):  # They may hold its memory, a port or a lock.
+                return self._start(setup, block)
+            self.close()
+        measurement = self._start(setup, block)
+        self.most_jobs = others or self.most_jobs
+        return measurement
+
+    def _start(self, setup: Setup, block: Block) -> Measurement:
         if self.left_s < self.start_s:
             raise OutOfTimeError
         began_s, self.starts = self._launcher.now_s(), self.starts + 1
         self._uses.clear()
         setup = Recipe(setup, self.terms).applied()
         self.job = job = self._launcher.start(setup, block, self._incidents)
+        self._numbers = {n: self._numbers[n] for n in self._waiting} | {job: self.starts}
         measurement = self._measure(job, setup, block, began_s, PATIENCE * self.start_s)
         if measurement is None or measurement.result.timed.calls < 1:
             raise self._launcher.failure("it ended after too few steps to time")
@@ -119,9 +170,12 @@ class Runner:
         switched = {n: value for n, value in setup.fixes.items() if n not in from_start.fixes}
         key = _key(Setup(switched))
         for attempt in range(2 * MOST_REPEATS):
+            self.turn_to(from_start)
+            if not block.takes_turns:
+                self.close_waiting()
             self.make_room(setup, block.settle_calls + max(block.timed_calls, block.least_calls))
-            if self.job is None or self.job.is_over or self.job.applied.labels != from_start.labels:
-                self.start(from_start, WARM_UP)
+            if self.job is None or self.job.is_over:
+                self.start(from_start, replace(WARM_UP, takes_turns=block.takes_turns))
             assert self.job is not None
             if self.job.is_over:
                 break
@@ -147,15 +201,15 @@ class Runner:
             return measurement
         raise self._launcher.failure(TOO_SHORT)
 
-    def go_on(self, setup: Setup, block: Block) -> Measurement | None:
-        """Run a block where the running job has got to. Return None if the job ends first."""
+    def go_on(self, setup: Setup, block: Block, may_end: bool = False) -> Measurement | None:
+        """Run a block where the job has got to. Unless it `may_end`, its end gives None."""
         if self.job is None or self.job.is_over:
             return None
         order = replace(block, fixes=dict(setup.fixes.items() - self.job.applied.fixes.items()))
         began_s = self._launcher.now_s()
         self.job.order(order)
         measurement = self._measure(self.job, setup, order, began_s, 0)
-        return None if measurement is None or measurement.result.ended else measurement
+        return measurement if measurement and (may_end or not measurement.result.ended) else None
 
     def _excuses(self, key: str) -> bool:
         self._uses[f"compiling with {key}"] += 1
@@ -173,26 +227,33 @@ class Runner:
     def _measure(
         self, job: RunningJob, setup: Setup, block: Block, began_s: float, start_patience_s: float
     ) -> Measurement | None:
+        self.setup = setup
         patience_s = self._step_patience_s + start_patience_s
         patience_s += sum(FIXES[name].start_s for name in setup.fixes)
         try:
             results, reads = job.results(block, patience_s, self._launcher.now_s() + self.left_s)
-        except (JobError, HangError, OutOfTimeError, KeyboardInterrupt):
+        except (JobError, HangError, OutOfTimeError, KeyboardInterrupt) as error:
             job.close()
+            is_crowded = self._waiting and job.calls and str(error) in (OUT_OF_MEMORY, KILLED)
+            if is_crowded:
+                self.most_jobs = len(self._waiting)
+                self.close()
+                raise CrowdedError from error
             raise
+        self.results = results
         self._switched_off |= job.switched_off
         self._incidents |= dict.fromkeys(self._launcher.incidents())
         if job.is_over:
             self._lengths[_key(job.applied)] = job.calls
         if not results or not results[0].timed.steps:
             return None
-        measurement = measure(results, reads, self._launcher.now_s() - began_s, self.starts)
+        measurement = measure(results, reads, self._launcher.now_s() - began_s, self._numbers[job])
         self.needs_a_start.update(name for each in results for name in each.unswitchable)
         # With larger batches from the start, a job meets its pauses after fewer steps.
         if not (measurement.result.cuts_epochs or job.applied.update_ratio != 1):
             self.totals = self.totals.plus(measurement.result.whole)
         if self._step_patience_s == math.inf:
-            self._step_patience_s = max(PATIENCE * job.longest_step_s, LEAST_PATIENCE_S)
+            self._step_patience_s = max(PATIENCE * job.longest_step_s, self.least_patience_s)
         return measurement
 
 

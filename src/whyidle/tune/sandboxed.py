@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
@@ -13,44 +12,63 @@ from whyidle.account.hangs import LEAST_STILL_S
 from whyidle.collect.launcher import cannot_run, prepare_probe
 from whyidle.collect.progress import RANK_PATIENCE_S, Progress
 from whyidle.collect.sensors import Sensors
+from whyidle.collect.suspension import Suspension
 from whyidle.diagnose.verdict import diagnose
 from whyidle.fixes import FIXES
 from whyidle.fixes.setup import plan_of
 from whyidle.model.errors import InputError
-from whyidle.model.plan import Block, Setup
+from whyidle.model.plan import Block, Plan, Setup
 from whyidle.model.recording import Recording
 from whyidle.model.report import Place
 from whyidle.model.trial import BatchRead, BlockResult
 from whyidle.probe.core import records
 from whyidle.readers import live
+from whyidle.sandbox.revision import Revision
 from whyidle.sandbox.supervisor import NOT_CONFINED, NOT_STARTED, last_word
 from whyidle.sandbox.workspace import Workspace
+from whyidle.tune import neighbours
 from whyidle.tune.examination import Baseline, Examination, examination_of
-from whyidle.tune.failure import HangError, JobError, OutOfTimeError, crash, failure
+from whyidle.tune.failure import OUT_OF_MEMORY, HangError, JobError, OutOfTimeError, crash, failure
 from whyidle.tune.jobs import lines_of_fixes, write_order
 from whyidle.tune.measurement import Measurement
 
 POLL_S = 0.02
+TURN_POLL_S = 0.004  # Until a job is suspended, its workers get ahead for free.
 HOST_SAMPLE_S, STILL_SAMPLE_S = 0.05, 1.0
 LATER_LOOK = 0.2  # Each look for a hang reads the whole run.
 STOP_PATIENCE_S = 3.0
 
 
-@dataclass
 class SandboxLauncher:
-    command: Sequence[str]
-    workspace: Workspace
+    """Starts jobs, each in a workspace of its own for as long as it lives."""
 
     now_s = staticmethod(time.monotonic)
 
+    def __init__(self, command: Sequence[str], workspace: Workspace) -> None:
+        self._command, self._latest = command, workspace
+        self._jobs: dict[Workspace, TrialJob | None] = {workspace: None}
+
+    def version_for(self, applied: Setup) -> tuple[Sequence[str], Revision | None]:
+        """Return the command to run, and any files that stand in for today's."""
+        return applied.fill(self._command), None
+
     def start(self, applied: Setup, first: Block, harmless: Collection[str]) -> "TrialJob":
-        return TrialJob(self.command, self.workspace, applied, first, harmless)
+        alive = {place: job for place, job in self._jobs.items() if job and not job.is_over}
+        if not all(job.has_room_beside_it for job in list(alive.values())[-1:]):
+            raise JobError(OUT_OF_MEMORY, [])
+        free = [each for each in self._jobs if each not in alive]
+        workspace = self._latest = free[0] if free else self._latest.another()
+        command, workspace.revision = self.version_for(applied)
+        ports = neighbours.other_ports(job.pid for job in alive.values())
+        plan = replace(plan_of(applied), trial=first, ports=ports)
+        job = self._jobs[workspace] = TrialJob(command, workspace, applied, plan, harmless)
+        return job
 
     def incidents(self) -> list[str]:
-        return self.workspace.incidents()
+        return [text for workspace in self._jobs for text in workspace.incidents()]
 
     def failure(self, reason: str) -> JobError:
-        return failure(self.workspace, reason)
+        return failure(self._latest, reason)
 
 
 class TrialJob:
@@ -59,7 +77,7 @@ class TrialJob:
         command: Sequence[str],
         workspace: Workspace,
         applied: Setup,
-        first: Block,
+        plan: Plan,
         harmless: Collection[str],
     ) -> None:
         self.applied = applied
@@ -69,17 +87,23 @@ class TrialJob:
         self.longest_step_s = 0.0
         self.is_over = False
         self._workspace, self._folder = workspace, workspace.journals
-        self._command = applied.fill(command)
+        self._command = command
         self._number = self._ranks = 0
         self._is_waiting = False
+        self._suspension: Suspension | None = None
         workspace.clear()
-        self._announce_check(first)
-        plan = replace(plan_of(applied), trial=first, protection=workspace.protection)
+        self._announce_check(plan.trial)
+        plan = replace(plan, protection=workspace.protection)
         self._progress = Progress(self._folder)
         self._started_s = time.monotonic()
-        variables = prepare_probe(self._folder, None, False, plan)
+        variables = neighbours.SHARING_VARIABLES | prepare_probe(self._folder, None, False, plan)
         self._supervisor = workspace.start(self._command, variables)
-        self._sensors = Sensors(self._supervisor.pid, self._command)
+        self.pid = self._supervisor.pid
+        self._sensors = Sensors(self.pid, self._command)
+
+    @property
+    def has_room_beside_it(self) -> bool:
+        return neighbours.has_room_for_another(self.pid, self._sensors.gpus.machine())
 
     @property
     def switched_off(self) -> dict[str, str | None]:
@@ -92,6 +116,9 @@ class TrialJob:
         for place in self._folder.glob("worker-*") if block and block.diagnosis else ():
             place.unlink()
         write_order(self._folder, self._number, block)
+        if self._suspension:
+            self._suspension.end()
+            self._suspension = None
 
     def _announce_check(self, block: Block | None) -> None:
         (link := self._folder / "check").unlink(missing_ok=True)
@@ -105,7 +132,7 @@ class TrialJob:
         heard_s, sampled_s, give_up_s = time.monotonic(), 0.0, math.inf
         ordered_s, look_s = heard_s, 0.0
         while True:
-            time.sleep(POLL_S)
+            time.sleep(TURN_POLL_S if block.takes_turns and self._number else POLL_S)
             has_exited, steps, now_s = (
                 self._supervisor.poll() is not None,
                 progress.steps,
@@ -146,6 +173,8 @@ class TrialJob:
             ):
                 self._sensors.host.sample()
                 sampled_s = now_s
+        if block.takes_turns and self._is_waiting:
+            self._suspension = Suspension(self.pid)
         self.calls = results[0].calls_so_far if results else max(self.calls, progress.steps)
         return results, [read for read in reads if read.check == self._number + 1]
 

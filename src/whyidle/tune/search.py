@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from whyidle.fixes.entry import Candidate
-from whyidle.model.plan import Block, Diagnosis, Setup
+from whyidle.model.plan import Diagnosis, Setup
 from whyidle.model.tuning import RISKS, BatchCurve, LossCurve, Risk, within
 from whyidle.tune import blocks, budget, confirmation, curve, narrowing, series
 from whyidle.tune.candidates import candidates
@@ -16,6 +16,7 @@ from whyidle.tune.evaluation import UNSETTLED, Evaluation, Tally
 from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError, OutOfTimeError
 from whyidle.tune.policy import Policy
+from whyidle.tune.terms import read_terms
 
 # Once the job is this much faster, its findings may call for a fix again that had lost.
 WORTH_ANOTHER_TRY = 1.25
@@ -23,8 +24,6 @@ LEAST_PROVING_S = 20.0
 LONGEST_GUESS_S = 15.0
 # A candidate is begun if this much of its likely cost is left.
 LEAST_SHARE_OF_COST = 0.7
-# A counter of updates grows by these between readings, unless an epoch ends there.
-READING_CALLS = (1, 2, 2)
 
 
 @dataclass
@@ -66,14 +65,8 @@ class Search:
                 self._confirm()
 
     def _read_terms(self, first: Examination) -> None:
-        runner, names = self.tally.runner, first.terms_reader.wanted
-        is_too_short = runner.calls_in_a_start(first.baseline.setup) < 2 * sum(READING_CALLS)
-        if first.diagnosis.result.inference or is_too_short:
-            return
-        runner.make_room(first.baseline.setup, sum(READING_CALLS))
-        orders = (Block(0, calls, variables=names) for calls in READING_CALLS)
-        runner.readings = [runner.run(first.baseline.setup, each).result for each in orders]
-        runner.terms = first.terms_reader.read(runner.readings)
+        runner = self.tally.runner
+        runner.readings, runner.terms = read_terms(runner, first)
         loader = first.diagnosis.loader
         if runner.terms.batch_size and not (loader and loader.batch_size):
             runner.needs_a_start.add("batch_size")  # Only the job's own setting reaches it.
@@ -231,6 +224,7 @@ class Search:
             if all(each.trial.reason != UNSETTLED for each in entries):
                 del self.unsettled[candidate.name]
         finally:
+            tally.runner.close_waiting()
             if entries:
                 self._draw_curves(examined, entries)
             self._note_outcome(candidate, baseline, entries)
@@ -275,7 +269,7 @@ class Search:
         tally = self.tally
         while (best := self.best()) and best.entry:
             reason = None
-            if best.entry.is_switched:  # Otherwise its proof was made of such starts.
+            if best.entry.is_switched:  # Otherwise it ran from the start in its proof.
                 tally.on_run(f"confirming {' '.join(best.setup.labels)} in a new start")
                 reason = confirmation.objection(tally.runner, tally.examined[0], best)
             if reason is None:

@@ -28,6 +28,18 @@ class Outcome(NamedTuple):
     get_detail: Callable[[], Detail | None]
 
 
+def end_as_on_interrupt() -> None:
+    """Have a termination or a closed terminal clean up and report, as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+
+
+def progress_line(runner: Runner, text: str) -> str:
+    minutes, seconds = divmod(int(runner.elapsed_s), 60)
+    return f"{minutes}:{seconds:02} {text}"
+
+
 def tune(
     command: Sequence[str],
     policy: Policy,
@@ -37,9 +49,7 @@ def tune(
     say: Callable[[str], None],
     on_result: Callable[[Outcome, Trial | None], None],
 ) -> Outcome:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    end_as_on_interrupt()
     with open_workspace(allowed_hosts) as workspace:
         if unprotected:
             workspace.protect_services_only()
@@ -52,8 +62,7 @@ def tune(
 
         def announce(text: str) -> None:
             doing.append(text)
-            minutes, seconds = divmod(int(runner.elapsed_s), 60)
-            say(f"{minutes}:{seconds:02} {text}")
+            say(progress_line(runner, text))
 
         @functools.cache
         def get_detail() -> Detail | None:

@@ -63,6 +63,9 @@ class GraphRuntime(Runtime):
     def note_result(self, result: Any) -> None:
         """Note what a call returned, which the device may still be computing."""
 
+    def note_state(self, state: Any) -> None:
+        """Note what a training step returned, which may hold its weights."""
+
 
 class Repeats:
     """Tells how many steps a compiled function makes in a call, where that may be several."""
@@ -164,6 +167,8 @@ class Calls:
         if self._inference.is_possible:
             self._inference.end()
         runtime.note_result(result)
+        if self.announced is None:
+            runtime.note_state(result)
         repeats = function.repeats if self.announced is None else None
         steps = repeats.steps() if repeats else 1
         if repeats and repeats.is_single:
@@ -199,7 +204,8 @@ class Calls:
         self._watch.steps.forwarded = Counts(int(outputs[0].shape[0]) if outputs else 0)
         if self._watch.steps.count < WARM_UP_STEPS:
             self._watch.note_training_call(takes_batch=True)
-        if self._log.is_kept:
+        self._log.prints.keep_output(outputs)
+        if self._log.is_kept and not self._log.prints.is_kept:
             array = sys.modules["numpy"].array
             self._log.keep_outputs([], list(map(array, outputs[:2])), array)
 
@@ -265,6 +271,8 @@ class Calls:
             start_ns = max(token[3], steps.extend_last(runtime.busy_until_ns))
             evaluation.begin(start_ns, token[4], self._watch.stacks.here())
         runtime.note_result(result)
+        if self._log.prints.is_kept:
+            self._watch.hooks.attempt("outputs", self._log.prints.keep_output, result)
         evaluation.extend(now_ns())
 
     def _end_evaluation(self, runtime: GraphRuntime) -> None:

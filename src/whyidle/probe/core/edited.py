@@ -1,4 +1,4 @@
-"""Runs the job with other numbers in some of its source files, and leaves those files alone."""
+"""Runs the job with other text in some of its source files, and leaves those files alone."""
 
 import io
 import os
@@ -34,3 +34,22 @@ def install(sources: Dict[str, str]) -> None:
         with open("/proc/self/cmdline", "rb") as file:
             options = file.read().split(b"\0")[: -len(sys.argv) - 1]
         os.execv(sys.executable, [*map(os.fsdecode, options), RUNNER, *sys.argv])
+
+
+def import_from_copy(folder: str, root: str) -> None:
+    """Have a folder's modules found in its copy under `root`, as an editable install would not."""
+    usual_hook, usual_init = sys.path_hooks[-1], SourceFileLoader.__init__
+
+    def moved(path: str) -> str:
+        is_inside = (path + "/").startswith(folder + "/") and "-packages" not in path
+        return root + path if is_inside else path
+
+    def find_in_copy(path: str) -> Any:
+        return usual_hook(moved(path))
+
+    def load_from_copy(loader: Any, fullname: str, path: str) -> None:
+        usual_init(loader, fullname, moved(os.fspath(path)))
+
+    sys.path_hooks[-1] = find_in_copy
+    sys.path_importer_cache.clear()
+    lasting.replace(SourceFileLoader, "__init__", load_from_copy)

@@ -12,7 +12,9 @@ from typing import Callable, List, Optional
 from ..adapters.hydra_config import configured_numbers
 from ..plan import Plan
 from . import patches, records
+from .clock import now_ns
 from .evaluation import Evaluation
+from .fingerprints import Fingerprints
 from .fix import FixSet
 from .inference import Inference
 from .phases import Phases
@@ -41,7 +43,7 @@ class Loop:
         self.phases = Phases(watch, self.readings, self.window)
         self.evaluation = Evaluation(watch.spans)
         self.inference = Inference(watch, self.readings, self.window, self.phases)
-        self.log = TrainingLog()
+        self.log = TrainingLog(Fingerprints(watch.spans))
         self.fixes = FixSet(watch, plan)
         self.trial: Optional[Trial] = None
         if plan.trial is not None:
@@ -75,6 +77,8 @@ class Loop:
         watch.hooks.attempt("window", self.window.advance, not self.inference.awaits_training)
         self.sampling.resume()
         self._schedule_detail(step, is_needed=steps_in_call > 1)
+        if self.log.prints.is_kept:
+            watch.spans.spent["probe_ns"] += now_ns() - steps.start_ns
 
     def _begin_training(self, step: records.Step) -> None:
         watch = self.watch

@@ -6,6 +6,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from . import records
 from .digest import digest, digest_of_values
+from .fingerprints import Fingerprints
 
 MOST_BATCHES = 5000
 MOST_LOSSES = 200000
@@ -13,8 +14,9 @@ MOST_OUTPUTS, OUTPUT_ROWS, OUTPUT_VALUES, KEY_VALUES = 400, 64, 8, 256
 
 
 class TrainingLog:
-    def __init__(self) -> None:
+    def __init__(self, prints: Fingerprints) -> None:
         self.is_kept = False
+        self.prints = prints  # Where these are kept, they stand in for the checksums.
         self.facts: Dict[str, Any] = {}  # What else an adapter knows, such as the loader.
         self._parts: List[Any] = []
         self._mean_of = 0
@@ -29,7 +31,7 @@ class TrainingLog:
         self._generators = _state_of_generators()
 
     def keep_batch(self, batch: Any) -> None:
-        if self.is_kept and len(self._batches) < MOST_BATCHES:
+        if self.is_kept and not self.prints.is_kept and len(self._batches) < MOST_BATCHES:
             self._batches.append(digest_of_values(batch))
 
     def keep_loss(self, loss: Any, running_mean_of: Optional[int] = None) -> None:
@@ -43,7 +45,12 @@ class TrainingLog:
         made = next(
             (each for each in outputs if "float" in str(each.dtype) and all(each.shape)), None
         )
-        if not self.is_kept or made is None or len(self._outputs) >= MOST_OUTPUTS:
+        if (
+            not self.is_kept
+            or self.prints.is_kept
+            or made is None
+            or len(self._outputs) >= MOST_OUTPUTS
+        ):
             return
         given = next((each for each in inputs if len(each) == len(made)), None)
         if given is not None:
@@ -61,10 +68,12 @@ class TrainingLog:
             found += [(key, list(map(repr, row))) for key, row in zip(keys, rows.tolist())]
         return found
 
-    def end_call(self, steps: int, step: records.Step, is_first: bool) -> None:
+    def end_call(self, steps: int, step: records.Step, number: int, is_first: bool) -> None:
         if is_first:  # What was inferred before an optimizer showed itself was part of this call.
             self._generators, self._losses, self._sizes = _state_of_generators(), [], []
-        if self.is_kept and len(self._sizes) < MOST_LOSSES:
+        if self.prints.is_kept:
+            self.prints.end_call(number, step.samples, self._parts, _state_of_generators())
+        elif self.is_kept and len(self._sizes) < MOST_LOSSES:
             self._losses.append((steps, self._parts, self._mean_of))
             self._sizes += [(step.samples, step.tokens, step.backward_passes)] * steps
         self._parts = []
@@ -104,4 +113,5 @@ def _key_of(row: List[Any]) -> int:
 
 def _state_of_generators() -> int:
     numpy_random = sys.modules.get("numpy.random")
-    return digest((hash(random.getstate()), numpy_random.get_state() if numpy_random else None))
+    # The last of Python's state is None, whose hash differs between processes before 3.12.
+    return digest((hash(random.getstate()[1]), numpy_random.get_state() if numpy_random else None))

@@ -38,6 +38,9 @@ class Trainer:
     def begin_block(self, block: Block) -> None:
         """Get ready for a block, whose fixes have just been switched."""
 
+    def before_step_ends(self) -> None:
+        """Hand the log what belongs to the step that has just been made."""
+
     def after_call(self) -> None:
         """Follow a call of the training step. It runs after every call in a block with checks."""
 
@@ -86,20 +89,23 @@ class Trial:
 
     def after_call(self, step: records.Step, steps_in_call: int) -> bool:
         """Follow a call of the training step. Return False if there are no more orders."""
-        self._log.end_call(steps_in_call, step, is_first=self._watch.steps.calls == 1)
+        steps = self._watch.steps
+        self._trainer.before_step_ends()
+        self._log.end_call(steps_in_call, step, steps.count, is_first=steps.calls == 1)
         self._spent = dict(self._watch.spans.spent)
         self._is_inference = step.inferred == MODEL_CALL
         if step.counted and (self.counts_steps or self._at_start is not None):
             self._counts.append((steps_in_call, step.samples, step.tokens, step.positions))
         self._trainer.after_call()
-        while self._watch.steps.calls >= self.due_call:
+        while steps.calls >= self.due_call:
             self.due_call = next(self._schedule, -1)
             if self.due_call < 0:
                 return False
         return True
 
     def _take(self, block: Block) -> None:
-        self._block, self._log.is_kept = block, block.checks
+        self._block, self._log.is_kept = block, block.checks or block.fingerprints
+        self._log.prints.is_kept = block.fingerprints
         self._counts: List[Tuple[int, int, int, int]] = []
         self._at_order = self._totals()
         self._at_start: Optional[Totals] = None
@@ -201,12 +207,16 @@ class Trial:
     def _report(self, took_ns: int, ended: bool) -> None:
         watch, totals = self._watch, self._totals()
         before, self._at_start = self._at_start or {}, None
+        # In a real run, the peak that this resets is the job's own figure.
+        memory = watch.runtime.memory_use() if self._may_wait else {}
         result = {
             "number": self._number,
+            "rank": place_in_job()[0] or 0,
             "world_size": place_in_job()[1] or 1,
             "ended": ended,
             "inference": self._is_inference,
             "calls_so_far": watch.steps.calls,
+            "steps_so_far": watch.steps.count,
             "took_ns": took_ns,
             "timed": {name: total - before.get(name, 0) for name, total in totals.items()},
             "whole": {name: total - self._at_order.get(name, 0) for name, total in totals.items()},
@@ -216,8 +226,7 @@ class Trial:
             "fixes": [each._asdict() for each in self._fixes.read_back()],
             "unswitchable": [] if self._number else self._fixes.unswitchable(),
             **self._work_per_step(),
-            # In a real run, the peak that this resets is the job's own figure.
-            **(watch.runtime.memory_use() if self._may_wait else {}),
+            **memory,
             **self._trainer.block_facts(),
         }
         if self._block.variables and not ended:
@@ -225,6 +234,11 @@ class Trial:
             result["given_flags"] = variables.given_flags()
         if self._block.checks:
             result["checked"] = {**self._log.read(), **self._trainer.checked_facts()}
+        if self._block.fingerprints:
+            prints = self._log.prints
+            # Graph runtimes multiply in TF32 on a GPU, unless they are told not to.
+            prints.has_low_precision |= not watch.runtime.is_eager and "peak_bytes" in memory
+            result["fingerprints"] = watch.hooks.attempt("results", prints.read, watch.steps.calls)
         watch.journal.write(records.BlockResult(result))
 
     def _work_per_step(self) -> Dict[str, float]:

@@ -51,6 +51,10 @@ class Watch:
         """Journal the line that calls the model or, without `takes_batch`, the backward pass."""
         self.journal.write(records.TrainingCall(self.stacks.here(), takes_batch))
 
+    def note_epoch(self) -> None:
+        self.journal.write(records.Epoch(now_ns()))
+        self.spans.spent["epoch_count"] += self.steps.count > 0
+
     def drain(self) -> None:
         """Wait for the device between two steps, and give the wait to the earlier one."""
         self.runtime.drain()

@@ -43,6 +43,7 @@ def install(jax: Any, probe: "Probe") -> None:
     def after_update(_token: Any, weights: Any) -> None:
         if not runtime.is_traced(weights):
             runtime.note_result(weights)
+            runtime.note_state(weights)
             calls.end_update(runtime, "apply_updates", UPDATES)
 
     def watch_updates(module: Any) -> None:

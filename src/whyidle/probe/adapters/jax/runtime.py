@@ -60,6 +60,15 @@ class Jax(GraphRuntime):
             first = next(leaf for leaf in self.leaves(result) if hasattr(leaf, "is_deleted"))
             self._devices = sorted(first.sharding.addressable_devices, key=lambda each: each.id)
 
+    def note_state(self, state: Any) -> None:
+        def weights() -> List[Any]:
+            arrays = [each for each in self.leaves(state) if hasattr(each, "is_deleted")]
+            whole = (each for each in arrays if each.ndim and not each.is_deleted())
+            return [each for each in whole if each.is_fully_addressable]
+
+        if self._log.prints.is_kept:
+            self._log.prints.read_weights = weights
+
     def count(self, function: Any, args: Args, result: Any, steps: int) -> Counts:
         leaves = self.leaves(args)
         if function.notes is None or function.notes.leaf_count != len(leaves):
@@ -74,6 +83,8 @@ class Jax(GraphRuntime):
         readable = [(names.get(id(leaf), ""), _on_host(leaf)) for leaf in batch]
         readable = [(name, leaf) for name, leaf in readable if leaf is not None]
         self._log.keep_batch([leaf for _, leaf in readable])
+        if self._log.prints.is_kept:
+            self._log.prints.keep_batch(self._log.prints.sample(batch))
         samples = batch[0].shape[0]
         scanned = function.repeats.length if function.repeats else None
         if scanned and scanned != samples:

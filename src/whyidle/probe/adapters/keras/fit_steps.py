@@ -1,11 +1,12 @@
 """Finds the steps of `fit` through its list of callbacks, which sees them in every version."""
 
 import weakref
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
-from ...core import records
-from ...core.clock import now_ns
+import numpy
+
 from ...core.counting import TokenCounter
+from ...core.fingerprints import some_tensors
 from ...core.hooks import RAISED, Args
 from ...core.phases import Phases
 from ...core.readings import Readings
@@ -40,6 +41,8 @@ class FitSteps:
     def install(self, model: Any, callbacks: Any) -> None:
         patch = self._watch.hooks.patch
         patch("Keras", callbacks, "on_epoch_begin", self._before_epoch)
+        if self._log.prints.is_kept:
+            patch("Keras", callbacks, "on_test_end", self._keep_validation_loss)
         owner = defining_class(model, "train_on_batch")
         patch("Keras", owner, "train_on_batch", self._before_one_batch, self._after_one_batch)
         if not hasattr(callbacks, "on_train_batch_end"):  # Keras 2.2 and before.
@@ -76,6 +79,18 @@ class FitSteps:
             self._phases.begin("model")
         self._model = weakref.ref(model)
         self._calls.announce(True)
+        self._log.prints.read_weights = self._weights
+
+    def _weights(self) -> List[Any]:
+        model = self._model()
+        if model is None:
+            return []
+        getattr(model, "jax_state_sync", bool)()  # On JAX, `fit` keeps their values to itself.
+        kinds = (str(getattr(each, "compute_dtype", "")) for each in model.layers)
+        self._log.prints.has_low_precision |= any("16" in each for each in kinds)
+        return [
+            each.numpy() for each in some_tensors(model.trainable_weights) if hasattr(each, "numpy")
+        ]
 
     def end(self) -> None:
         if self._feeding is not None:
@@ -110,7 +125,7 @@ class FitSteps:
     def _before_epoch(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
         if self._is_ours():
             self._epoch_batches = 0
-            self._watch.journal.write(records.Epoch(now_ns()))
+            self._watch.note_epoch()
             if self._per_call > 1 and self._backend == "tensorflow":
                 self._iterations = self._read_iterations()
 
@@ -122,6 +137,10 @@ class FitSteps:
         entered, self._validation = self._validation, None
         if entered is not None:
             self._watch.spans.leave("evaluation", entered)
+
+    def _keep_validation_loss(self, args: Args, kwargs: Dict[str, Any]) -> None:
+        logs = (args[1] if len(args) > 1 else kwargs.get("logs")) or {}
+        self._log.prints.keep_output(numpy.array([logs["loss"]] if "loss" in logs else []))
 
     def _before_early_hook(self, args: Args, kwargs: Dict[str, Any]) -> None:
         if args[1] == "train" and args[2] == "end":

@@ -7,7 +7,7 @@ from ...core import patches, ranks
 from ...core.imports import after_import
 from ...core.loop import Loop
 from ...core.patches import Interceptor, lasting
-from . import compiler
+from . import compiler, ports
 from .runtime import PyTorch
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ def install(torch: Any, probe: "Probe") -> None:
     empty_cache = Interceptor()
     lasting.replace(torch.cuda, "empty_cache", empty_cache.wrap(torch.cuda.empty_cache))
     lasting.replace(torch.cuda.memory, "empty_cache", torch.cuda.empty_cache)
+    if loop.plan.ports and torch.distributed.is_available():
+        ports.move(loop.plan.ports)
     if loop.plan.fixes or loop.plan.trial:
         _install_fixes(loop, runtime, empty_cache)
 

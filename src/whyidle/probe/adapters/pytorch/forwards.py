@@ -3,7 +3,7 @@
 It stops listening to the module hook as soon as it has seen training resume.
 """
 
-from typing import Any, Dict, Optional, Set
+from typing import Any, Callable, Dict, Optional, Set
 
 import torch
 
@@ -40,6 +40,7 @@ class Forwards:
         self._engine, self._hook = engine, hook
         self._loaders, self._rollouts = loaders, rollouts
         self._follows_modes = False
+        self.on_evaluated: Optional[Callable[[Any, Any], None]] = None  # A module, and its result.
         loaders.on_doubtful_fetch = self.look_for_evaluation
         rollouts.on_other_call, rollouts.on_suspicion = self._look_at, self._follow_modes
         self.reset()
@@ -123,9 +124,11 @@ class Forwards:
             return False
         return not self._hook.is_suspended and self._rollouts.begin(module, args)
 
-    def _after_call(self, _module: Any, _result: Any) -> None:
+    def _after_call(self, module: Any, result: Any) -> None:
         if self._evaluation.is_open and not self._maybe_training_ns:
             self._evaluation.extend(now_ns())
+            if self.on_evaluated is not None:
+                self.on_evaluated(module, result)
 
     def _is_training(self, module: Any) -> bool:
         key, evaluation = id(module), self._evaluation

@@ -1,7 +1,7 @@
 """Tells the core of the calls of a model that nothing trains."""
 
 import weakref
-from typing import Any
+from typing import Any, Callable, Optional
 
 import torch
 
@@ -38,6 +38,7 @@ class ModelCalls(TopLevelListener):
     ) -> None:
         self._watch, self._inference, self._log = watch, inference, log
         self._engine, self._loaders, self._rollouts = engine, loaders, rollouts
+        self.on_output: Optional[Callable[[Any, Any], None]] = None  # A model, and its result.
         self.reset()
 
     def reset(self) -> None:
@@ -110,4 +111,6 @@ class ModelCalls(TopLevelListener):
             given, made = ([each.detach() for _, each in leaves_of(n)] for n in (inputs, result))
             self._log.keep_outputs(given, made, torch.Tensor.clone)
         if self._is_step:
+            if self.on_output is not None:
+                self.on_output(module, result)
             self._inference.end_call()

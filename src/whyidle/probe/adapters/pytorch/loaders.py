@@ -94,7 +94,7 @@ class Loaders:
     ) -> None:
         self.reads_options = False
         self.on_doubtful_fetch: Callable[[], None] = lambda: None  # It may be an evaluation's.
-        self.on_batch: Optional[Callable[[Any], None]] = None
+        self.on_batch: Optional[Callable[[Any, KnownLoader], None]] = None
         self._watch, self._evaluation = watch, evaluation
         self._window, self._sampling = window, sampling
         self.reset()
@@ -169,7 +169,7 @@ class Loaders:
         if not watch.spans.is_training_thread():
             return known, None
         if watch.steps.count and self.trains_from(known):
-            watch.journal.write(records.Epoch(now_ns()))
+            watch.note_epoch()
         if known.workers and getattr(loader, "_iterator", None) is None:
             self._window.close()  # A forked worker would inherit the running profiler.
             self._sampling.stop()
@@ -197,7 +197,7 @@ class Loaders:
             counts = self._watch.hooks.attempt_in_detail("batch", known.count, batch)
             self._add(known, entered, counts, is_at_edge=not known.position, batches=1)
             if self.on_batch is not None:
-                self.on_batch(batch)
+                self.on_batch(batch, known)
         known.position += 1
 
     def _add(

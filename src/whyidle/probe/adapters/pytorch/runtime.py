@@ -41,8 +41,8 @@ class PyTorch(Runtime, UpdateListener):
         self.updates = Updates(watch, loop.phases, engine, self)
         self._top_level = TopLevelCalls(watch, hook)
         self._rollouts = Rollouts(watch, loop.sampling, engine, hook, self._top_level, loaders)
-        self._model_calls = ModelCalls(watch, inference, loop.log, engine, loaders, self._rollouts)
-        self._forwards = Forwards(
+        self.model_calls = ModelCalls(watch, inference, loop.log, engine, loaders, self._rollouts)
+        self.forwards = Forwards(
             watch, inference, loop.evaluation, engine, hook, loaders, self._rollouts
         )
         self._module_log = ModuleLog(watch, engine, hook)
@@ -54,13 +54,13 @@ class PyTorch(Runtime, UpdateListener):
             ("module", self.module_hook.install),
             ("update", self.updates.install),
             ("loader", self.loaders.install),
-            ("forward", self._forwards.install),
+            ("forward", self.forwards.install),
             ("window", self.profiler.install),
             ("settings", self.settings.install),
             ("graphs", self._graph_steps.install),
         ):
             self._watch.hooks.attempt(label, install)
-        self._top_level.listen(self._model_calls)
+        self._top_level.listen(self.model_calls)
 
     def watch_compiler(self, _dynamo: Any) -> None:
         def before_compile() -> None:
@@ -77,18 +77,18 @@ class PyTorch(Runtime, UpdateListener):
             self.loaders.reset,
             self.profiler.reset,
             self.settings.reset,
-            self._forwards.reset,
-            self._model_calls.reset,
+            self.forwards.reset,
+            self.model_calls.reset,
             self._rollouts.reset,
             self._module_log.reset,
             self._device_clock.reset,
         ):
             reset()
-        self._top_level.listen(self._model_calls)
+        self._top_level.listen(self.model_calls)
 
     def weight(self) -> Any:
         """Return one tensor of the model that makes the steps, if any is known."""
-        weight = self._model_calls.weight() if self._inference.is_on else self.updates.weight()
+        weight = self.model_calls.weight() if self._inference.is_on else self.updates.weight()
         return weight if torch.is_tensor(weight) else None
 
     # The events of a step.
@@ -105,7 +105,7 @@ class PyTorch(Runtime, UpdateListener):
 
     def before_backward(self) -> None:
         self.begin_training()
-        self._forwards.settle()
+        self.forwards.settle()
         self.loaders.settle()
         steps = self._watch.steps
         steps.backward_passes += 1
@@ -130,23 +130,23 @@ class PyTorch(Runtime, UpdateListener):
             self._graph_steps.note_update()
             return
         # After a second optimizer's own backward pass, the step's batch has been counted already.
-        self._forwards.skips_next_batch = end_ns is None and steps.backward_passes > 0
+        self.forwards.skips_next_batch = end_ns is None and steps.backward_passes > 0
         if end_ns is None:
             return
         if self._rollouts.site is not None or self._rollouts.watches_layers:
             hooks.attempt("rollouts", self._rollouts.after_update)
-        if not steps.backward_passes and (self._forwards.is_looking or self.loaders.pending):
-            self._forwards.settle()
+        if not steps.backward_passes and (self.forwards.is_looking or self.loaders.pending):
+            self.forwards.settle()
             self.loaders.settle()
         steps.end_call(end_ns, inferred)
 
     # What the core asks.
 
     def look_for_batch(self) -> None:
-        self._forwards.look(counts=True)
+        self.forwards.look(counts=True)
 
     def look_for_evaluation(self) -> None:
-        self._forwards.look_for_evaluation()
+        self.forwards.look_for_evaluation()
 
     def trace_modules(self, is_on: bool) -> None:
         self._module_log.start() if is_on else self._module_log.stop()

@@ -13,6 +13,8 @@ from ...fixes.pytorch.batch_source import BatchSource
 from ...fixes.pytorch.roots import Roots
 from ...plan import SEED, Block
 from .blocks import BlockHooks
+from .fingerprinting import Fingerprinting
+from .loaders import KnownLoader
 from .reads import Reads
 from .rewinding import Rewinding
 from .runtime import PyTorch
@@ -34,6 +36,9 @@ class TrialHooks(BlockHooks):
         self._rate_of: Any = weakref.WeakKeyDictionary()  # Each optimizer's, over its groups.
         self._rates: List[float] = []
         self._schedulers: Any = weakref.WeakSet()
+        self._prints = (
+            Fingerprinting(log.prints, runtime, watch.hooks) if log.prints.is_kept else None
+        )
         torch.manual_seed(SEED)
         runtime.updates.on_loss = self._keep_loss
         runtime.updates.on_update = self._before_update
@@ -50,6 +55,8 @@ class TrialHooks(BlockHooks):
 
     def _before_update(self, optimizer: Any) -> None:
         self._rewinding.before_update(optimizer)
+        if self._prints:
+            self._prints.before_update(optimizer)
         if self._log.is_kept:
             rates = [group.get("lr") for group in optimizer.param_groups]
             self._rate_of[optimizer] = sum(each for each in rates if isinstance(each, (int, float)))
@@ -65,7 +72,9 @@ class TrialHooks(BlockHooks):
             if self._log.is_kept and loss.numel() == 1:
                 self._log.keep_loss(local(loss).clone())
 
-    def _keep_batch(self, batch: Any) -> None:
+    def _keep_batch(self, batch: Any, loader: KnownLoader) -> None:
+        if self._prints:
+            self._prints.note_batch(batch, loader)
         if self._log.is_kept and self._checks_data and self._source.is_stepping():
             self._log.keep_batch(batch)
 
@@ -78,6 +87,10 @@ class TrialHooks(BlockHooks):
         self._replays, self._rates = bool(block.replay), []
         self._checks_data = not block.held_examples
         self._rewinding.begin_block(block)
+
+    def before_step_ends(self) -> None:
+        if self._prints:
+            self._prints.end_call()
 
     def after_call(self) -> None:
         if self._steps.count == 1:

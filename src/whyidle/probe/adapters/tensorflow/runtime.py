@@ -68,6 +68,8 @@ class TensorFlow(GraphRuntime):
             tensors = [leaf for leaf in named_leaves(share) if _is_batched(leaf[1])]
             readable = _on_host(tensors, everything=self._log.is_kept)
             self._log.keep_batch([each for _, each in readable])
+            if self._log.prints.is_kept:
+                self._log.prints.keep_batch(self._log.prints.sample([n for _, n in readable]))
             if tensors:
                 total.add(self._tokens.count(int(tensors[0][1].shape[0]), readable))
         return total

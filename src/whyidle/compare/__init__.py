@@ -1,0 +1,1 @@
+"""Compares two versions of a job: saved runs, or live jobs that take turns."""

@@ -1,0 +1,97 @@
+"""One start of one version of the job, with the times and the fingerprints of its turns."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from whyidle.compare.history import History
+from whyidle.model.plan import Block, Setup
+from whyidle.model.trial import Totals
+from whyidle.sandbox.revision import Revision
+from whyidle.sandbox.workspace import Workspace
+from whyidle.tune.measurement import Measurement
+from whyidle.tune.runner import Runner
+from whyidle.tune.sandboxed import SandboxLauncher
+from whyidle.tune.work import Work
+
+OLD, NEW = (Setup(flags={"version": each}) for each in ("old", "new"))
+# After a first block of two. The weights are compared by how far they move in these.
+WARM_UP_CALLS = 3
+
+
+class Version(NamedTuple):
+    name: str
+    command: Sequence[str]
+    revision: Revision | None = None
+
+
+class VersionLauncher(SandboxLauncher):
+    def __init__(self, old: Version, new: Version, workspace: Workspace) -> None:
+        super().__init__(new.command, workspace)
+        self._old, self._new = old, new
+
+    def version_for(self, applied: Setup) -> tuple[Sequence[str], Revision | None]:
+        version = self._old if applied.flags == OLD.flags else self._new
+        return version.command, version.revision
+
+
+class Turn(NamedTuple):
+    last_step: int
+    work: Work
+    took_s: float
+    totals: Totals
+
+
+@dataclass
+class Start:
+    runner: Runner
+    setup: Setup
+    latest: Measurement = field(init=False)
+    startup_s: float = 0  # With the first few steps.
+    ending_s: float | None = None  # From the last step to the exit, once it has ended.
+    steps: int = 0
+    turns: list[Turn] = field(default_factory=list)
+    ranks: dict[int, History] = field(default_factory=lambda: defaultdict(History))
+
+    def __post_init__(self) -> None:
+        runner, began_s = self.runner, self.runner.elapsed_s
+        first = Block(1, 1, fingerprints=True, takes_turns=True)
+        self.latest = runner.start(self.setup, first)
+        self._note_results()
+        self.take_turn(WARM_UP_CALLS)
+        self.turns, self.startup_s = [], runner.elapsed_s - began_s
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ending_s is not None
+
+    @property
+    def steps_per_call(self) -> float:
+        return self.latest.work.steps / self.latest.result.timed.calls
+
+    def take_turn(self, calls: int) -> None:
+        runner, began_s = self.runner, self.runner.elapsed_s
+        if self.has_ended or not runner.turn_to(self.setup):
+            self.ending_s = self.ending_s or 0
+            return
+        block = Block(0, calls, fingerprints=True, takes_turns=True)
+        measured, took_s = runner.go_on(self.setup, block, may_end=True), 0.0
+        self._note_results()
+        if measured:
+            result, self.latest = measured.result, measured
+            # A GPU goes on computing while the host keeps fingerprints.
+            probe_ns = result.timed.probe_ns * (result.allocated_bytes is None)
+            took_s = max(result.took_ns - probe_ns, result.took_ns / 10, 1) / 1e9
+            self.turns.append(Turn(self.steps, measured.work, took_s, result.timed))
+        if runner.start_number is None:
+            self.ending_s = runner.elapsed_s - began_s - took_s
+            for history in self.ranks.values():
+                history.has_ended = True
+
+    def _note_results(self) -> None:
+        results = self.runner.results
+        self.steps = results[0].steps_so_far if results else self.steps
+        for result in (each for each in results if each.fingerprints):
+            assert result.fingerprints is not None
+            self.ranks[result.rank].add(result.fingerprints, self.steps, result.ended)
