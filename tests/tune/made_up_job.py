@@ -15,7 +15,7 @@ from whyidle.model.trial import BlockResult, Checked, FixState, Totals, Training
 from whyidle.tune.blocks import Rhythm
 from whyidle.tune.evaluation import Tally
 from whyidle.tune.examination import Examination
-from whyidle.tune.failure import JobError, OutOfTimeError
+from whyidle.tune.failure import OUT_OF_MEMORY, JobError, OutOfTimeError
 from whyidle.tune.policy import Policy
 from whyidle.tune.runner import Runner
 from whyidle.tune.search import Search
@@ -92,6 +92,8 @@ class World:
     length_calls: float = math.inf
     learner: Learner | None = None
     checks_slowdown: float = 1
+    most_jobs: float = math.inf  # That fit in memory.
+    jobs: list = field(default_factory=list)
     clock_s: float = 0
     is_loaded: bool = False
     orders: list = field(default_factory=list)  # The fixes in force in each block, and the block.
@@ -104,7 +106,11 @@ class World:
 
     def start(self, applied, first, harmless):
         self.clock_s += self.start_s
-        return MadeUpJob(self, applied)
+        self.jobs = [each for each in self.jobs if not each.is_over]
+        if len(self.jobs) >= self.most_jobs:
+            raise JobError(OUT_OF_MEMORY, [])
+        self.jobs.append(MadeUpJob(self, applied))
+        return self.jobs[-1]
 
     def incidents(self):
         return []

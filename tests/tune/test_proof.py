@@ -87,7 +87,11 @@ def test_a_tuning_of_five_useless_fixes_seldom_has_a_winner(noise, started):
 def test_a_true_gain_is_found_and_its_interval_holds_it(speedup, deviation, started):
     rng = random.Random(0)
     results = [settle(rng, noisy(rng, deviation), speedup, 3, started) for _ in range(60)]
-    gains = [proof.gain_of(pairs, started) for outcome, pairs in results if outcome == "faster"]
+    gains = [
+        proof.gain_of(pairs, "starts" if started else "switched")
+        for outcome, pairs in results
+        if outcome == "faster"
+    ]
     assert len(gains) >= 54
     assert sum(gain.low <= speedup <= gain.high for gain in gains) >= 0.96 * len(gains)
 

@@ -96,18 +96,29 @@ def test_a_job_that_ends_is_started_again_until_the_gain_is_proven(length_calls)
     assert best_of(search) == {"gc=rare"} and search.tally.runner.starts > 2
 
 
-def test_a_fix_that_cannot_be_switched_is_proven_by_starts():
-    world = World({"debug=off": Effect(2, "needs a start")})
+@pytest.mark.parametrize("most_jobs", [math.inf, 1])
+def test_a_fix_that_cannot_be_switched_is_proven_by_jobs_of_its_own(most_jobs):
+    world = World({"debug=off": Effect(2, "needs a start")}, most_jobs=most_jobs)
     search = world.search()
-    assert best_of(search) == {"debug=off"} and search.tally.runner.starts >= 6
+    assert best_of(search) == {"debug=off"} and (search.tally.runner.starts < 6) == (most_jobs > 1)
     assert not [block for _, block in world.orders if "debug" in block.fixes]
 
 
-def test_each_value_of_a_flag_is_tried_against_the_first():
-    world = World({"flag=b": Effect(0.5), "flag=c": Effect(2)})
-    search = world.search(varied=[[{"flag": each} for each in "abc"]])
-    outcomes = {each.fixes[0]: each.outcome for each in search.tally.trials}
-    assert outcomes == {"flag=b": "slower", "flag=c": "faster"}
+@pytest.mark.parametrize("most_jobs", [math.inf, 2, 1])
+def test_each_value_of_a_flag_is_tried_against_the_first(most_jobs):
+    effects = {"flag=b": Effect(0.5), "flag=c": Effect(2), "flag=d": Effect(1.3)}
+    world = World(effects | {"flag=e": Effect(3, "diverges")}, most_jobs=most_jobs)
+    search = world.search(varied=[[{"flag": each} for each in "abcde"]])
+    outcomes = [each.outcome for each in search.tally.trials]
+    assert outcomes == ["slower", "faster", "faster", "rejected"]
+    assert sum("flag=e" in labels for labels, _ in world.orders) == 1
+    # The plain job starts twice, to show how far it differs from itself.
+    assert search.tally.runner.starts == 6 or most_jobs < math.inf
+
+
+def test_what_tells_two_processes_of_one_program_apart_is_no_gain():
+    worlds = (World({"flag=b": Effect(1.035)}, seed, noise=0.005) for seed in range(10))
+    assert not any(each.search(varied=[[{"flag": "a"}, {"flag": "b"}]]).best() for each in worlds)
 
 
 @pytest.mark.parametrize(("allowed", "wins"), [("exact", False), ("numerics", True)])

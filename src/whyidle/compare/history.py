@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from whyidle.model.fingerprints import Arrays, Fingerprints, Sketch, StepPrint, Weights
+from whyidle.model.fingerprints import Arrays, Sketch, StepPrint, Weights
+from whyidle.model.trial import BlockResult
 
 FEWEST_MOVED_VALUES = 8
 # What storing a weight may round away, for 32 bits and for 16.
@@ -23,17 +24,21 @@ class History:
     files: set[str] = field(default_factory=set)
     has_low_precision: bool = False
     has_ended: bool = False
+    is_inference: bool = False
 
-    def add(self, block: Fingerprints, step: int, has_ended: bool) -> None:
+    def add(self, result: BlockResult) -> None:
+        if (block := result.fingerprints) is None:
+            return
         self.steps |= {each.number: each for each in block.steps}
         self.batches += (each for each in block.batches if each.sketches)
         self.outputs += (each for each in block.outputs if each.sketches)
         self.files.update(block.files)
         self.has_low_precision |= block.has_low_precision
-        if block.weights_checksum is not None:
-            self.checksums[step, has_ended] = block.weights_checksum
-        if block.weights and not has_ended:
-            self.weights[step] = block.weights
+        self.is_inference = result.inference
+        if block.weights_checksum is not None and not result.inference:
+            self.checksums[result.steps_so_far, result.ended] = block.weights_checksum
+            if block.weights and not result.ended:
+                self.weights[result.steps_so_far] = block.weights
 
     @property
     def last_step(self) -> int:

@@ -4,6 +4,7 @@ The losses and the weights decide. The batches only explain, since a right edit 
 or convert them later. Rounding starts small and grows, whereas a fault appears all at once.
 """
 
+import bisect
 import itertools
 import math
 import statistics
@@ -75,7 +76,7 @@ def agreement(old: History, new: History, repeat: History | None = None) -> Agre
         ]
     first = min(filter(None, found), key=lambda each: each.step, default=None)
     first = first and _explained(first, batches, old, new)
-    if first and repeat and own and own.difference and own.difference.step <= first.step:
+    if repeat and own and own.difference and own.difference.step <= (first or own.difference).step:
         steady = (
             check(old, new) for check in (_sizes, _options, _length) if not check(old, repeat)
         )
@@ -216,36 +217,33 @@ def _is_reordered(pairs: list[tuple[Arrays, Arrays]]) -> bool:
 
 
 def _output_gaps(old: History, new: History) -> list[tuple[int, float]]:
-    """Compare what the models gave after each step, however that was divided into batches."""
-    before, after = (defaultdict[int, list[Sketch]](list) for _ in range(2))
-    for by_step, history in ((before, old), (after, new)):
-        for step, sketches in history.outputs:
-            by_step[step].append(sketches[0])
-    is_inference = not (old.losses or new.losses) and len(before) > 0.9 * len(old.steps)
-    if is_inference:  # A step is a call of the model, so the steps are matched by their rows.
-        before, after = _by_rows(before, after), _by_rows(after, before)
+    """Compare what the models gave, however that was divided into batches."""
+    before, after = _grouped(old, new), _grouped(new, old)
     gaps = []
-    for step in sorted(before.keys() & after.keys()):
-        ones, others = before[step], after[step]
+    for key in sorted(before.keys() & after.keys()):
+        ones, others = ([each.sketches[0] for each in side[key]] for side in (before, after))
+        step = before[key][0].step + old.is_inference
         if [each.shape for each in ones] == [each.shape for each in others]:
-            gaps.append((ones, step, max(map(gap, ones, others))))
+            gaps.append((step, max(map(gap, ones, others))))
         elif len({each.shape[1:] for each in (*ones, *others)}) == 1:
             one, other = joined(ones), joined(others)
-            gaps.append((ones, step, content_gap(one, other) if one.shape == other.shape else 1))
-    numbers = {id(n.sketches[0]): n.step + is_inference for n in old.outputs}
-    return [(numbers[id(ones[0])], each) for ones, _, each in gaps]
+            gaps.append((step, content_gap(one, other) if one.shape == other.shape else 1))
+    return gaps
 
 
-def _by_rows(
-    own: dict[int, list[Sketch]], other: dict[int, list[Sketch]]
-) -> defaultdict[int, list[Sketch]]:
-    """Group outputs until both jobs have given as many rows, and key them by that number."""
-    ends = set(itertools.accumulate(joined(each).shape[0] for each in other.values()))
-    groups, group, rows = defaultdict[int, list[Sketch]](list), list[Sketch](), 0
-    for sketches in own.values():
-        group, rows = group + sketches, rows + joined(sketches).shape[0]
-        if rows in ends:
-            groups[rows], group = group, []
+def _grouped(own: History, other: History) -> dict[int, list[Arrays]]:
+    """Group outputs by evaluation or, in inference, until both jobs have given as many rows."""
+    keys = [each.step for each in own.outputs]
+    if own.is_inference:
+        rows, others = (
+            [*itertools.accumulate(joined(n.sketches).shape[0] for n in each.outputs)]
+            for each in (own, other)
+        )
+        ends = sorted({*rows} & {*others})
+        keys = [bisect.bisect_left(ends, each) for each in rows if ends and each <= ends[-1]]
+    groups = defaultdict(list)
+    for key, each in zip(keys, own.outputs, strict=False):
+        groups[key].append(each)
     return groups
 
 
@@ -257,7 +255,11 @@ def _outputs(old: History, new: History, same_until: float, rounding: float) -> 
             ROUNDING[0] * SUDDEN, rounding
         )
         if each > min(allowed, LATER_OUTPUT_ROUNDING) and not drifted:
-            where = f"in the evaluation after step {step}" if old.losses else f"at step {step}"
+            where = (
+                f"in the evaluation after step {step}"
+                if not old.is_inference
+                else f"at step {step}"
+            )
             return Difference(step, "outputs", f"the model's outputs differ {where}")
         if drifted:
             break

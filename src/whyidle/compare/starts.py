@@ -92,6 +92,5 @@ class Start:
     def _note_results(self) -> None:
         results = self.runner.results
         self.steps = results[0].steps_so_far if results else self.steps
-        for result in (each for each in results if each.fingerprints):
-            assert result.fingerprints is not None
-            self.ranks[result.rank].add(result.fingerprints, self.steps, result.ended)
+        for result in results:
+            self.ranks[result.rank].add(result)

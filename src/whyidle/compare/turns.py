@@ -17,7 +17,7 @@ from whyidle.tune.runner import CrowdedError, Runner
 from whyidle.tune.terms import read_terms
 from whyidle.tune.work import common_unit
 
-TURN_S, FASTEST_GROWTH = 0.3, 4
+SHORTEST_TURN_S, TURN_S, FASTEST_GROWTH = 0.06, 0.3, 4
 # Shares of the budget. Results are compared for the first at least, since a fault may come late.
 LEAST_SHARE, MOST_SHARE, MOST_SHARE_IF_DIFFERENT = 1 / 3, 0.85, 0.45
 ENOUGH_PAIRS = {"turns": 12, "starts": 4}
@@ -135,7 +135,10 @@ class Turns:
     def _calls_in_a_turn(self, old: Start, new: Start, earlier_calls: int) -> int:
         """Return the old version's calls, for work that takes the slower of the two a turn."""
         calls_in_new = new.steps_per_call * self.ratio / old.steps_per_call if new is not old else 1
-        own, other = (TURN_S / each.latest.call_s for each in (old, new))
+        # A job may end at any time, so its first turns are short, and give enough pairs even then.
+        so_far_s = sum(each.took_s for start, _ in self.rounds for each in start.turns)
+        turn_s = min(max(so_far_s / ENOUGH_PAIRS["turns"], SHORTEST_TURN_S), TURN_S)
+        own, other = (turn_s / each.latest.call_s for each in (old, new))
         least = max(
             blocks.least_calls_in_a_turn(old.latest),
             calls_in_new * blocks.least_calls_in_a_turn(new.latest),

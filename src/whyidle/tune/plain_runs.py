@@ -9,6 +9,7 @@ from whyidle.tune.losses import Training
 from whyidle.tune.stretches import Stretch
 
 SAME_LOSS_SHARE, SAME_PROGRESS_SHARE = 0.005, 0.1
+BRANCH_SHARE_OF_ALLOWANCE = 0.4
 # In a long run, a recipe that keeps up later on may lag at first by this share of the run.
 MOST_LAG_SHARE = 0.02
 MOST_DOUBLINGS = 2  # Of the samples, over which a trend is carried on.
@@ -80,7 +81,9 @@ class PlainRuns:
         """Whether the last loss is within the range of those before it, the plain job's."""
         *plain, own = found
         allowance = SAME_LOSS_SHARE * abs(max(plain))
-        if self.branches:  # A short branch may learn less than that in all.
+        if self.branches:
+            # A gap grows over the rest of the run, and a short branch may learn little in all.
+            allowance *= BRANCH_SHARE_OF_ALLOWANCE
             learnt = float(self.from_start[0].held.losses.mean()) - statistics.fmean(plain)
             allowance = min(allowance, max(SAME_PROGRESS_SHARE * learnt, 0))
         return own <= max(plain) + allowance < math.inf

@@ -15,6 +15,7 @@ from .spans import Spans
 ROW_VALUES, MOST_VALUES = 1024, 2**20
 # Reading an array that a graph runtime has yet to compute would wait for it, so it is held on to.
 LARGEST_HELD_VALUES = 2**18
+MOST_OUTPUTS = 5000  # In one block.
 WEIGHT_TENSORS, WEIGHT_VALUES = 64, 256
 EARLY_CALLS = 5  # Until rounding has had time to grow, the weights are given by value.
 LARGEST = 1e12  # Stands for infinity, and a little less for NaN.
@@ -37,6 +38,7 @@ class Fingerprints:
         self._batches: List[Tuple[int, List[Sample]]] = []
         self._outputs: List[Tuple[int, List[Sample]]] = []
         self._step = self._model_size = 0
+        self._is_full = False
 
     def sample(self, value: Any) -> List[Sample]:
         began_ns = now_ns()
@@ -49,10 +51,14 @@ class Fingerprints:
 
     def keep_output(self, output: Any, model_size: int = 0) -> None:
         """Keep what a model gave outside training, unless it is part of a larger model."""
-        if self.is_kept and model_size >= self._model_size:
-            if model_size > self._model_size:
-                self._model_size, self._outputs = model_size, []
-            self._outputs.append((self._step, self.sample(output)[:1]))
+        if not self.is_kept or model_size < self._model_size or self._is_full:
+            return
+        if model_size > self._model_size:
+            self._model_size, self._outputs = model_size, []
+        self._outputs.append((self._step, self.sample(output)[:1]))
+        if len(self._outputs) > MOST_OUTPUTS:  # Part of an evaluation cannot be compared.
+            self._is_full = True
+            self._outputs = [each for each in self._outputs if not 0 < each[0] == self._step]
 
     def end_call(self, step: int, samples: int, losses: List[Any], draws: int) -> None:
         if step <= self._step:  # What was inferred before an optimizer showed itself is void.

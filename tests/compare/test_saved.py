@@ -3,6 +3,10 @@ import sys
 import numpy as np
 import pytest
 from conftest import Shell
+from planted import RECORDINGS
+
+from whyidle import api, readers
+from whyidle.readers import storage
 
 JOB = """
     import sys, time, torch
@@ -46,10 +50,42 @@ def test_the_gate(saved, before, after, limit, outcome, code):
         assert done.report["causes"][0]["cause"] == "input" and "input" in done.stdout
 
 
-def test_the_interval_allows_for_runs_that_differ_by_seven_percent(saved):
-    low, high = saved.whyidle("compare", "slow", "slow", "-o", "report.json").report["interval"]
-    first, second = np.random.default_rng(0).lognormal(0, 0.07, (2, 10000))
-    assert np.mean((second / first < low) | (second / first > high)) <= 0.05
+def planted(tmp_path, name, *paces_ms, seed=0, wander=0.0):
+    """Save a run whose steps take these times, in equal phases, at a speed that wanders."""
+    recording, chance = (
+        readers.read_file(RECORDINGS / "convnet.whyidle"),
+        np.random.default_rng(seed),
+    )
+    run, count = recording.processes[0].run, 600
+    speeds = np.repeat(chance.lognormal(0, wander, 6), count // 6)
+    lengths_ns = (1e6 * np.repeat(paces_ms, count // len(paces_ms)) * speeds).astype(int)
+    steps = run.steps.take(np.full(count, 5))
+    steps.end_ns = run.steps.start_ns[0] + np.cumsum(lengths_ns)
+    steps.start_ns, steps.input_ns = steps.end_ns - lengths_ns, steps.input_ns * 0
+    run.steps, recording.processes[0].timeline = steps, None
+    recording.job.started_unix_ns += seed
+    (tmp_path / name).mkdir(exist_ok=True)
+    saved = storage.save(recording, tmp_path / name)
+    return saved.rename(saved.with_stem(f"run{seed}")).parent
+
+
+def test_all_phases_count(tmp_path):
+    result = api.compare(planted(tmp_path, "plain", 80), planted(tmp_path, "cached", 80, 20, 20))
+    assert result.speedup == pytest.approx(2, rel=0.03) and "--since" in result.notes[0]
+    assert [each.speedup for each in result.phases] == pytest.approx([1, 4], rel=0.05)
+
+
+def test_the_interval_follows_the_noise_that_the_runs_show(tmp_path):
+    def outcome(name, wander, runs):
+        for side, pace_ms in enumerate((50, 58)):
+            for seed in range(runs):
+                planted(tmp_path, f"{name}{side}", pace_ms, seed=100 * side + seed, wander=wander)
+        result = api.compare(tmp_path / f"{name}0", tmp_path / f"{name}1")
+        assert result.runs == (runs, runs)
+        return result.outcome
+
+    assert outcome("quiet", 0.01, 1) == "slower" and outcome("noisy", 0.15, 1) == "no-difference"
+    assert outcome("repeated", 0.15, 8) == "slower"
 
 
 @pytest.mark.parametrize("arguments", [["missing"], ["slow", "--fail-slower", "0.05"]])

@@ -1,0 +1,116 @@
+"""The judgement of results, on made-up histories."""
+
+import math
+import random
+
+import pytest
+
+from whyidle.compare.history import History
+from whyidle.compare.results import agreement
+from whyidle.model.fingerprints import Arrays, Sketch, StepPrint, Weights
+
+STEPS = range(1, 301)
+
+
+def history(error=lambda step: 0, *, samples=8, rate=0.1, steps=STEPS, seed=0, update=1, low=False):
+    """Its loss falls with noise, and is off by a share that `error` gives."""
+    chance, made = random.Random(seed), History(has_low_precision=low)
+    for step in steps:
+        loss = (1 + 2 / step**0.5 + chance.gauss(0, 0.05)) * (1 + error(step))
+        made.steps[step] = StepPrint(step, samples, loss, seed, {"lr": rate})
+    for step in (2, 5):
+        made.weights[step] = [Weights((4, 4), False, [n + step * update / 100 for n in range(16)])]
+    return made
+
+
+def rounding(step):
+    return min(1e-7 * 1.15**step, 0.02) * math.sin(step)
+
+
+def with_batches(made, value_at):
+    made.batches = [
+        Arrays(step, [Sketch("", (8,), 1, 1, 1), Sketch("", (8,), *[value_at(step)] * 3)])
+        for step in STEPS
+    ]
+    return made
+
+
+def test_the_same_losses_are_identical():
+    assert agreement(history(), history()).results == "identical"
+
+
+def test_rounding_may_grow_until_only_the_mean_counts():
+    found = agreement(history(), history(rounding))
+    assert found.results == "close" and 50 < found.drifted_at < 100
+
+
+@pytest.mark.parametrize(
+    ("new", "step", "what"),
+    [
+        (history(lambda step: 1e-4), 1, "losses"),
+        (history(lambda step: 1e-4 * (step >= 250)), 250, "losses"),
+        (history(lambda step: rounding(step) + 0.01 * (step >= 30)), 30, "losses"),
+        (history(lambda step: rounding(step) + 0.5 * (step >= 120)), 151, "losses"),
+        (history(rounding, update=1.1), 5, "weights"),
+        (history(rounding, rate=0.11), 1, "optimizer"),
+        (history(lambda step: 0.01, samples=7), 1, "size"),
+        (history(seed=1), 1, "draws"),
+        (history(lambda step: math.inf if step > 6 else 0), 7, "losses"),
+    ],
+)
+def test_a_fault_is_found_at_its_step(new, step, what):
+    found = agreement(history(), new)
+    assert (found.results, found.difference.step, found.difference.what) == (
+        "different",
+        step,
+        what,
+    )
+
+
+def test_low_precision_rounds_more():
+    assert agreement(history(), history(lambda step: 2e-3, low=True)).results == "close"
+    assert agreement(history(), history(lambda step: 0.05, low=True)).results == "different"
+
+
+def test_a_sum_for_a_mean_is_excused_only_if_the_weights_move_alike():
+    assert agreement(history(), history(lambda step: 7)).results != "different"
+    assert agreement(history(), history(lambda step: 7, update=8)).results == "different"
+
+
+def test_batches_explain_a_difference_and_make_none_by_themselves():
+    old = with_batches(history(), lambda step: step)
+    other_form = agreement(old, with_batches(history(), lambda step: 2 * step))
+    assert (other_form.results, other_form.batches_differ_at) == ("identical", 1)
+    wrong = with_batches(history(lambda step: 0.01 * (step > 3)), lambda step: min(step, 2))
+    message = agreement(old, wrong).difference.message
+    assert message == "the batches differ from step 3, in their second tensor"
+
+
+def test_the_same_samples_in_another_order_are_named_so():
+    old, new = history(), history(seed=1)
+    with_batches(old, lambda step: step), with_batches(new, lambda step: 301 - step)
+    assert agreement(old, new).difference.what == "order"
+
+
+def test_a_job_that_ends_sooner_differs():
+    new = history(steps=range(1, 200))
+    assert agreement(history(), new).results == "identical"
+    new.has_ended = True
+    assert agreement(history(), new).difference.step == 200
+
+
+@pytest.mark.parametrize(
+    ("new", "results"),
+    [
+        (history(seed=2), "close"),
+        (history(lambda step: 0.3, seed=2), "different"),
+        (history(seed=2, samples=7), "different"),
+    ],
+)
+def test_a_job_that_does_not_repeat_itself_is_judged_by_its_spread(new, results):
+    found = agreement(history(), new, repeat=history(seed=1))
+    assert (found.results, found.repeats) == (results, False)
+
+
+def test_nothing_seen_is_no_agreement():
+    assert agreement(History(), History()).results is None
