@@ -31,7 +31,8 @@ class History:
             return
         self.steps |= {each.number: each for each in block.steps}
         self.batches += (each for each in block.batches if each.sketches)
-        self.outputs += (each for each in block.outputs if each.sketches)
+        # Before the first step, a call of the model may be that step's own.
+        self.outputs += (n for n in block.outputs if n.sketches and (n.step or result.inference))
         self.files.update(block.files)
         self.has_low_precision |= block.has_low_precision
         self.is_inference = result.inference

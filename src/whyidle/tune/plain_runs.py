@@ -8,8 +8,9 @@ from whyidle.tune import losses
 from whyidle.tune.losses import Training
 from whyidle.tune.stretches import Stretch
 
-SAME_LOSS_SHARE, SAME_PROGRESS_SHARE = 0.005, 0.1
-BRANCH_SHARE_OF_ALLOWANCE = 0.4
+# At the run's end. A gap grows as the run goes on, so a part of the run gets that part of this.
+SAME_LOSS_SHARE, LEAST_PART = 0.01, 0.25
+SAME_PROGRESS_SHARE = 0.1
 # In a long run, a recipe that keeps up later on may lag at first by this share of the run.
 MOST_LAG_SHARE = 0.02
 MOST_DOUBLINGS = 2  # Of the samples, over which a trend is carried on.
@@ -77,13 +78,15 @@ class PlainRuns:
         doublings = min(math.log2(self.stretch.run_steps / self.stretch.steps), MOST_DOUBLINGS)
         return losses.widening(self.from_start, run) * doublings
 
+    @property
+    def _allowed_share(self) -> float:
+        return SAME_LOSS_SHARE * max(self.stretch.run_share or 0, LEAST_PART)
+
     def keeps_up(self, *found: float) -> bool:
         """Whether the last loss is within the range of those before it, the plain job's."""
         *plain, own = found
-        allowance = SAME_LOSS_SHARE * abs(max(plain))
-        if self.branches:
-            # A gap grows over the rest of the run, and a short branch may learn little in all.
-            allowance *= BRANCH_SHARE_OF_ALLOWANCE
+        allowance = self._allowed_share * abs(max(plain))
+        if self.branches:  # A short branch may learn less than that in all.
             learnt = float(self.from_start[0].held.losses.mean()) - statistics.fmean(plain)
             allowance = min(allowance, max(SAME_PROGRESS_SHARE * learnt, 0))
         return own <= max(plain) + allowance < math.inf
@@ -93,4 +96,4 @@ class PlainRuns:
         later = [float(each.held.losses.mean()) for each in self.branches]
         lag = min(MOST_LAG_SHARE * self.stretch.run_steps / self.stretch.steps, 0.5) * may_lag
         excused = losses.learnt_in_last(self.from_start[0], lag) + max(later) - min(later)
-        return plain_loss + SAME_LOSS_SHARE * abs(plain_loss) + excused
+        return plain_loss + self._allowed_share * abs(plain_loss) + excused
