@@ -14,6 +14,7 @@ from planted import BY_HAND, RECORDINGS
 from playwright.sync_api import sync_playwright
 from traces import Trace, explained
 
+from whyidle import api
 from whyidle.model.tuning import Trial, Tuning
 from whyidle.reports import html
 
@@ -372,3 +373,15 @@ def test_the_chart_of_gpu_readings(shell, visit):
     page.evaluate("new Promise(requestAnimationFrame)")
     shown = float(chart.locator(".u-value").last.inner_text())
     assert 0 < max(readings) < 100 and min(abs(shown - each) for each in readings) < 0.5
+
+
+def test_a_comparison_shows_both_sides_by_name(shell, visit):
+    before, after = (RECORDINGS / f"slow_input{n}.whyidle" for n in ("", ".fixed"))
+    result = api.compare(before, after)
+    result.names, result.lines[0].code = ("HEAD", HOSTILE), HOSTILE
+    (shell.folder / "report.html").write_bytes(html.render(result, lambda: None))
+    page, shown = visit(), HOSTILE.replace("\x1b", "\\x1b")
+    assert page.locator(".sides h3").all_text_contents() == ["HEAD", shown]
+    assert shown in page.text_content("#lines") and page.locator("img").count() == 0
+    old, new = (n.bounding_box()["width"] for n in page.locator("#causes .input").all())
+    assert old / new == pytest.approx(result.causes[0].before_ms / result.causes[0].after_ms, 0.3)
