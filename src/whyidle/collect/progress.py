@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from whyidle.collect.cache import CacheWatch
 from whyidle.model.journal import decode_records
 from whyidle.probe.core import records
 from whyidle.probe.core.steps import MODEL_CALL
@@ -22,6 +23,7 @@ class Progress:
         self.is_paused = self.is_training = False
         self.active_s = time.monotonic()  # When a step last ended, or a hook ran.
         self.stopped: set[Path] = set()
+        self.cache = CacheWatch(folder)
         self._offsets: Counter[Path] = Counter()
         self._steps: Counter[Path] = Counter()
         self._steps_ns: Counter[Path] = Counter()
@@ -32,6 +34,7 @@ class Progress:
     def update(self) -> list[records.BlockResult | records.BatchRead]:
         """Read what the journals have gained, and return the records of a trial among it."""
         news = []
+        self.cache.look()
         for path in self.folder.glob("*.jsonl"):
             if path.stat().st_size == self._offsets[path]:
                 continue

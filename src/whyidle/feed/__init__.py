@@ -1,11 +1,12 @@
 """The fixes as a library, for people who write their own loop. Each piece works alone.
 
-`TokenBatchSampler` needs only NumPy. The others import PyTorch when they are first asked for.
+`TokenBatchSampler` and `cache_decoding` need only NumPy. The others import PyTorch at first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from whyidle.feed.cache import cache_decoding
 from whyidle.feed.sampler import TokenBatchSampler
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from whyidle.feed.metrics import RunningMeans
     from whyidle.feed.prefetch import Prefetch
 
-__all__ = ["GraphedStep", "Prefetch", "RunningMeans", "TokenBatchSampler"]
+__all__ = ["GraphedStep", "Prefetch", "RunningMeans", "TokenBatchSampler", "cache_decoding"]
 
 _NEED_TORCH = {"GraphedStep": "graphed", "Prefetch": "prefetch", "RunningMeans": "metrics"}
 

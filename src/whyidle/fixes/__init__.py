@@ -41,14 +41,15 @@ def _search_workers(job: Job, value: str, finding: Finding) -> Candidate:
 def _other_workers(job: Job, finding: Finding) -> Iterator[Candidate]:
     if job.loader is None or job.loader.identity is None:
         return
+    named = [each for each in finding.fixes if each.startswith("workers=")]
     if finding.rule == "slow-storage":  # Reads that wait can overlap, however few the cores.
         yield replace(one_of("workers", max(4, 2 * job.workers), doubles=True), source="finding")
-    if finding.rule in INPUT_RULES and job.workers and not finding.fixes:
+    if finding.rule in INPUT_RULES and job.workers and not named:
         if float(finding.evidence.get("off_cpu_share") or 0) > 0.5:
             yield one_of("workers", 2 * job.workers, doubles=True)
         yield one_of("workers", 0)
     # Workers that lose alone may win if they outlast short epochs, or get cores of their own.
-    for label in finding.fixes if finding.rule == "slow-input" and not job.workers else ():
+    for label in named if finding.rule == "slow-input" and not job.workers else ():
         lasting = Setup({"workers": label.partition("=")[2], "persistent_workers": "true"})
         if job.threads > 1:
             yield Candidate([lasting.plus(ONE_THREAD)])
@@ -118,6 +119,7 @@ _PREFETCH = {
     "torch": _loader("prefetch_factor"),
     "tensorflow": HandEdit("End this dataset with .prefetch({value})."),
 }
+_CACHE = "Call whyidle.feed.cache_decoding() after the imports."
 _ANOMALY = "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING."
 _DEBUG = {
     "torch": HandEdit(_ANOMALY, "set_detect_anomaly", "mode", 0, literal="False")
@@ -185,6 +187,14 @@ _ENTRIES = [
         TRUE,
         online="numerics",
         guess=_lasting_workers,
+    ),
+    Fix(
+        "cache",
+        "exact",
+        dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_CACHE)),
+        TRUE,
+        online="exact",
+        reaches_evaluation=True,
     ),
     Fix("pin_memory", "exact", {"torch": _loader("pin_memory")}, TRUE, online="numerics"),
     Fix("debug", "exact", _DEBUG, ("off",)),

@@ -127,6 +127,7 @@ class BlockResult(msgspec.Struct):
     restart_ns: int = 0  # What this loader last took to start and end an epoch.
     cuts_epochs: bool = False  # So that the job no longer meets its pauses as often as it would.
     profiler_lingers: bool = False
+    cache_capacity: float | None = None  # In examples. Only a sandboxed job gives it.
     allocated_bytes: int | None = None  # On the GPU, at the block's end.
     scheduler_steps: int = 0  # So far, of the learning rate's scheduler that has made the most.
     frames: list[FrameValues] = []  # Innermost first.

@@ -24,6 +24,11 @@ def install(folder: str) -> None:
         from .plan import load
 
         plan = load(plan_path)
+        # Workers may start before the fix goes on, so they must be ready to follow it.
+        if plan.may_use("cache"):
+            from .fixes.decoders import LINK_NAME, Decoders
+
+            Decoders(os.path.join(folder, LINK_NAME)).install()
 
     if os.environ.get("WHYIDLE_STEPS"):
         from .core.temporary import note_socket_folders, note_sockets

@@ -6,7 +6,7 @@ from whyidle.model.cause import Cause
 from whyidle.model.control import FORK_ADVICE
 from whyidle.model.recording import Attached, Loader
 from whyidle.model.timeline import HostKind
-from whyidle.rules.common import graph_input
+from whyidle.rules.common import graph_input, input_stages
 from whyidle.rules.common.input_work import (
     MOST_WORKERS_SUGGESTED,
     building_lines,
@@ -53,7 +53,19 @@ def check(context: DeviceContext) -> Claim | None:
         claim.advice.append("Or prepare the next batches in other processes while this one trains.")
     if loader and _is_bulky(context, loader):
         _advise_on_size(claim, loader)
+    if context.run:
+        _advise_on_stages(context, claim)
     return claim
+
+
+def _advise_on_stages(context: DeviceContext, claim: Claim) -> None:
+    stages = input_stages.stages_of(context)
+    if stages.is_worth_caching:
+        claim.fixes.append("cache=true")
+        how = context.phrase("cache=true", "whyidle.feed.cache_decoding(), or whyidle run --auto")
+        cached = f"Decode each file only once, with {how}. That gains from the second epoch."
+        claim.advice = [cached if each == CHEAPER else each for each in claim.advice]
+    input_stages.describe(stages, claim)
 
 
 def _of_pinned_workers(context: DeviceContext, loader: Loader, share: float) -> Claim | None:
@@ -228,9 +240,6 @@ def _advise_on_loader(context: DeviceContext, claim: Claim, loader: Loader) -> N
         setting = context.phrase(claim.fixes[0], unnamed + at(built[:1]))
         caveat = control.caveat if (control := context.control("workers")) else ""
         text = f"On a GPU, try {setting}. {caveat}" if caveat else f"Try {setting}."
-        if context.control("cache"):
-            cache = context.phrase("cache=true", "")
-            claim.advice[0] = f"{'Read' if caveat else 'Or read'} each picture once, with {cache}."
         text += f" {FORK_ADVICE}" * loader.needs_fork
         if loader.streams and not loader.workers:
             text += " An IterableDataset must then split its data by worker, or each repeats it."

@@ -1,7 +1,7 @@
 """One last start with the winning fixes, applied as `run --apply` will apply them."""
 
 from whyidle.model.plan import Block
-from whyidle.tune import data_checks, losses
+from whyidle.tune import caching, data_checks, losses
 from whyidle.tune.examination import Baseline, Examination
 from whyidle.tune.failure import JobError
 from whyidle.tune.runner import Runner
@@ -27,6 +27,8 @@ def objection(runner: Runner, first: Examination, best: Baseline) -> str | None:
         checking = Block(3, block.timed_calls, least_s=CHECKED_S, checks=True)
         started = runner.start(best.setup, checking)
         timing = Block(block.settle_calls, block.timed_calls, least_s=TIMED_S, counts=block.counts)
+        if "cache" in best.setup.fixes:
+            runner.go_on(best.setup, Block(caching.filling_calls(started), 1))
         latest, per_s = started, started.rate_per_s(unit) or 0
         for _ in range(MOST_BLOCKS):
             if per_s >= AS_FAST * proven_per_s and not latest.obstacles:

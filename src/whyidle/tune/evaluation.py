@@ -13,7 +13,7 @@ from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Block, Setup
 from whyidle.model.tuning import Outcome, Trial, riskiest
-from whyidle.tune import proof
+from whyidle.tune import caching, proof
 from whyidle.tune.blocks import calls_in_a_turn
 from whyidle.tune.checks import Checks
 from whyidle.tune.examination import Baseline, Entry, Examination
@@ -99,6 +99,8 @@ class Evaluation:
         settle_calls = self.examined.rhythm.settle_calls
         first = Block(settle_calls, 2 * settle_calls, begins_comparison=True)
         entry.latest = runner.run(entry.setup, first)
+        if caching.is_cache(entry) and not (self.policy.is_real_run or entry.latest.obstacles):
+            runner.run(entry.setup, Block(caching.filling_calls(entry.latest), 1))
         if entry.latest.one_off_s >= LEAST_ONE_OFF_S + entry.latest.result.restart_ns / 1e9:
             entry.trial.one_off_s = round(entry.latest.one_off_s, 1)
         if not any(fix.gave_up for fix in entry.latest.result.fixes):
@@ -260,6 +262,7 @@ class Evaluation:
         has_own_pauses = not entry.is_switched and _has_same_steps(entry) and blocks is entry.rounds
         first = self.tally.examined[0].diagnosis
         pairs = with_pauses(entry, blocks, self.tally.runner.totals, first, has_own_pauses)
+        pairs = caching.for_all_examples(entry, pairs)
         is_of_turns = entry.takes_turns and blocks is entry.rounds
         return proof.in_rounds(pairs, proof.TURNS_IN_A_ROUND) if is_of_turns else pairs
 
@@ -360,6 +363,8 @@ class Evaluation:
             low, high = (round(each * baseline.gain.speedup, 2) for each in trial.predicted)
             trial.predicted = low, high
         trial.reason = trial.reason or entry.half_recipe
+        if caching.is_cache(entry) and not self.policy.is_real_run:
+            trial.one_off_s = caching.first_epoch_s(entry, total.speedup / baseline.gain.speedup)
         has_own_cost = bool(trial.one_off_s)
         if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
             trial.one_off_s = round(one_off_s, 1)

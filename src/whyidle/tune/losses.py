@@ -81,13 +81,20 @@ def _divisor_kind(plain: Training, run: Training) -> int | None:
     if not all(len(each.losses) for each in parts):
         return None
     scaled = [plain.trained.losses / each * each.mean() for each in _divisors(plain.trained)]
+    firsts = [[each.first.losses[0] / n[0] for n in _divisors(each.first)] for each in (plain, run)]
+    gaps = [
+        abs(math.log(after / before)) if after * before > 0 else math.inf
+        for before, after in zip(*firsts, strict=True)
+    ]
     # A loss that grows with the sentences' length is far steadier once that is divided out.
     noisy = STEADIER * standard_error(plain.trained.losses)
     for kind in sorted(range(len(scaled)), key=lambda each: standard_error(scaled[each]) >= noisy):
-        before, after = (n.first.losses[0] / _divisors(n.first)[kind][0] for n in (plain, run))
+        before, after = (each[kind] for each in firsts)
         early = scaled[kind][:8] / _divisors(plain.trained)[kind].mean()
         spread = 2 * standard_error(early) * math.sqrt(len(early))
-        if abs(after - before) <= (COMPARABLE_RATIO - 1) * abs(before) + spread:
+        is_near = abs(after - before) <= (COMPARABLE_RATIO - 1) * abs(before) + spread
+        # Wild first steps would let any divisor pass, and a wrong one hides a loss that diverges.
+        if is_near and gaps[kind] <= min(gaps) + math.log(COMPARABLE_RATIO):
             return kind
     return None
 

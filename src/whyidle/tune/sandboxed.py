@@ -230,6 +230,7 @@ class TrialJob:
                     self._await_stop()
         finally:
             self._sensors.gpus.stop()
+            self._progress.cache.close()  # Or its memory would outlast the job.
             output = self._supervisor.communicate()[0]
         return last_word(output)
 

@@ -32,6 +32,7 @@ class Search:
     policy: Policy
     earlier: list[Candidate] = field(default_factory=list)  # Tried first: they won before.
     broke: set[str] = field(default_factory=set)  # The labels of what failed or was rejected.
+    put_off: set[str] = field(default_factory=set)  # Fixes whose gain cannot show yet.
     batch_curve: BatchCurve | None = None
     loss_curves: list[LossCurve] = field(default_factory=list)
     confirmed: Baseline | None = None
@@ -184,6 +185,8 @@ class Search:
         if (name, id(baseline)) in self._tried or not (
             is_allowed and self.policy.allows(change, ceiling)
         ):
+            return False
+        if self.put_off & change.fixes.keys():
             return False
         run_s = self.tally.run_s / baseline.gain.speedup
         if candidate.source != "user" and budget.usual_one_off_s(change) > run_s:

@@ -20,6 +20,7 @@ from ..core.steps import ANNOUNCED, INFERRED, WARM_UP_STEPS, Counts, Leader
 from ..core.training_log import TrainingLog
 from ..core.watch import Watch
 from ..core.weak import WeakMap
+from ..fixes.cache import Cache
 from ..fixes.interpreter import Collections
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def graph_loop(probe: "Probe") -> Tuple[Loop, "Calls"]:
     if _calls_of.get(loop) is None:
         watch = loop.watch
         calls = _calls_of[loop] = Calls(watch, loop.inference, loop.evaluation, loop.log)
-        loop.fixes.offer({"gc": Collections}, None)
+        loop.fixes.offer({"cache": Cache, "gc": Collections}, None)
         loop.sampling.samples_helpers = True
         loop.sampling.is_device_at_work = lambda: bool(calls.inside) or watch.runtime.is_busy()
         loop.on_reset.append(lambda: setattr(calls, "inside", 0))

@@ -53,6 +53,10 @@ class Fix(Generic[Parts]):
         """Return the stack of the line that an edit by hand would change."""
         return self.stack
 
+    def facts(self) -> Dict[str, Any]:
+        """Return further fields for the result of a sandboxed block."""
+        return {}
+
     def note_line(self) -> None:
         if self.stack == NO_STACK:
             self.stack = self.watch.stacks.here()
@@ -125,6 +129,9 @@ class FixSet:
 
     def _values(self) -> Dict[str, str]:
         return {**self._plan.fixes, **self._switched}
+
+    def facts(self) -> Dict[str, Any]:
+        return {name: each for fix in self.all if fix.is_on for name, each in fix.facts().items()}
 
     def unswitchable(self) -> List[str]:
         fixes = (kind(name, "", self._watch, job) for name, kind, job in self._kinds)

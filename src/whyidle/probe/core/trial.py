@@ -228,6 +228,7 @@ class Trial:
             **self._work_per_step(),
             **memory,
             **self._trainer.block_facts(),
+            **(self._fixes.facts() if self._may_wait else {}),
         }
         if self._block.variables and not ended:
             result["frames"] = variables.read(self._block.variables)

@@ -14,6 +14,7 @@ from whyidle.model.recording import Job
 from whyidle.model.report import Place
 from whyidle.model.trial import BatchRead, BlockResult
 from whyidle.probe.core import records
+from whyidle.probe.fixes.shared_store import RELEASED
 from whyidle.readers import live
 from whyidle.tune.examination import Baseline, Examination, examination_of
 from whyidle.tune.failure import JobError, OutOfTimeError
@@ -21,6 +22,7 @@ from whyidle.tune.jobs import lines_of_fixes, write_order
 from whyidle.tune.measurement import Measurement
 
 POLL_S = 0.02
+WARM_SHARE = 0.1  # A data set may hold a few files twice.
 UNDIAGNOSED_POLL_S = 0.2  # The job may take minutes to start, and may never train.
 
 
@@ -39,6 +41,7 @@ class OnlineJob:
         self.progress = Progress(folder)
         self.has_ended = threading.Event()
         self.kept: dict[str, str] = {}  # The fixes that are proven.
+        self.caches = False  # Whether the cache is in use, although it may not yet be proven.
         self.applied, self.calls, self.is_over = Setup(), 0, False
         self.start_s: float | None = None
         self.longest_step_s = 0.0
@@ -68,11 +71,28 @@ class OnlineJob:
         self._number += 1
         # The job pays for one profiler window, as under plain `run`.
         diagnosis = block.diagnosis and "light"
-        write_order(self._folder, self._number, replace(block, kept=self.kept, diagnosis=diagnosis))
+        fixes = block.fixes | ({"cache": block.fixes.get("cache", "fill")} if self.caches else {})
+        order = replace(block, fixes=fixes, kept=self._between_trials, diagnosis=diagnosis)
+        write_order(self._folder, self._number, order)
+
+    @property
+    def _between_trials(self) -> dict[str, str]:
+        return self.kept | ({"cache": "true"} if self.caches else {})
+
+    @property
+    def has_warm_cache(self) -> bool:
+        """Whether the job has come to files that it decoded before, as in a second epoch."""
+        store = self.progress.cache.store
+        return store is not None and store.repeats() > max(store.tally.entries * WARM_SHARE, 1)
+
+    def release_cache(self) -> None:
+        self.caches = False
+        if self.progress.cache.store is not None:
+            self.progress.cache.store.set_state(RELEASED)
 
     def train_on(self) -> None:
         """Have the job go on with the proven fixes, and free what the others hold."""
-        self.order(Block(1, 1, fixes=self.kept, begins_comparison=True))
+        self.order(Block(1, 1, fixes=self._between_trials, begins_comparison=True))
 
     def results(
         self, block: Block, patience_s: float, until_s: float

@@ -27,6 +27,7 @@ PACE_STEPS, PACE_S, PACE_POLL_S = 20, 3.0, 1.0
 NEW_PACE, TIMES_SEEN = 1.3, 2
 # Each search costs the job a little, so each comes later than the last.
 FIRST_REST_S, LONGEST_REST_S = 10.0, 1800.0
+UNPROVEN_CACHE = "cache=true was in use, and the job ended before its gain could be proven."
 ELSEWHERE = "--auto changed nothing: some of the job's ranks are out of its reach."
 
 
@@ -69,6 +70,7 @@ class OnlineSession:
         try:
             self._tune(job)
         except JobEndedError:
+            state.notes += [UNPROVEN_CACHE] * (job.caches and "cache" not in job.kept)
             if state.searches:
                 state.searches[-1].withdraw_what_gave_up()
                 self._count_saving(job)
@@ -76,6 +78,7 @@ class OnlineSession:
             state.notes.append(ELSEWHERE)
         except Exception as error:
             state.notes.append(f"--auto stopped looking, on an error of its own: {error!r}")
+            job.caches = False
             with contextlib.suppress(OSError):  # A fix that was on trial must not stay on.
                 job.train_on()
 
@@ -86,7 +89,10 @@ class OnlineSession:
         while True:
             state.searches.append(search)
             state.is_searching = True
+            search.put_off = set() if job.has_warm_cache else {"cache"}
             search.run()
+            if job.caches and not search.put_off and "cache" not in job.kept:
+                job.release_cache()
             job.wait(0)
             self._count_saving(job)
             state.is_searching = False
@@ -108,6 +114,10 @@ class OnlineSession:
             offer = result.gain_by_numerics(report, self._policy)
             if offer and len(state.searches) == 1:
                 self._say(offer)
+            is_called_for = any("cache=true" in each.fixes for each in report.findings)
+            if is_called_for and job.progress.cache.store is None:
+                job.caches = True
+                self._say("cache=true is filling, and is judged in the second epoch")
         elif (best := search.best()) and best.entry and trial is best.trial and best is not kept:
             if not (kept and kept.setup.fixes == best.setup.fixes):
                 gain = best.gain.speedup / (best.parent.gain.speedup if best.parent else 1)
@@ -142,6 +152,8 @@ class OnlineSession:
             steps, stepping_s, began_s = progress.steps, progress.stepping_s, time.monotonic()
             while progress.steps < steps + PACE_STEPS or time.monotonic() < began_s + PACE_S:
                 job.wait(PACE_POLL_S)
+            if job.caches and search.put_off and job.has_warm_cache:
+                return
             if kept and search.tally.runner.why_given_up(kept.setup):
                 self._count_saving(job)
                 search.withdraw_what_gave_up()

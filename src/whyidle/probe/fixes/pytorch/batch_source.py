@@ -305,6 +305,10 @@ class BatchSource:
         known = self._loaders.training
         if known and (block.replay or any(fix.changes_batches for fix in self._switched())):
             order.is_on = True
+        has_cache = any(fix.name == "cache" for fix in self._fix_set.all)
+        if known and has_cache and self._plan.is_sandboxed and not order.is_pooled:
+            order.is_on = order.is_pooled = True
+            self._restarts += 1
 
     def block_facts(self) -> Dict[str, Any]:
         """Name the fixes that no batch has had, as when the job stores its batches."""

@@ -6,6 +6,7 @@ from ...adapters.pytorch.runtime import PyTorch
 from ...core.fix import Fix
 from ...core.loop import Loop
 from ...core.patches import Interceptor
+from ..cache import Cache
 from ..interpreter import Collections
 from .batch_source import BatchSource
 from .bucketing import Bucketing, TokenBudget
@@ -29,6 +30,7 @@ FIXES: Dict[str, Type[Fix[Any]]] = {
     "batch_size": BatchSize,
     "bucket": Bucketing,
     "max_tokens": TokenBudget,
+    "cache": Cache,
     "lr_scale": LrScale,
     "threads": Threads,
     "debug": DebugOff,

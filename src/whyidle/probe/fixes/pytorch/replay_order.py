@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler
 
 from ...adapters.pytorch.identity import length_of
 from ...plan import Block
+from ..cache import POOL_EXAMPLES
 from .epochs import Indices, index_option, set_option
 
 MOST_RECORDED, MOST_HELD = 2000000, 65536
@@ -26,6 +27,15 @@ class _Draws:
         self.sampler = sampler
         self._new = _endless(sampler)
         self._recorded: List[Any] = []
+        self._is_pooled = False
+
+    def pool(self) -> None:
+        """Go round a few examples from now on, but in replays."""
+        if not self._is_pooled:
+            first = next(self._new)
+            count = max(POOL_EXAMPLES // (len(first) if _is_batch(first) else 1), 2)
+            self._pool = itertools.cycle([first, *itertools.islice(self._new, count - 1)])
+            self._is_pooled = True
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -42,6 +52,8 @@ class _Draws:
                 yield draw
 
     def draw(self) -> Any:
+        if self.position is None and self._is_pooled:
+            return next(self._pool)
         if self.position is None or self.position >= MOST_RECORDED:
             return next(self._new)
         while len(self._recorded) <= self.position:
@@ -63,6 +75,7 @@ class ReplayOrder:
         self.is_on = False  # Once it is, for good: the job's own order has been left.
         self.replay: Optional[Block] = None  # That is in progress.
         self.gives_held = False  # Whether the latest batches are of the examples set aside.
+        self.is_pooled = False
         self.dataset: Any = None
         self._key: Any = None
 
@@ -75,6 +88,8 @@ class ReplayOrder:
             self.dataset, self._key = loader.dataset, None
             self._draws = _Draws(sampler.sampler if is_batched else sampler)
             self._draws_in_batch = sampler.batch_size if is_batched else 1
+        if self.is_pooled:
+            self._draws.pool()
         ours: Any = self._draws
         if is_batched:
             ours = BatchSampler(ours, sampler.batch_size, sampler.drop_last)

@@ -1,0 +1,150 @@
+"""Bytes by key, in anonymous memory that all the processes of a job share. It never evicts."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import struct
+import threading
+import time
+from typing import Iterator, NamedTuple, Optional
+
+from ..core.heap import available_bytes
+
+NAME = "whyidle cache"
+OFF, FILLING, ON, RELEASED = range(4)
+# Of the memory that was free at first: what it may take, and where it stops and lets go of all.
+MOST_SHARE, STOP_SHARE, RELEASE_SHARE = 0.4, 0.4, 0.15
+LOOK_EVERY_S = 0.5
+KEY_BYTES, SLOTS, SLOTS_TRIED = 20, 2**21, 8
+_SLOT = struct.Struct("<%dsQI" % KEY_BYTES)  # A key, and where its bytes are.
+_EMPTY = bytes(KEY_BYTES)
+_STATE_AT, _TALLY_AT, _REPEATED_AT, _INDEX_AT = 0, 8, 64, 4096
+_DATA_AT = _INDEX_AT + (SLOTS + SLOTS_TRIED) * _SLOT.size
+_CLOSE_ON_EXEC = 1
+
+
+class Tally(NamedTuple):
+    free_bytes: int  # When the store was made.
+    used_bytes: int
+    entries: int
+
+    @property
+    def capacity(self) -> Optional[float]:
+        """How many entries like these it has room for."""
+        room = MOST_SHARE * self.free_bytes / (self.used_bytes or 1) * self.entries
+        return min(room, SLOTS / 2) if self.entries else None
+
+
+_TALLY = struct.Struct("<3Q")
+
+
+class SharedStore:
+    """Unlike /dev/shm, which containers keep small and loaders need, this has no limit of its own.
+
+    It is read and written by system calls, so a reader cannot crash when it is released.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._file = descriptor
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._next_look_s, self._has_room = 0.0, True
+
+    @classmethod
+    def open(cls, link: str) -> "Optional[SharedStore]":
+        with contextlib.suppress(OSError):
+            # Its maker may have ended, and another process have its number.
+            if os.readlink(os.readlink(link)).startswith("/memfd:" + NAME):
+                return cls(os.open(os.readlink(link), os.O_RDWR))
+        return None
+
+    @classmethod
+    def create(cls, link: str) -> "Optional[SharedStore]":
+        """Open the store behind a link, or make it. It lasts as long as any process has it open."""
+        descriptor = ctypes.CDLL(None).memfd_create(NAME.encode(), _CLOSE_ON_EXEC)
+        os.pwrite(descriptor, _TALLY.pack(available_bytes(), 0, 0), _TALLY_AT)
+        os.ftruncate(descriptor, _DATA_AT)
+        if not os.path.exists(link):  # Its maker may have ended.
+            with contextlib.suppress(OSError):
+                os.unlink(link)
+        try:
+            os.symlink("/proc/%d/fd/%d" % (os.getpid(), descriptor), link)
+        except FileExistsError:
+            os.close(descriptor)
+            return cls.open(link)
+        return cls(descriptor)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    @property
+    def state(self) -> int:
+        return os.pread(self._file, 1, _STATE_AT)[0]
+
+    def set_state(self, state: int) -> None:
+        with self._alone():
+            if self.state != RELEASED:
+                os.pwrite(self._file, bytes([state]), _STATE_AT)
+            if state == RELEASED:
+                os.ftruncate(self._file, _INDEX_AT)
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(*_TALLY.unpack(os.pread(self._file, _TALLY.size, _TALLY_AT)))
+
+    def repeats(self) -> int:
+        """Return about how often a key that it holds has been asked for."""
+        return int.from_bytes(os.pread(self._file, 8, _REPEATED_AT), "little")
+
+    def get(self, key: bytes, wants_bytes: bool = True) -> Optional[bytes]:
+        """Return a key's bytes or, if they are not wanted, none of them. None if it is unknown."""
+        slots = os.pread(self._file, SLOTS_TRIED * _SLOT.size, _first_slot_at(key))
+        place = slots.find(key)
+        if place < 0 or place % _SLOT.size:
+            return None
+        _, start, size = _SLOT.unpack_from(slots, place)
+        os.pwrite(self._file, (self.repeats() + 1).to_bytes(8, "little"), _REPEATED_AT)
+        content = os.pread(self._file, size * wants_bytes, start)
+        return content if len(content) == size * wants_bytes and self.state != RELEASED else None
+
+    def has_room(self) -> bool:
+        """Whether it may grow. It lets go of everything if the machine is short of memory."""
+        if time.monotonic() >= self._next_look_s:
+            self._next_look_s, tally = time.monotonic() + LOOK_EVERY_S, self.tally
+            free_share = available_bytes() / tally.free_bytes
+            if free_share < RELEASE_SHARE:
+                self.set_state(RELEASED)
+            is_full = tally.used_bytes >= MOST_SHARE * tally.free_bytes
+            self._has_room = free_share > STOP_SHARE and not is_full
+        return self._has_room
+
+    def put(self, key: bytes, content: bytes) -> None:
+        with self._alone():
+            tally, first_at = self.tally, _first_slot_at(key)
+            slots = os.pread(self._file, SLOTS_TRIED * _SLOT.size, first_at)
+            keys = [slots[at : at + KEY_BYTES] for at in range(0, len(slots), _SLOT.size)]
+            fits = tally.used_bytes + len(content) <= MOST_SHARE * tally.free_bytes
+            if not fits or self.state == RELEASED or key in keys or _EMPTY not in keys:
+                return
+            start, slot_at = _DATA_AT + tally.used_bytes, first_at + keys.index(_EMPTY) * _SLOT.size
+            if os.pwrite(self._file, content, start) == len(content):
+                grown = (tally.free_bytes, tally.used_bytes + len(content), tally.entries + 1)
+                os.pwrite(self._file, _TALLY.pack(*grown), _TALLY_AT)
+                # The key goes in last, since readers take no lock.
+                os.pwrite(self._file, _SLOT.pack(_EMPTY, start, len(content)), slot_at)
+                os.pwrite(self._file, key, slot_at)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        if self._pid != os.getpid():  # Another thread may have held the lock at the fork.
+            self._pid, self._lock = os.getpid(), threading.Lock()
+        with self._lock:
+            fcntl.lockf(self._file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+
+def _first_slot_at(key: bytes) -> int:
+    return _INDEX_AT + int.from_bytes(key[:4], "little") % SLOTS * _SLOT.size

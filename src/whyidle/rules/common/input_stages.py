@@ -1,0 +1,106 @@
+"""Divides the building of batches into the stages that the user knows, such as each transform."""
+
+import ast
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from whyidle.account.places import at
+from whyidle.model.report import Place
+from whyidle.model.secrets import quoted_line
+from whyidle.model.stacks import Frame
+from whyidle.readers.feeding import parsed
+from whyidle.readers.syntax import callee_of
+from whyidle.rules.common.input_work import building_lines
+from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext
+
+DECODING, READING, COLLATING = "decoding", "reading", "collating"
+LEAST_SHARE, LEAST_CACHED_SHARE, LEAST_KNOWN_SHARE = 0.1, 0.15, 0.4
+MOST_NAMED = 4
+_DECODER = re.compile(
+    r"/PIL/ImageFile\.py:load$|/torchvision/io/image\.py:decode_|/soundfile\.py:read$"
+    r"|/librosa/core/audio\.py:load$|/torchaudio/.*:load$"
+)
+# OpenCV is compiled, so its caller's line is the innermost frame.
+_OPENCV_DECODER = re.compile(r"\bim(read|decode)\(")
+_READER = re.compile(r"/PIL/Image\.py:open$|/numpy/lib/_?npyio(_impl)?\.py:load$|:pil_loader$")
+_TRANSFORMS = re.compile(r"/(torchvision/transforms|torchaudio/transforms|albumentations|kornia)/")
+_CONTAINERS = re.compile(r"Compose|Sequential|OneOf|SomeOf|Random(Apply|Choice|Order)|Transform$")
+_SHRINKS = re.compile(r"Crop$|^Resize$")
+
+
+class Stages(NamedTuple):
+    shares: dict[str, float]  # Largest first.
+    files: list[str]  # The user's own.
+
+    @property
+    def is_worth_caching(self) -> bool:
+        return self.shares.get(DECODING, 0) >= LEAST_CACHED_SHARE
+
+
+def stages_of(context: DeviceContext) -> Stages:
+    stacks, lines, run = context.recording.stacks, building_lines(context), context.run
+    shares: dict[str, float] = defaultdict(float)
+    for stack, weight in lines.items():
+        if stage := _stage(stacks.walk(stack)):
+            shares[stage] += weight / sum(lines.values())
+    seen = [*lines, *(each.built_at for each in (run.loaders if run else ()))]
+    files = {n.file: None for stack in seen for n in stacks.walk(stack) if n.origin == "user"}
+    return Stages(dict(sorted(shares.items(), key=lambda each: -each[1])), list(files))
+
+
+def _stage(frames: list[Frame]) -> str | None:
+    """Name the stage of a stack, whose innermost frame comes first."""
+    names = [f"{each.file}:{each.function}" for each in frames]
+    if any(map(_DECODER.search, names)) or (
+        frames and _OPENCV_DECODER.search(frames[0].code or "")
+    ):
+        return DECODING
+    classes = (_class_at(each) for each in frames[::-1] if _TRANSFORMS.search(each.file))
+    if transform := next((n for n in classes if n and not _CONTAINERS.search(n)), None):
+        return transform
+    if any(map(_READER.search, names)):
+        return READING
+    return COLLATING if any("collate" in each.function for each in frames) else None
+
+
+def _class_at(frame: Frame) -> str | None:
+    tree = parsed(frame.file)
+    classes = (each for each in (tree.body if tree else ()) if isinstance(each, ast.ClassDef))
+    return next((n.name for n in classes if n.lineno <= frame.line <= (n.end_lineno or 0)), None)
+
+
+def describe(stages: Stages, claim: Claim) -> None:
+    """Rank the stages in a claim, and name the user's line for a transform that leads."""
+    shares = {name: each for name, each in stages.shares.items() if each >= LEAST_SHARE}
+    named = list(shares)[:MOST_NAMED]
+    if sum(shares.values()) < LEAST_KNOWN_SHARE or named == [COLLATING]:
+        return
+    claim.message += f" Its stages: {', '.join(f'{n} {shares[n]:.0%}' for n in named)}."
+    claim.evidence |= {f"{name}_share": round(shares[name], 2) for name in named}
+    for name in (each for each in named if each not in (DECODING, READING, COLLATING)):
+        if found := _listed(name, stages.files):
+            place, later = found
+            own = [each for each in claim.where if each.file in stages.files]
+            claim.where = [place, *(each for each in own if each.line != place.line)]
+            shrinks = next(filter(_SHRINKS.search, later), None)
+            if shrinks and not _SHRINKS.search(name):
+                claim.advice.append(
+                    f"{name} runs before {shrinks}{at([place])}, on the whole picture. Move it "
+                    f"after. {CHANGES_LEARNING}"
+                )
+            return
+
+
+def _listed(name: str, files: list[str]) -> tuple[Place, list[str]] | None:
+    """Return where a list of transforms has this one, and the names of those after it."""
+    for file in files:
+        tree = parsed(file)
+        for items in (n.elts for n in (ast.walk(tree) if tree else ()) if isinstance(n, ast.List)):
+            calls = [each for each in items if isinstance(each, ast.Call)]
+            names = [callee_of(each).rpartition(".")[2] for each in calls]
+            if name in names:
+                call = calls[names.index(name)]
+                place = Place(file, call.lineno, quoted_line(ast.unparse(call)), "", "time")
+                return place, names[names.index(name) + 1 :]
+    return None
