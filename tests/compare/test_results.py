@@ -114,3 +114,34 @@ def test_a_job_that_does_not_repeat_itself_is_judged_by_its_spread(new, results)
 
 def test_nothing_seen_is_no_agreement():
     assert agreement(History(), History()).results is None
+
+
+def test_a_short_repeat_excuses_nothing():
+    doubled = history(lambda step: rounding(step) + (step >= 200))
+    assert agreement(history(), doubled, history(steps=range(1, 170))).results == "different"
+    old, new, repeat = (history(steps=range(1, 9), seed=n) for n in range(3))
+    assert agreement(old, new, repeat).results is None
+
+
+def with_outputs(made, *values, width=4):
+    made.outputs = [Arrays(50, [Sketch("", (8, width), n, n * n, n)]) for n in values]
+    return made
+
+
+def test_outputs_count_in_any_order_and_only_where_they_can_be_matched():
+    old = with_outputs(history(), 1, 2)
+    assert agreement(old, with_outputs(history(), 2, 1)).results == "close"
+    assert agreement(old, with_outputs(history(), 1, 2.01)).difference.what == "outputs"
+    assert agreement(old, with_outputs(history(), 1, 9, width=3)).has_unmatched_outputs
+
+
+def test_a_random_evaluation_leaves_the_losses_to_be_compared():
+    new = with_outputs(history(lambda step: 0.1 * (step >= 120)), 2)
+    found = agreement(with_outputs(history(), 1), new, repeat=with_outputs(history(), 3))
+    assert (found.difference.step, found.has_unmatched_outputs) == (120, True)
+
+
+def test_other_weights_at_the_end_are_no_rounding():
+    old, new = history(), history()
+    old.checksums, new.checksums = ({(5, False): 1, (300, True): n} for n in (2, 3))
+    assert "once the job has ended" in agreement(old, new).difference.message

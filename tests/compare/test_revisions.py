@@ -34,6 +34,8 @@ def test_old_tracked_files_with_todays_others(shell, monkeypatch, tmp_path_facto
     for name in ("changed", "added", "was_file/b", "was_folder", "link", "part/inner", "ignored"):
         (top / name).write_text("new")
     git(shell, "add", "added", "was_file", "was_folder", "link")
+    git(shell, "update-index", "--assume-unchanged", "changed")
+    git(shell, "config", "diff.ignoreSubmodules", "dirty")
     (top / "untracked").write_text("new")
     os.utime(top / "work/same", (1, 1))
     before = all_files(top)

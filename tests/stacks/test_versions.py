@@ -104,7 +104,7 @@ TOGETHER = [
     "workers=2 prefetch=3 persistent_workers=true batch_size=8 bucket=true threads=2 debug=off "
     "gc=rare empty_cache=rare fused_optimizer=true autocast=bf16 pin_memory=true tf32=true "
     "cudnn_benchmark=true cuda_graph=true",
-    "max_tokens=200 gc=freeze compile=true debug=off lr_scale=2",
+    "max_tokens=200 gc=freeze compile=true debug=off lr_scale=2 validate_args=false",
 ]
 NEED_A_GPU = {"pin_memory=true", "tf32=true", "cudnn_benchmark=true", "cuda_graph=true"}
 ABSENT = {"3.9": {"fused_optimizer=true"}}  # On a CPU, before torch 2.4.

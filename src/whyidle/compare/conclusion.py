@@ -124,7 +124,7 @@ def _add_summary(result: Comparison, pace: str, found: Agreement) -> None:
     if difference is None:
         same = (
             "with losses inside the old job's own spread"
-            if found.repeats is False
+            if found.repeats is False and found.results
             else RESULTS[found.results]
         )
         result.summary = f"{pace}, {same}."
@@ -157,13 +157,15 @@ def _result_notes(found: Agreement, learning: Learning | None) -> list[str]:
         and found.repeats is not False
     ):
         notes.append(f"The batches differ from step {found.batches_differ_at:,}, to no effect.")
+    if found.has_unmatched_outputs:
+        notes.append("Evaluation's outputs were not compared: they have other shapes, or vary.")
     if found.difference and found.repeats is None:
         notes.append("There was no time to see whether the old job repeats itself.")
     if found.difference and found.difference.what in MAY_BE_MEANT and not learning:
         notes.append(
             "Whether it learns as well could not be compared. A larger --budget may allow that."
         )
-    if found.results is None:
+    if found.results is None and found.repeats is not False:
         notes.append("No loss, weight or output of the two jobs could be read and matched.")
     return notes
 

@@ -57,7 +57,8 @@ def find_commit(name: str) -> tuple[str, str]:
 
 def old_files(folder: str, commit: str, scratch: Path) -> Revision:
     """Check out under `scratch` the tracked files that were other at this commit."""
-    fields = _git(folder, "diff-index", "-z", "--raw", "--no-renames", commit, "--").split("\0")
+    listing = ("diff-index", "-z", "--raw", "--no-renames", "--ignore-submodules=none")
+    fields = _git(folder, *listing, commit, "--").split("\0")
     files: dict[str, str | None] = {}
     wanted = []
     scratch.mkdir(parents=True, exist_ok=True)
@@ -74,6 +75,11 @@ def old_files(folder: str, commit: str, scratch: Path) -> Revision:
             files[path] = None
     index, copies = {"GIT_INDEX_FILE": str(scratch / "index")}, scratch / "files"
     _git(folder, "read-tree", commit, given="", **index)
+    # git does not look at a file that it was told to assume unchanged, or to skip.
+    tracked = _git(folder, "ls-files", "-z", "-v").split("\0")
+    unseen = {each[2:] for each in tracked if each[:1].islower() or each[:1] == "S"}
+    unseen &= {*_git(folder, "ls-files", "-z", given="", **index).split("\0")} - {*wanted}
+    wanted += (each for each in unseen if Path(folder, each).is_file())
     checkout = ("checkout-index", "-z", "--stdin", f"--prefix={copies}/")
     _git(folder, *checkout, given="\0".join(wanted), **index)
     for name in wanted:

@@ -4,16 +4,14 @@ The losses and the weights decide. The batches only explain, since a right edit 
 or convert them later. Rounding starts small and grows, whereas a fault appears all at once.
 """
 
-import bisect
 import itertools
 import math
 import statistics
-from collections import defaultdict
 from dataclasses import dataclass
 
-from whyidle.compare.history import History, content_gap, gap, joined, update_gap
+from whyidle.compare.arrays import batches_difference, output_gaps
+from whyidle.compare.history import History, update_gap
 from whyidle.model.comparison import Difference, Results
-from whyidle.model.fingerprints import Arrays, Sketch
 
 # What rounding does to one loss at the same weights, with 32 bits and with fewer.
 ROUNDING = (2e-5, 1e-2)
@@ -28,7 +26,6 @@ OUTPUT_ROUNDING, LATER_OUTPUT_ROUNDING = 1e-4, 0.2
 OTHER_SCALE = 0.2
 FETCHED_AHEAD = 3
 SAME_LEARNING, FEWEST_MEAN_STEPS = 0.15, 16
-ORDINALS = ("first", "second", "third", "fourth", "fifth")
 OPTIONS = {"lr": "learning rate", "weight_decay": "weight decay"}
 
 
@@ -39,53 +36,101 @@ class Agreement:
     difference: Difference | None = None
     drifted_at: int | None = None  # From this step, only the mean loss was compared.
     batches_differ_at: int | None = None
+    has_unmatched_outputs: bool = False
     repeats: bool | None = None  # Whether the old job does, up to rounding.
 
 
 def agreement(old: History, new: History, repeat: History | None = None) -> Agreement:
     """Compare two jobs. A `repeat` of the old one shows how much that differs from itself."""
-    own = agreement(old, repeat) if repeat else None
-    low, steps = old.has_low_precision or new.has_low_precision, min(old.last_step, new.last_step)
-    updates = update_gap(old, new)
-    moves_alike = updates is not None and updates[1] <= UPDATE_GAPS[low]
-    gaps = _loss_gaps(old, new, may_rescale=moves_alike)
-    checksums = {
-        n: old.checksums[n] == new.checksums[n] for n in old.checksums if n in new.checksums
-    }
-    apart = [
-        *(n for n, each in gaps.items() if each),
-        *(n[0] for n in checksums if not checksums[n]),
-    ]
-    same_until = min(apart, default=math.inf)
-    jump, drifted_at = _first_jump(gaps, ROUNDING[low], _loss_gaps(old, repeat) if repeat else {})
-    batches = _batches(old, new, ROUNDING[low])
-    found = [
-        _length(old, new),
-        _outputs(old, new, same_until, ROUNDING[low]),
-        _options(old, new) if apart else None,
-        _jump(old, new, jump) if jump else None,
-        batches if batches and batches.step >= (drifted_at or math.inf) else None,
-        _mean_losses(old, new, repeat) if drifted_at else None,
-    ]
-    if updates and not moves_alike:
-        message = f"the weights are updated differently, by step {updates[0]}"
-        found.append(Difference(updates[0], "weights", message))
-    elif not (gaps or (moves_alike and same_until <= min(old.weights, default=0) + FETCHED_AHEAD)):
-        found += [
-            Difference(n, "weights", f"the weights differ by step {n}") for n in sorted(apart)[:1]
+    own = agreement(old, repeat).difference if repeat else None
+    pair = _Pair(old, new, repeat, has_random_outputs=bool(own and own.what == "outputs"))
+    first, results = pair.first_difference(), pair.results()
+    found = Agreement(results, min(old.last_step, new.last_step), first, pair.drifted_at)
+    found.batches_differ_at = pair.batches.step if pair.batches else None
+    found.has_unmatched_outputs = pair.has_random_outputs or None in pair.outputs.values()
+    found.repeats = (own is None or pair.has_random_outputs) if repeat else None
+    if repeat and own and not found.repeats and own.step <= (first or own).step:
+        # Only what the old job does repeat can be compared step by step.
+        steady = (each(old, new) for each in (_sizes, _options, _length) if not each(old, repeat))
+        found.difference = next(filter(None, steady), _mean_losses(old, new, repeat))
+        shared = old.losses.keys() & new.losses.keys() & repeat.losses.keys()
+        found.results = "close" if len(shared) >= FEWEST_MEAN_STEPS else None
+    found.results = "different" if found.difference else found.results
+    return found
+
+
+class _Pair:
+    """All the gaps between two jobs."""
+
+    def __init__(
+        self, old: History, new: History, repeat: History | None, has_random_outputs: bool
+    ) -> None:
+        self._old, self._new, self._repeat = old, new, repeat
+        self.has_random_outputs = has_random_outputs
+        low = old.has_low_precision or new.has_low_precision
+        self._rounding, self._updates = ROUNDING[low], update_gap(old, new)
+        self._moves_alike = self._updates is not None and self._updates[1] <= UPDATE_GAPS[low]
+        self._gaps = _loss_gaps(old, new, may_rescale=self._moves_alike)
+        self._checked = old.checksums.keys() & new.checksums.keys()
+        self._unlike = sorted(n for n in self._checked if old.checksums[n] != new.checksums[n])
+        apart = [step for step, has_ended in self._unlike if not has_ended]
+        self._same_until = min([*apart, *filter(self._gaps.get, self._gaps)], default=math.inf)
+        own_gaps = _loss_gaps(old, repeat) if repeat else {}
+        self._jump, self.drifted_at = _first_jump(self._gaps, self._rounding, own_gaps)
+        self.batches = batches_difference(old, new, self._rounding)
+        self.outputs = {} if has_random_outputs else output_gaps(old, new)
+
+    def results(self) -> Results | None:
+        """Return how close they are, if they have no difference."""
+        outputs = [each for each in self.outputs.values() if each is not None]
+        if not (self._gaps or self._checked or outputs):
+            return None
+        return "close" if self._same_until < math.inf or any(outputs) else "identical"
+
+    def first_difference(self) -> Difference | None:
+        old, new, batches = self._old, self._new, self.batches
+        found = [
+            _length(old, new),
+            self._of_outputs(),
+            _options(old, new) if self._same_until < math.inf else None,
+            _jump(old, new, self._jump) if self._jump else None,
+            batches if batches and batches.step >= (self.drifted_at or math.inf) else None,
+            _mean_losses(old, new, self._repeat) if self.drifted_at else None,
+            self._of_weights(),
         ]
-    first = min(filter(None, found), key=lambda each: each.step, default=None)
-    first = first and _explained(first, batches, old, new)
-    if repeat and own and own.difference and own.difference.step <= (first or own.difference).step:
-        steady = (
-            check(old, new) for check in (_sizes, _options, _length) if not check(old, repeat)
+        first = min(filter(None, found), key=lambda each: each.step, default=None)
+        return first and _explained(first, batches, old, new)
+
+    def _of_weights(self) -> Difference | None:
+        if self._updates and not self._moves_alike:
+            step = self._updates[0]
+            return Difference(
+                step, "weights", f"the weights are updated differently, by step {step}"
+            )
+        if not self._unlike:
+            return None
+        step, has_ended = self._unlike[0]
+        if has_ended and self._same_until == math.inf:  # As when the best weights are loaded.
+            return Difference(step, "weights", "the weights differ once the job has ended")
+        is_rounding = self._gaps or (self._moves_alike and step <= max(self._old.weights))
+        return (
+            None
+            if is_rounding
+            else Difference(step, "weights", f"the weights differ by step {step}")
         )
-        first, drifted_at = next(filter(None, steady), _mean_losses(old, new, repeat)), 1
-    outputs = _output_gaps(old, new)
-    results: Results | None = "close" if apart or any(each for _, each in outputs) else "identical"
-    results = "different" if first else results if gaps or checksums or outputs else None
-    repeats = own.results != "different" if own else None
-    return Agreement(results, steps, first, drifted_at, batches.step if batches else None, repeats)
+
+    def _of_outputs(self) -> Difference | None:
+        most = max(ROUNDING[0] * SUDDEN, self._rounding)
+        drifted_at = next((step for step, each in self._gaps.items() if each > most), math.inf)
+        exact = min(OUTPUT_ROUNDING * self._rounding / ROUNDING[0], LATER_OUTPUT_ROUNDING)
+        for step, each in self.outputs.items():
+            allowed = exact if step < self._same_until else LATER_OUTPUT_ROUNDING
+            if step < drifted_at and (each or 0) > allowed:
+                where = "at" if self._old.is_inference else "in the evaluation after"
+                return Difference(
+                    step, "outputs", f"the model's outputs differ {where} step {step}"
+                )
+        return None
 
 
 def _loss_gaps(old: History, new: History, may_rescale: bool = False) -> dict[int, float]:
@@ -127,19 +172,21 @@ def _jump(old: History, new: History, step: int) -> Difference:
 
 def _mean_losses(old: History, new: History, repeat: History | None) -> Difference | None:
     """Compare the later half of the losses, where single steps cannot be."""
-    series = [each.losses for each in (old, new, repeat) if each]
-    steps = sorted(set.intersection(*map(set, series)))
+    before, after = old.losses, new.losses
+    steps = sorted(before.keys() & after.keys())
     if len(steps) < FEWEST_MEAN_STEPS:
         return None
     later = steps[len(steps) // 2 :]
-    before, after, *again = (statistics.fmean(each[n] for n in later) for each in series)
-    jumps = [series[0][b] - series[0][a] for a, b in itertools.pairwise(later)]
-    error = math.sqrt(statistics.fmean(each * each for each in jumps) / len(later))
-    learnt = abs(statistics.fmean(series[0][n] for n in steps[:3]) - before)
-    spread = max([error, *(abs(each - before) for each in again)])
-    if abs(after - before) <= 3 * spread + SAME_LEARNING * min(learnt, abs(before)):
+    mean, own_mean = (statistics.fmean(each[n] for n in later) for each in (before, after))
+    jumps = [before[b] - before[a] for a, b in itertools.pairwise(later)]
+    spread = math.sqrt(statistics.fmean(each * each for each in jumps) / len(later))
+    again = repeat.losses if repeat else {}
+    if repeated := [each for each in steps if each in again][-len(later) :]:
+        spread = max(spread, abs(statistics.fmean(again[n] - before[n] for n in repeated)))
+    learnt = abs(statistics.fmean(before[each] for each in steps[:3]) - mean)
+    if abs(own_mean - mean) <= 3 * spread + SAME_LEARNING * min(learnt, abs(mean)):
         return None
-    figures = f"{after:.4g} against {before:.4g}"
+    figures = f"{own_mean:.4g} against {mean:.4g}"
     return Difference(later[0], "losses", f"the mean loss from step {later[0]} is {figures}")
 
 
@@ -171,103 +218,6 @@ def _sizes(old: History, new: History) -> Difference | None:
         if before != after and min(before, after) > 0:
             return Difference(step, "size", f"step {step} has {after} samples against {before}")
     return None
-
-
-def _batches(old: History, new: History, rounding: float) -> Difference | None:
-    pairs = list(zip(old.batches, new.batches, strict=False))
-    for index, (before, after) in enumerate(pairs):
-        step, opening = min(before.step, after.step), "the batches differ from step"
-        if len(before.sketches) != len(after.sketches):
-            return Difference(step, "batches", f"{opening} {step}, in their number of tensors")
-        for place, (one, other) in enumerate(zip(before.sketches, after.sketches, strict=True)):
-            if gap(one, other) <= rounding:
-                continue
-            if _is_reordered(pairs[index:]):
-                return Difference(
-                    step, "order", f"the samples come in another order from step {step}"
-                )
-            nth = f"{ORDINALS[place]} tensor" if place < len(ORDINALS) else f"tensor {place + 1}"
-            which = f"tensor {one.name!r}" if one.name else nth
-            shapes = " against ".join("×".join(map(str, each.shape)) for each in (other, one))
-            shapes = f" ({shapes})" * (one.shape != other.shape)
-            return Difference(step, "batches", f"{opening} {step}, in their {which}{shapes}")
-    return None
-
-
-def _is_reordered(pairs: list[tuple[Arrays, Arrays]]) -> bool:
-    """Whether the batches up to some later point hold the same values, as at an epoch's end."""
-    sums: list[list[Sketch]] = []
-    for pair in pairs:
-        if len({len(each) for each in (*sums, pair[0].sketches, pair[1].sketches)}) > 1:
-            return False
-        added = [each.sketches for each in pair]
-        sums = (
-            [
-                [joined([*both]) for both in zip(*side, strict=True)]
-                for side in zip(sums, added, strict=True)
-            ]
-            if sums
-            else added
-        )
-        if all(
-            a.shape == b.shape and content_gap(a, b) < 1e-11 for a, b in zip(*sums, strict=True)
-        ):
-            return True
-    return False
-
-
-def _output_gaps(old: History, new: History) -> list[tuple[int, float]]:
-    """Compare what the models gave, however that was divided into batches."""
-    before, after = _grouped(old, new), _grouped(new, old)
-    gaps = []
-    for key in sorted(before.keys() & after.keys()):
-        ones, others = ([each.sketches[0] for each in side[key]] for side in (before, after))
-        step = before[key][0].step + old.is_inference
-        if [each.shape for each in ones] == [each.shape for each in others]:
-            gaps.append((step, max(map(gap, ones, others))))
-        elif len({each.shape[1:] for each in (*ones, *others)}) == 1:
-            one, other = joined(ones), joined(others)
-            gaps.append((step, content_gap(one, other) if one.shape == other.shape else 1))
-    return gaps
-
-
-def _grouped(own: History, other: History) -> dict[int, list[Arrays]]:
-    """Group outputs by evaluation or, in inference, until both jobs have given as many rows."""
-    keys = [each.step for each in own.outputs]
-    if own.is_inference:
-        rows, others = (
-            [*itertools.accumulate(joined(n.sketches).shape[0] for n in each.outputs)]
-            for each in (own, other)
-        )
-        ends = sorted({*rows} & {*others})
-        keys = [bisect.bisect_left(ends, each) for each in rows if ends and each <= ends[-1]]
-    groups = defaultdict(list)
-    for key, each in zip(keys, own.outputs, strict=False):
-        groups[key].append(each)
-    return groups
-
-
-def _outputs(old: History, new: History, same_until: float, rounding: float) -> Difference | None:
-    for step, each in _output_gaps(old, new):
-        is_exact = step < same_until
-        allowed = OUTPUT_ROUNDING * rounding / ROUNDING[0] if is_exact else LATER_OUTPUT_ROUNDING
-        drifted = not is_exact and _largest_gap(old, new, step) > max(
-            ROUNDING[0] * SUDDEN, rounding
-        )
-        if each > min(allowed, LATER_OUTPUT_ROUNDING) and not drifted:
-            where = (
-                f"in the evaluation after step {step}"
-                if not old.is_inference
-                else f"at step {step}"
-            )
-            return Difference(step, "outputs", f"the model's outputs differ {where}")
-        if drifted:
-            break
-    return None
-
-
-def _largest_gap(old: History, new: History, last_step: int) -> float:
-    return max((n for step, n in _loss_gaps(old, new).items() if step <= last_step), default=0)
 
 
 def _explained(

@@ -31,9 +31,9 @@ class VersionLauncher(SandboxLauncher):
         super().__init__(new.command, workspace)
         self._old, self._new = old, new
 
-    def version_for(self, applied: Setup) -> tuple[Sequence[str], Revision | None]:
+    def version_for(self, applied: Setup) -> tuple[Sequence[str], Revision | None, str]:
         version = self._old if applied.flags == OLD.flags else self._new
-        return version.command, version.revision
+        return version.command, version.revision, applied.flags["version"]
 
 
 class Turn(NamedTuple):

@@ -23,6 +23,7 @@ LEAST_SHARE, MOST_SHARE, MOST_SHARE_IF_DIFFERENT = 1 / 3, 0.85, 0.45
 ENOUGH_PAIRS = {"turns": 12, "starts": 4}
 NARROW, NARROW_SHARE_OF_GAIN = 1.2, 0.2  # Times the least width, or of a large gain.
 DIAGNOSIS_CALLS, DIAGNOSIS_S = 45, 2.5
+PAST_AN_EPOCH = 1.2
 SAME_SIZE = 0.05
 LOOK_EVERY_S = 1.0
 
@@ -101,13 +102,16 @@ class Turns:
         """Run the old version for a while, and then the new one over the same steps."""
         self.say(f"round {len(self.rounds) + 1} of whole starts")
         each_s = MOST_SHARE * self.budget_s / 2 / (ENOUGH_PAIRS["starts"] + 1) - old.startup_s
-        until_s, calls = self.runner.elapsed_s + max(each_s, blocks.STARTED_S), 1
-        steps = self.rounds[0][0].steps if self.rounds else math.inf
-        while not old.has_ended and old.steps < min(steps, self._last_step()):
-            if not self.rounds and self.runner.elapsed_s > until_s:
+        began_s, calls = self.runner.elapsed_s, 1
+        while not old.has_ended and old.steps < self._last_step():
+            took_s, steps = self.runner.elapsed_s - began_s, PAST_AN_EPOCH * (epoch_steps(old) or 0)
+            # Results are compared in the first round, so that goes into the second epoch if it can.
+            can_reach = steps * old.latest.step_s < LEAST_SHARE / 2 * self.budget_s
+            awaits_epoch = not self.rounds and can_reach and old.steps < steps
+            if took_s > max(each_s, blocks.STARTED_S) and not awaits_epoch:
                 break
             calls = self._calls_in_a_turn(old, old, calls)
-            until_step = min(old.steps + calls * old.steps_per_call, self._next_edge(old), steps)
+            until_step = min(old.steps + calls * old.steps_per_call, self._next_edge(old))
             old.take_turn(max(round((until_step - old.steps) / old.steps_per_call), 1))
         self._diagnose(old)
         new = Start(self.runner, NEW)

@@ -120,6 +120,8 @@ _PREFETCH = {
     "tensorflow": HandEdit("End this dataset with .prefetch({value})."),
 }
 _CACHE = "Call whyidle.feed.cache_decoding() after the imports."
+_CHECKPOINTING = "Do not enable gradient checkpointing."
+_TRIM = "Pad each batch only to its own longest sequence."
 _ANOMALY = "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING."
 _DEBUG = {
     "torch": HandEdit(_ANOMALY, "set_detect_anomaly", "mode", 0, literal="False")
@@ -197,6 +199,20 @@ _ENTRIES = [
         reaches_evaluation=True,
     ),
     Fix("pin_memory", "exact", {"torch": _loader("pin_memory")}, TRUE, online="numerics"),
+    Fix("checkpointing", "exact", _torch(_CHECKPOINTING), ("off",), needs_memory=True),
+    Fix(
+        "validate_args",
+        "exact",
+        {
+            "torch": _before_training(
+                "torch.distributions.Distribution.set_default_validate_args({value})"
+            )
+        },
+        ("false",),
+        online="numerics",  # A job may count on the error that a NaN raises.
+        reaches_evaluation=True,
+    ),
+    Fix("trim_padding", "numerics", _torch(_TRIM), TRUE),
     Fix("debug", "exact", _DEBUG, ("off",)),
     Fix(
         "gc",

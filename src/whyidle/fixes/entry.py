@@ -86,6 +86,7 @@ class Fix:
     online: Risk | None = None
     offline_values: tuple[str, ...] = ()  # That `run --auto` must never try.
     resizes_batches: bool = False
+    needs_memory: bool = False  # So that it must be seen to leave room.
     reaches_evaluation: bool = False
     start_s: float = 0  # How long it may keep a job from its first steps.
     # What to try where a finding names it with a value, if not just that value.

@@ -20,6 +20,7 @@ class Control(msgspec.Struct, frozen=True):
     line: int = 0
     literal: str | None = None  # In place of the fix's own value.
     caveat: str = ""
+    code: str | None = None  # Of a setting that a finding blames.
 
     def text(self, value: str) -> str:
         text = self.literal or _PYTHON.get(value, value)

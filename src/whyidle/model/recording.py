@@ -126,6 +126,8 @@ class Settings(msgspec.Struct):
     compiled: bool = False
     optimizer: str | None = None  # The name of its class.
     fused_optimizer: bool = False
+    checkpointing: bool = False  # Of gradients, by a flag on the model.
+    heeds_masks: bool = False  # Whether the model is known to ignore masked positions.
     inference: bool = False  # A step is then a call of the model.
     generates: bool = False  # And each gives a token for every sequence.
     # The rest is of graph runtimes, and of trainers that compile and fit a model.

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from whyidle.model.control import Control
 from whyidle.model.recording import Loader, Run, Settings
+from whyidle.model.secrets import quoted_line
 from whyidle.model.stacks import Frame, Stacks
 from whyidle.readers.feeding import parsed
 from whyidle.readers.syntax import argument_of, callee_of, flag_declared_by, path_of
@@ -24,6 +25,7 @@ LOADER_ARGUMENTS = {
     "persistent_workers": ("persistent_workers", None),
 }
 MOST_HOPS = 6
+PADDING_COLLATOR = "The loader then needs a collator that pads, such as DataCollatorWithPadding."
 _BUILDS_LOADER = re.compile(r"Loader$|create_loader$")
 
 
@@ -41,7 +43,42 @@ def controls_of(run: Run, stacks: Stacks, configured: dict[str, int]) -> dict[st
     for loader in run.evaluation_loaders[-1:]:
         own = _of_loader(loader, stacks, source)
         found |= {"evaluation_workers": own["workers"]} if "workers" in own else {}
-    return found
+    checkpointing = _of_checkpointing(source, found.pop("checkpointing=off", None))
+    return found | _of_padding(source) | checkpointing
+
+
+def _given(source: "Source", keyword: str, value: object) -> Control | None:
+    """Return the control that sets an argument to False, if one call is given this constant."""
+    found = [
+        Control("argument", keyword, callee_of(call), file, each.lineno, "False")
+        for file in source.files
+        for call in source.calls_in(file)
+        for each in call.keywords
+        if each.arg == keyword and getattr(each.value, "value", None) == value
+    ]
+    if len(found) != 1:
+        return None
+    return replace(found[0], code=quoted_line(linecache.getline(found[0].file, found[0].line)))
+
+
+def _of_padding(source: "Source") -> dict[str, Control]:
+    if not (given := _given(source, "padding", "max_length")):
+        return {}
+    calls = (call for file in source.files for call in source.calls_in(file))
+    options = {
+        n.arg for call in calls if callee_of(call).endswith("Trainer") for n in call.keywords
+    }
+    # A Trainer that has the tokenizer pads each batch. Any other loader would fail without it.
+    if options & {"processing_class", "tokenizer"} and "data_collator" not in options:
+        return {"trim_padding": given}
+    return {"trim_padding": replace(given, callee="", caveat=PADDING_COLLATOR)}
+
+
+def _of_checkpointing(source: "Source", of_trainer: Control | None) -> dict[str, Control]:
+    """The trainer's option counts only if that is what switched it on."""
+    if given := _given(source, "gradient_checkpointing", True):
+        return {"checkpointing=off": given}
+    return {"checkpointing=off": of_trainer} if of_trainer and of_trainer.form == "flag" else {}
 
 
 def _of_loader(loader: Loader, stacks: Stacks, source: "Source") -> dict[str, Control]:
@@ -178,6 +215,13 @@ class Source:
             each
             for each in nodes
             if isinstance(each, ast.Assign) and [path_of(n) for n in each.targets] == [path]
+        ]
+        assigned += [  # As in `class CFG: num_workers = 0`.
+            each
+            for owner in nodes
+            if isinstance(owner, ast.ClassDef) and [owner.name] == path[:-1]
+            for each in owner.body
+            if isinstance(each, ast.Assign) and [path_of(n) for n in each.targets] == [path[-1:]]
         ]
         if len(assigned) != 1:
             return None, None, frames

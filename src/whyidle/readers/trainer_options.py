@@ -55,6 +55,7 @@ TRAINERS = [
             "pin_memory": "dataloader_pin_memory",
             "batch_size": "per_device_train_batch_size",
             "bucket": "group_by_length",
+            "checkpointing=off": "gradient_checkpointing=False",
             "tf32": "tf32",
             "autocast=bf16": "bf16=True",
             "autocast=fp16": "fp16=True",

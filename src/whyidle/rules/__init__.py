@@ -2,6 +2,7 @@
 
 from whyidle.rules import (
     allocator_churn,
+    argument_checks,
     checkpoint_stall,
     cpu_oversubscribed,
     data_parallel,
@@ -21,6 +22,7 @@ from whyidle.rules import (
     per_sample_loop,
     python_overhead,
     recompilation,
+    recomputation,
     rnn_slow_path,
     rollout_stall,
     shared_gpu,
@@ -53,6 +55,8 @@ RULES = [
     memory_pressure.RULE,
     allocator_churn.RULE,
     padding.RULE,
+    recomputation.RULE,
+    argument_checks.RULE,
     recompilation.RULE,
     forced_gc.RULE,
     logging_stall.RULE,

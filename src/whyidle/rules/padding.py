@@ -35,8 +35,14 @@ def check(context: DeviceContext) -> Claim | None:
         f"Batch sequences of like length together, with {context.phrase('bucket=true', SAMPLER)}."
         + ("" if context.settings.inference else f" {CHANGES_LEARNING}")
     ]
+    fixes = ["bucket=true", f"max_tokens={int(steps.positions.mean())}"] * context.is_eager
     if widths.max() < 1.02 * widths.min():
-        advice.insert(0, "Pad each batch only to its own longest sequence.")
+        control = context.control("trim_padding")
+        how = f", with {control.phrase('false')}. {control.caveat}".rstrip() if control else "."
+        advice.insert(0, f"Pad each batch only to its own longest sequence{how}")
+        where = context.place_of("trim_padding") + where
+        if context.settings.heeds_masks:  # Grouping by length gains nothing at a fixed width.
+            fixes = ["trim_padding=true"]
     return Claim(
         f"{padding:.0%} of the positions in a batch are padding. Utilisation counts them as work.",
         advice,
@@ -44,7 +50,7 @@ def check(context: DeviceContext) -> Claim | None:
         {"padding_share": round(padding, 3), "positions_per_step": int(steps.positions.mean())},
         estimate=estimate,
         needless_share=padding * working,
-        fixes=["bucket=true", f"max_tokens={int(steps.positions.mean())}"] * context.is_eager,
+        fixes=fixes,
     )
 
 

@@ -45,6 +45,15 @@ def last_word(output: bytes) -> str:
     return output.decode(errors="replace").strip().rpartition("\n")[2]
 
 
+def _in_overlay(overlaid: list[str], path: str) -> str:
+    """Return a path whose entry can be changed privately, or that is a folder above those."""
+    folder = Path(os.path.realpath(os.path.dirname(path)))
+    is_above = any(Path(each).is_relative_to(path) for each in overlaid)
+    if not (is_above or any(map(folder.is_relative_to, overlaid))):
+        raise OSError(0, f"{folder} has no overlay for its old files")
+    return path
+
+
 def _confine(orders: dict[str, Any]) -> list[str]:
     """Gives the folders that were overlaid."""
     if orders["method"] == "none":
@@ -60,10 +69,7 @@ def _confine(orders: dict[str, Any]) -> list[str]:
         if canary.read():
             Path(orders["canary"]).write_text("")
             raise OSError(0, "a write got through")
-    for path in orders["replaced"]:
-        if not any(map(Path(path).is_relative_to, overlaid)):
-            raise OSError(0, "the repository's folder has no overlay")
-    put_in_place(orders["replaced"], str)
+    put_in_place(orders["replaced"], functools.partial(_in_overlay, overlaid))
     return overlaid
 
 

@@ -7,9 +7,10 @@ import math
 
 from msgspec.structs import replace
 
+from whyidle.fixes import FIXES
 from whyidle.model.plan import Block, Setup
 from whyidle.model.tuning import RISKS, Risk, riskiest, within
-from whyidle.tune import data_checks, losses, outputs
+from whyidle.tune import data_checks, losses, memory, outputs
 from whyidle.tune.blocks import CHECKED_S
 from whyidle.tune.examination import Entry, Examination
 from whyidle.tune.failure import JobError
@@ -20,6 +21,7 @@ from whyidle.tune.runner import Runner
 REPLAY_S = 0.4
 REPLAY_CALLS_RANGE = (6, 48)
 SETTLE_CALLS = 2
+SPARE_MEMORY = 1.3
 
 Runs = tuple[Measurement, Measurement, Measurement]  # Two without the change, and one with it.
 
@@ -39,6 +41,9 @@ class Checks:
         if self._policy.is_real_run:  # Its fixes have their level by construction.
             trial.risk = riskiest(self._examined.baseline.risk, least)
             return None
+        latest = entry.latest if any(FIXES[n].needs_memory for n in entry.change.fixes) else None
+        if latest and memory.most_batch_ratio(self._examined, latest) < SPARE_MEMORY:
+            return "it would leave too little memory for the longest batch"
         plain, twin, own = runs = self._runs(entry, least)
         if fault := data_checks.data_fault(*runs):
             return fault

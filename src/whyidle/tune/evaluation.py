@@ -30,6 +30,7 @@ CLEARLY_SLOWER = 0.75
 FAR_SLOWER = 2
 LEAST_ONE_OFF_S = 1.0
 MOST_PAIRS = 400
+SMALL_GAIN, SMALL_GAIN_PAIRS = 1.1, 16
 MOST_ATTEMPTS = 4
 NARROWING_S = 8.0
 SCREENED = "screened only"
@@ -286,8 +287,11 @@ class Evaluation:
                 for entry, pair in self.round_of(chosen):
                     entry.rounds.append(pair)
 
-    def prove(self, entries: list[Entry], allowed_s: float) -> None:
-        """Decide these trials on new blocks. The screening, which chose them, does not count."""
+    def prove(self, entries: list[Entry], allowed_s: float, gives_way: bool = False) -> None:
+        """Decide these trials on new blocks. The screening, which chose them, does not count.
+
+        With `gives_way`, other candidates are waiting, so a small gain gets little time.
+        """
         tally, runner = self.tally, self.tally.runner
         undecided, until_s = list(entries), runner.elapsed_s + allowed_s
         chances = {each: proof.chance_for(tally.proofs + n) for n, each in enumerate(entries, 1)}
@@ -297,7 +301,8 @@ class Evaluation:
             while undecided:
                 self._add_round(undecided)
                 for entry in list(undecided):
-                    is_late = self._is_late(entry, until_s)
+                    is_small = gives_way and entry.is_switched and self._is_small(entry)
+                    is_late = is_small or self._is_late(entry, until_s)
                     outcome = None if entry.is_out else self._decide(entry, chances[entry])
                     may_narrow = entry.is_switched and not (is_late or self.policy.is_real_run)
                     if outcome == "faster" and may_narrow:
@@ -316,6 +321,11 @@ class Evaluation:
                 outcome = self._decide(entry, chances[entry]) if is_checked else None
                 self._conclude(entry, outcome)
             raise
+
+    def _is_small(self, entry: Entry) -> bool:
+        if len(entry.rounds) < SMALL_GAIN_PAIRS:
+            return False
+        return proof.speedup_of(entry.pairs(entry.rounds)) < SMALL_GAIN
 
     def _is_late(self, entry: Entry, until_s: float) -> bool:
         if self.tally.runner.elapsed_s <= until_s and len(entry.rounds) < MOST_PAIRS:

@@ -71,7 +71,10 @@ def _divisors(run: Measurement) -> list[Floats]:
     """Return what each step's loss may be a sum over: nothing, samples, tokens, passes, length."""
     count = len(run.losses)
     sizes = run.facts.sizes[:count] if len(run.facts.sizes) >= count else [(1, 1, 1)] * count
-    samples, tokens, passes = np.maximum(np.array(sizes).reshape(-1, 3), 1.0).T
+    table = np.array(sizes, float).reshape(-1, 3)
+    for column in (each for each in table.T if (each > 0).any()):
+        column[column <= 0] = np.median(column[column > 0])  # A first step may go uncounted.
+    samples, tokens, passes = np.maximum(table, 1).T
     return [np.ones(count), samples, tokens, passes, np.maximum(tokens / samples, 1)]
 
 

@@ -47,18 +47,20 @@ class SandboxLauncher:
     def __init__(self, command: Sequence[str], workspace: Workspace) -> None:
         self._command, self._latest = command, workspace
         self._jobs: dict[Workspace, TrialJob | None] = {workspace: None}
+        self._names: dict[Workspace, str] = {}  # Of the version whose caches each one keeps.
 
-    def version_for(self, applied: Setup) -> tuple[Sequence[str], Revision | None]:
-        """Return the command to run, and any files that stand in for today's."""
-        return applied.fill(self._command), None
+    def version_for(self, applied: Setup) -> tuple[Sequence[str], Revision | None, str]:
+        """Return the command to run, any files that stand in for today's, and the code's name."""
+        return applied.fill(self._command), None, ""
 
     def start(self, applied: Setup, first: Block, harmless: Collection[str]) -> "TrialJob":
         alive = {place: job for place, job in self._jobs.items() if job and not job.is_over}
         if not all(job.has_room_beside_it for job in list(alive.values())[-1:]):
             raise JobError(OUT_OF_MEMORY, [])
-        free = [each for each in self._jobs if each not in alive]
+        command, revision, name = self.version_for(applied)
+        free = [n for n in self._jobs if n not in alive and self._names.setdefault(n, name) == name]
         workspace = self._latest = free[0] if free else self._latest.another()
-        command, workspace.revision = self.version_for(applied)
+        self._names[workspace], workspace.revision = name, revision
         ports = neighbours.other_ports(job.pid for job in alive.values())
         plan = replace(plan_of(applied), trial=first, ports=ports)
         job = self._jobs[workspace] = TrialJob(command, workspace, applied, plan, harmless)

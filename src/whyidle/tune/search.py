@@ -20,6 +20,7 @@ from whyidle.tune.terms import read_terms
 
 # Once the job is this much faster, its findings may call for a fix again that had lost.
 WORTH_ANOTHER_TRY = 1.25
+USUAL_SAVING = 1 / 3  # Of a run, by a fix with a one-off cost.
 LEAST_PROVING_S = 20.0
 LONGEST_GUESS_S = 15.0
 # A candidate is begun if this much of its likely cost is left.
@@ -148,7 +149,8 @@ class Search:
                     allowed_s = max(2 * cost_s, LEAST_PROVING_S)  # Those can use all that is left.
                 if candidate.source == "guess":
                     allowed_s = max(min(allowed_s, LONGEST_GUESS_S), 1.5 * cost_s)
-                self._evaluate(candidate, examined, allowed_s)
+                is_last = candidate is offered[-1] or is_named or self.policy.is_real_run
+                self._evaluate(candidate, examined, allowed_s, gives_way=not is_last)
                 return True
         return False
 
@@ -189,7 +191,7 @@ class Search:
         if self.put_off & change.fixes.keys():
             return False
         run_s = self.tally.run_s / baseline.gain.speedup
-        if candidate.source != "user" and budget.usual_one_off_s(change) > run_s:
+        if candidate.source != "user" and budget.usual_one_off_s(change) > USUAL_SAVING * run_s:
             return False  # The run is too short to repay it.
         in_force, own = set(baseline.setup.labels), self.tally.examined[0].diagnosis.loader
         if own and candidate.source != "user":  # Back to the job's own number is no fix.
@@ -207,7 +209,9 @@ class Search:
             return candidate.source == "finding" and speedup >= WORTH_ANOTHER_TRY
         return len(change.fixes) < 2 or change.fixes.keys().isdisjoint(baseline.setup.fixes)
 
-    def _evaluate(self, candidate: Candidate, examined: Examination, allowed_s: float) -> None:
+    def _evaluate(
+        self, candidate: Candidate, examined: Examination, allowed_s: float, gives_way: bool
+    ) -> None:
         tally, baseline = self.tally, examined.baseline
         checks = Checks(tally.runner, examined, self.policy)
         checks = self._checks.setdefault(id(examined), checks)
@@ -223,7 +227,7 @@ class Search:
                 entries.append(evaluation.screen(doubled))
             if joined := series.with_partner(candidate, entries):
                 entries.append(evaluation.screen(joined))
-            evaluation.prove(series.shortlist(evaluation, entries), allowed_s)
+            evaluation.prove(series.shortlist(evaluation, entries), allowed_s, gives_way)
             if all(each.trial.reason != UNSETTLED for each in entries):
                 del self.unsettled[candidate.name]
         finally:

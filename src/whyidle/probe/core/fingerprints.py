@@ -12,16 +12,16 @@ from .clock import now_ns
 from .counting import is_numpy, named_leaves
 from .spans import Spans
 
-ROW_VALUES, MOST_VALUES = 1024, 2**20
+BATCH_ROW_VALUES, OUTPUT_ROW_VALUES = 1024, 32
 # Reading an array that a graph runtime has yet to compute would wait for it, so it is held on to.
 LARGEST_HELD_VALUES = 2**18
-MOST_OUTPUTS = 5000  # In one block.
+MOST_OUTPUTS, MOST_OUTPUT_ROWS = 5000, 2**20  # In one block.
 WEIGHT_TENSORS, WEIGHT_VALUES = 64, 256
 EARLY_CALLS = 5  # Until rounding has had time to grow, the weights are given by value.
 LARGEST = 1e12  # Stands for infinity, and a little less for NaN.
 GOLDEN_ANGLE = 2.399963
 
-Sample = Tuple[str, List[int], Any]  # An array's name, its shape, and some values of each row.
+Sample = Tuple[str, List[int], Any]  # An array's name, its shape, and what gives some of each row.
 
 
 class Fingerprints:
@@ -37,12 +37,14 @@ class Fingerprints:
         self._steps: List[Tuple[int, int, List[Any], int, Dict[str, float]]] = []
         self._batches: List[Tuple[int, List[Sample]]] = []
         self._outputs: List[Tuple[int, List[Sample]]] = []
-        self._step = self._model_size = 0
+        self._step = self._model_size = self._output_rows = 0
         self._is_full = False
 
-    def sample(self, value: Any) -> List[Sample]:
-        began_ns = now_ns()
-        samples = [(name, list(each.shape), _some_of(each)) for name, each in named_leaves(value)]
+    def sample(
+        self, value: Any, row_values: int = BATCH_ROW_VALUES, most: Optional[int] = None
+    ) -> List[Sample]:
+        began_ns, leaves = now_ns(), named_leaves(value)[:most]
+        samples = [(name, list(each.shape), _some_of(each, row_values)) for name, each in leaves]
         self._spans.spent["probe_ns"] += now_ns() - began_ns
         return [each for each in samples if each[2] is not None]
 
@@ -54,9 +56,12 @@ class Fingerprints:
         if not self.is_kept or model_size < self._model_size or self._is_full:
             return
         if model_size > self._model_size:
-            self._model_size, self._outputs = model_size, []
-        self._outputs.append((self._step, self.sample(output)[:1]))
-        if len(self._outputs) > MOST_OUTPUTS:  # Part of an evaluation cannot be compared.
+            self._model_size, self._outputs, self._output_rows = model_size, [], 0
+        samples = self.sample(output, OUTPUT_ROW_VALUES, most=1)
+        self._outputs.append((self._step, samples))
+        self._output_rows += sum(shape[0] for _, shape, _ in samples if shape)
+        if len(self._outputs) > MOST_OUTPUTS or self._output_rows > MOST_OUTPUT_ROWS:
+            # Part of an evaluation cannot be compared.
             self._is_full = True
             self._outputs = [each for each in self._outputs if not 0 < each[0] == self._step]
 
@@ -85,7 +90,7 @@ class Fingerprints:
                 (list(w.shape), "16" in str(w.dtype), v.tolist()) for w, v in pairs
             ]
             result["files"] = _own_files()
-        self._steps, self._batches, self._outputs = [], [], []
+        self._steps, self._batches, self._outputs, self._output_rows = [], [], [], 0
         return result
 
 
@@ -99,21 +104,21 @@ def _strided(weight: Any) -> Any:
     return values[:: values.shape[0] // WEIGHT_VALUES | 1]
 
 
-def _some_of(array: Any) -> Any:
-    """Copy the same columns of every row, since the job may change the array in place."""
+def _some_of(array: Any, row_values: int) -> Optional[Callable[[], Any]]:
+    """Return what gives the same columns of every row, as they are now."""
     with contextlib.suppress(Exception):  # Sparse, nested and symbolic arrays have no such rows.
-        if hasattr(array, "detach"):
-            return _columns(array.detach()).clone()
-        if is_numpy(array):
-            return _columns(array).copy()
-        size = functools.reduce(lambda total, n: total * n, array.shape, 1)
-        return array if size <= LARGEST_HELD_VALUES else None
+        if hasattr(array, "detach") or is_numpy(array):  # The job may change these in place.
+            columns = _columns(array if is_numpy(array) else array.detach(), row_values)
+            copy = columns.copy() if is_numpy(array) else columns.clone()
+            return lambda: copy
+        if functools.reduce(lambda total, n: total * n, array.shape, 1) <= LARGEST_HELD_VALUES:
+            return lambda: _columns(sys.modules["numpy"].asarray(array), row_values)
     return None
 
 
-def _columns(array: Any) -> Any:
+def _columns(array: Any, row_values: int) -> Any:
     rows = array.reshape(array.shape[0] if len(array.shape) else 1, -1)
-    return rows[: MOST_VALUES // min(rows.shape[1], ROW_VALUES), :: rows.shape[1] // ROW_VALUES | 1]
+    return rows[:, :: rows.shape[1] // row_values | 1]
 
 
 def _numbers(array: Any) -> Any:
@@ -132,10 +137,9 @@ def _direction(length: int) -> Any:
 def _sketches(samples: List[Sample]) -> List[Tuple[str, List[int], float, float, float]]:
     """Return each array's sum, sum of squares and one projection. Order changes only the last."""
     sketches = []
-    for name, shape, array in samples:
+    for name, shape, read in samples:
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # Donated, or no numbers.
-            is_whole = not (hasattr(array, "detach") or is_numpy(array))
-            values = _numbers(_columns(sys.modules["numpy"].asarray(array)) if is_whole else array)
+            values = _numbers(read())
             direction = _direction(1 << len(values).bit_length())[: len(values)]
             sums = (values, values * values, values * direction)
             total, squares, projection = (float(each.sum()) for each in sums)

@@ -207,8 +207,6 @@ def _restored(value: Any) -> Any:
     array = sys.modules["numpy"].ndarray(buffer=value["bytes"], **layout)
     if not value["is_tensor"]:
         return array.copy("K")
-    torch, fresh = sys.modules["torch"], array.copy("K")
-    strides = [each // array.itemsize for each in array.strides]
-    return torch.empty_strided(array.shape, strides, dtype=torch.from_numpy(fresh).dtype).copy_(
-        torch.from_numpy(fresh)
-    )
+    torch, strides = sys.modules["torch"], [each // array.itemsize for each in array.strides]
+    fresh = torch.from_numpy(array.copy("K"))
+    return torch.empty_strided(array.shape, strides, dtype=fresh.dtype, device="cpu").copy_(fresh)

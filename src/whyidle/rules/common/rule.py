@@ -78,6 +78,13 @@ class DeviceContext:
         control = self.control(fix)
         return control.phrase(fix.partition("=")[2] or None) if control else otherwise
 
+    def place_of(self, fix: str) -> list[Place]:
+        """Return the line of the user's source that has a fix's setting, if one does."""
+        control = self.control(fix)
+        if control is None or control.code is None:
+            return []
+        return [Place(control.file, control.line, control.code, "", "setting")]
+
     @property
     def load(self) -> HostLoad | None:
         return load_of(self.recording.job, self.account)

@@ -40,6 +40,7 @@ class Forwards:
         self._engine, self._hook = engine, hook
         self._loaders, self._rollouts = loaders, rollouts
         self._follows_modes = False
+        self.on_model: Callable[[Any], None] = lambda model: None  # As training first calls it.
         self.on_evaluated: Optional[Callable[[Any, Any], None]] = None  # A module, and its result.
         loaders.on_doubtful_fetch = self.look_for_evaluation
         rollouts.on_other_call, rollouts.on_suspicion = self._look_at, self._follow_modes
@@ -104,6 +105,7 @@ class Forwards:
             is_noted = self._calls == 0 and self._counts and watch.steps.count <= WARM_UP_STEPS
             if is_noted:
                 watch.note_training_call(takes_batch=True)
+                watch.hooks.attempt("settings", self.on_model, module)
             # A teacher or a policy, which runs without gradients, may get another batch.
             if torch.is_grad_enabled() and not self._count_batch(module, args, is_noted):
                 self._stop_looking()

@@ -45,6 +45,7 @@ class PyTorch(Runtime, UpdateListener):
         self.forwards = Forwards(
             watch, inference, loop.evaluation, engine, hook, loaders, self._rollouts
         )
+        self.forwards.on_model = self.settings.note_model
         self._module_log = ModuleLog(watch, engine, hook)
         self._graph_steps = GraphSteps(watch, window, engine, self._after_replay)
         self._device_clock = DeviceClock(watch.journal)

@@ -1,7 +1,7 @@
 """Reads the settings that rules ask about, live, since any library may change them."""
 
 import os
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 import torch
 
@@ -9,6 +9,9 @@ from ...core.hooks import Args
 from ...core.readings import Readings
 from ...core.stacks import NO_STACK
 from ...core.watch import Watch
+
+# As transformers and diffusers call it, and as timm does.
+CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
 
 
 class Settings:
@@ -21,6 +24,15 @@ class Settings:
         self._anomaly_detection = False
         self.set_at: Dict[str, int] = {}
         self._replicas = 0
+        self.model_facts: Dict[str, bool] = {}
+
+    def note_model(self, model: Any) -> None:
+        if not self.model_facts and next(model.parameters(), None) is not None:
+            inner = dict(model.named_children()).get("module", model)
+            self.model_facts = {
+                "checkpointing": bool(checkpointing_flags(model)),
+                "heeds_masks": type(inner).__module__.startswith(("transformers.", "peft.")),
+            }
 
     def install(self) -> None:
         modes = torch.autograd.anomaly_mode
@@ -53,6 +65,7 @@ class Settings:
 
     def read(self, weight: Any) -> Dict[str, Any]:
         facts: Dict[str, Any] = {
+            **self.model_facts,
             "framework": "torch " + str(torch.__version__),
             "gpu_build": bool(torch.version.cuda or getattr(torch.version, "hip", None)),
             "cuda_build": torch.version.cuda,
@@ -82,6 +95,12 @@ class Settings:
             "reserved_bytes": statistics.get("reserved_bytes.all.peak"),
             "memory_bytes": properties.total_memory,
         }
+
+
+def checkpointing_flags(model: Any) -> List[Tuple[Any, str]]:
+    """Return each module's attribute that has gradient checkpointing on."""
+    flags = ((module, name) for module in model.modules() for name in CHECKPOINTING_FLAGS)
+    return [(module, name) for module, name in flags if vars(module).get(name) is True]
 
 
 def memory_statistics(gpu: int) -> Dict[str, int]:

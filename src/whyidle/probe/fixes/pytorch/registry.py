@@ -18,7 +18,16 @@ from .learning_rate import LrScale
 from .loading import LABEL, BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
 from .roots import ModelFix, Roots
-from .switches import CudnnBenchmark, DebugOff, EmptyCache, Tf32, Threads
+from .switches import (
+    CheckpointingOff,
+    CudnnBenchmark,
+    DebugOff,
+    EmptyCache,
+    Tf32,
+    Threads,
+    ValidateArgs,
+)
+from .trimming import TrimPadding
 
 # In the order of application: prefetch needs workers, and bucketing a batch size. Of the fixes
 # around the model's call, the first is nearest to the model.
@@ -30,7 +39,10 @@ FIXES: Dict[str, Type[Fix[Any]]] = {
     "batch_size": BatchSize,
     "bucket": Bucketing,
     "max_tokens": TokenBudget,
+    "trim_padding": TrimPadding,
     "cache": Cache,
+    "checkpointing": CheckpointingOff,
+    "validate_args": ValidateArgs,
     "lr_scale": LrScale,
     "threads": Threads,
     "debug": DebugOff,
@@ -61,7 +73,7 @@ def install(loop: Loop, runtime: PyTorch, empty_cache: Interceptor) -> Tuple[Tor
         empty_cache,
     )
     usable = [kind for name, kind in FIXES.items() if plan.may_use(name)]
-    if any(issubclass(kind, ModelFix) for kind in usable):
+    if any(issubclass(kind, (ModelFix, CheckpointingOff)) for kind in usable):
         roots.search()
     if any(issubclass(kind, LoaderFix) for kind in usable):
         watch.hooks.attempt(LABEL, source.install)

@@ -7,7 +7,7 @@ from typing import Any, Optional
 
 import torch
 
-from ...adapters.pytorch.settings import memory_statistics
+from ...adapters.pytorch.settings import checkpointing_flags, memory_statistics
 from ...core.fix import ALREADY, Fix
 from ...core.patches import Interceptor
 from ...core.stacks import NO_STACK
@@ -92,6 +92,30 @@ class CudnnBenchmark(_Setting):
         if self.job.settings.gpu is None or not torch.backends.cudnn.enabled:
             return "the job does not use cuDNN"
         return super().obstacle()
+
+
+class ValidateArgs(_Setting):
+    def read(self) -> bool:
+        return bool(torch.distributions.Distribution._validate_args)
+
+    def write(self, value: bool) -> None:
+        torch.distributions.Distribution.set_default_validate_args(value)
+
+
+class CheckpointingOff(Fix[TorchJob]):
+    _changed = False
+
+    def apply(self) -> None:
+        for model in self.job.roots.modules():
+            for module, name in checkpointing_flags(model):
+                self.patches.assign(module, name, False)
+                self._changed = True
+
+    def obstacle(self) -> Optional[str]:
+        if not self._changed:
+            return "the model has no flag that turns checkpointing on"
+        is_on = any(map(checkpointing_flags, self.job.roots.modules()))
+        return "the job sets it back while it trains" if is_on else None
 
 
 class EmptyCache(RareCalls):
