@@ -4,6 +4,7 @@ Every rank gets the same orders, and begins and ends each at the same call of th
 Under `tune` the job waits for its next order. The user's real run trains on, and looks for one.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -131,6 +132,8 @@ class Trial:
             first_call = watch.steps.calls
 
     def _begin(self, block: Block) -> None:
+        if block.takes_turns:
+            _move_to_core(self._number + (place_in_job()[0] or 0))
         self._fixes.switch_to(block.fixes, releases=block.begins_comparison)
         self._log.clear()
         self._take(block)
@@ -253,3 +256,11 @@ class Trial:
                 total = sum(row[0] * row[column] for row in known)
                 means[name] = total / sum(row[0] for row in known)
         return means
+
+
+def _move_to_core(number: int) -> None:
+    """Begin a turn on the next core, or each job would keep to one, with that one's neighbours."""
+    with contextlib.suppress(OSError):
+        allowed = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [allowed[number % len(allowed)]])
+        os.sched_setaffinity(0, allowed)
