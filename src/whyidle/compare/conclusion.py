@@ -78,23 +78,19 @@ def conclude(
     )
     if all(reports):
         _add_what_moved(result, turns, speed, versions[0].revision)
-    when = (
-        " from the second epoch"
-        if speed.is_by_epoch
-        else f" after step {speed.first_steps:,}" * bool(speed.first_steps)
-    )
-    _add_summary(
-        result,
-        pace_text(
-            gain, " over the whole run" if is_of_run else when * (result.outcome != "no-difference")
-        ),
-        found,
-    )
+    when = _when(speed) * (result.outcome != "no-difference")
+    _add_summary(result, pace_text(gain, " over the whole run" if is_of_run else when), found)
     if speed.design == "starts":
         result.notes.append("The two cannot run side by side, so whole starts took turns.")
     if result.interval is None:
         result.notes.append("Too few turns were timed for an interval. Give a larger --budget.")
     return result
+
+
+def _when(speed: Speed) -> str:
+    if speed.is_by_epoch:
+        return " from the second epoch"
+    return f" after step {speed.first_steps:,}" if speed.first_steps else ""
 
 
 def _throughput(steps: int, work: Work, step_ms: float, startup_s: float) -> Throughput:

@@ -125,12 +125,21 @@ class Speed:
         parts = [step_s(self.steady_pairs), *(self._pauses_s(of) for of in PAUSES.values())]
         return sum(each[0] for each in parts), sum(each[1] for each in parts)
 
+    def _crowding_gap(self) -> float:
+        """Return the logarithm of the gain that a shorter wait for a core would explain."""
+        running = []
+        for side in zip(*self.rounds, strict=True):
+            turns = [each for start in side for each in start.turns]
+            waited_s = sum(each.totals.runnable_ns for each in turns) / 1e9
+            running.append(max(1 - waited_s / sum(each.took_s for each in turns), 0.05))
+        return abs(math.log(running[1] / running[0]))
+
     def steady_gain(self) -> Gain:
         pairs, (before_s, after_s) = self.steady_pairs, self.steady_s()
         if len(pairs) < FEWEST_PAIRS:
             return Gain(before_s / after_s, math.inf)
         deviation = max(statistics.stdev(each.log_ratio for each in pairs), LEAST_PAUSE_DEVIATION)
-        widths = [proof.gain_of(pairs, self.design).half_width]
+        widths = [proof.gain_of(pairs, self.design).half_width, self._crowding_gap()]
         for paused_before_s, paused_after_s, count in map(self._pauses_s, PAUSES.values()):
             share = max(paused_before_s / before_s, paused_after_s / after_s)
             widths.append(3 * deviation * share / math.sqrt(count or 1))

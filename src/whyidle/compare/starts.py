@@ -70,6 +70,9 @@ class Start:
     def steps_per_call(self) -> float:
         return self.latest.work.steps / self.latest.result.timed.calls
 
+    def run_to(self, step: float) -> None:
+        self.take_turn(max(round((step - self.steps) / self.steps_per_call), 1))
+
     def take_turn(self, calls: int) -> None:
         runner, began_s = self.runner, self.runner.elapsed_s
         if self.has_ended or not runner.turn_to(self.setup):

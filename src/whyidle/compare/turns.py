@@ -85,12 +85,10 @@ class Turns:
                 look_s = self.runner.elapsed_s + LOOK_EVERY_S
             calls = self._calls_in_a_turn(old, new, calls)
             steps = max(old.steps, new.steps * self.ratio) + calls * old.steps_per_call
-            turns = [
-                (old, min(steps, self._next_edge(old))),
-                (new, min(steps, self._next_edge(old)) / self.ratio),
-            ]
-            for start, until_step in random.SystemRandom().sample(turns, 2):
-                start.take_turn(max(round((until_step - start.steps) / start.steps_per_call), 1))
+            steps = min(steps, self._next_edge(old))
+            turns = [(old, steps), (new, steps / self.ratio)]
+            for start, step in random.SystemRandom().sample(turns, 2):
+                start.run_to(step)
         if old.has_ended or new.has_ended:  # The other may be at its last step, or have far to go.
             for start in (old, new):
                 start.take_turn(2)
@@ -111,14 +109,11 @@ class Turns:
             if took_s > max(each_s, blocks.STARTED_S) and not awaits_epoch:
                 break
             calls = self._calls_in_a_turn(old, old, calls)
-            until_step = min(old.steps + calls * old.steps_per_call, self._next_edge(old))
-            old.take_turn(max(round((until_step - old.steps) / old.steps_per_call), 1))
+            old.run_to(min(old.steps + calls * old.steps_per_call, self._next_edge(old)))
         self._diagnose(old)
         new = Start(self.runner, NEW)
         for turn in old.turns:
-            new.take_turn(
-                max(round((turn.last_step / self.ratio - new.steps) / new.steps_per_call), 1)
-            )
+            new.run_to(turn.last_step / self.ratio)
         if old.has_ended:
             new.take_turn(2)
         self.rounds.append((old, new))
@@ -126,12 +121,10 @@ class Turns:
 
     def _note_work(self, old: Start, new: Start) -> None:
         """Choose the unit. Steps with the same results are the same work, whatever is counted."""
-        if self.rounds or (
-            results.agreement(old.ranks[0], new.ranks[0]).results in ("identical", "close")
-            and old.ranks[0].losses
-        ):
+        found, has_losses = results.agreement(old.ranks[0], new.ranks[0]), old.ranks[0].losses
+        if self.rounds or (has_losses and found.results != "different"):
             return
-        self._share = MOST_SHARE_IF_DIFFERENT if old.ranks[0].losses else MOST_SHARE
+        self._share = MOST_SHARE_IF_DIFFERENT if has_losses else MOST_SHARE
         before, after = (each.latest.per_step("samples") for each in (old, new))
         if before and after and abs(after / before - 1) > SAME_SIZE:
             self.unit, self.ratio = common_unit(old.latest.work, new.latest.work), after / before
@@ -147,9 +140,8 @@ class Turns:
             blocks.least_calls_in_a_turn(old.latest),
             calls_in_new * blocks.least_calls_in_a_turn(new.latest),
         )
-        return math.ceil(
-            max(min(own, other * calls_in_new, FASTEST_GROWTH * max(earlier_calls, 4)), least)
-        )
+        calls = min(own, other * calls_in_new, FASTEST_GROWTH * max(earlier_calls, 4))
+        return math.ceil(max(calls, least))
 
     def _next_edge(self, old: Start) -> float:
         """Return a step where a turn must end: the first epoch's last, or the last to be timed."""
@@ -158,15 +150,11 @@ class Turns:
 
     def _last_step(self) -> float:
         """Leave room for a diagnosis, in a job that has been seen to end."""
-        ended = [each for each, _ in self.rounds if each.has_ended]
-        ended_new = [
-            each.steps * self.ratio - DIAGNOSIS_CALLS * each.steps_per_call * self.ratio
-            for _, each in self.rounds
-            if each.has_ended
-        ]
         steps = [
-            *(each.steps - DIAGNOSIS_CALLS * each.steps_per_call for each in ended),
-            *ended_new,
+            (start.steps - DIAGNOSIS_CALLS * start.steps_per_call) * ratio
+            for starts in self.rounds
+            for start, ratio in zip(starts, (1, self.ratio), strict=True)
+            if start.has_ended
         ]
         return math.inf if self.diagnoses else min(steps, default=math.inf)
 
@@ -186,9 +174,8 @@ class Turns:
         if len(speed.steady_pairs) < max(ENOUGH_PAIRS[speed.design], FEWEST_PAIRS):
             return False
         gain, least = speed.steady_gain(), math.hypot(proof.BETWEEN_PROCESSES, proof.UNSEEN_ERROR)
-        return gain.half_width <= max(
-            NARROW * least, NARROW_SHARE_OF_GAIN * abs(math.log(gain.speedup))
-        )
+        wanted = max(NARROW * least, NARROW_SHARE_OF_GAIN * abs(math.log(gain.speedup)))
+        return gain.half_width <= wanted
 
     def _diagnose(self, start: Start) -> None:
         """Profile a job after its last turn, since a profiler may leave it slower."""
@@ -200,10 +187,7 @@ class Turns:
         assert job is not None
         if diagnosis := runner.go_on(start.setup, replace(block, takes_turns=True), may_end=True):
             examined = self.diagnoses[side] = job.examine(Baseline(start.setup), diagnosis)
-            if (
-                start.setup is NEW
-                and not job.is_over
-                and not any(n.has_ended for n, _ in self.rounds)
-            ):
+            has_ended = job.is_over or any(each.has_ended for each, _ in self.rounds)
+            if start.setup is NEW and not has_ended:
                 self.run_steps = read_terms(runner, examined)[1].length.steps
         job.close()

@@ -64,6 +64,7 @@ class Totals(msgspec.Struct):
     gc_ns: int = 0
     gc_count: int = 0
     epoch_count: int = 0  # That began, after the first.
+    runnable_ns: int = 0  # In a turn: how long the training thread waited for a core.
     probe_ns: int = 0  # That keeping fingerprints took.
 
     def plus(self, *others: "Totals") -> "Totals":

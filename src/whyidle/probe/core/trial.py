@@ -205,7 +205,10 @@ class Trial:
 
     def _totals(self) -> Totals:
         steps = self._watch.steps
-        return dict(self._spent, calls=steps.calls, steps=steps.count, input_ns=steps.all_input_ns)
+        totals = dict(
+            self._spent, calls=steps.calls, steps=steps.count, input_ns=steps.all_input_ns
+        )
+        return dict(totals, runnable_ns=_runnable_ns()) if self._block.takes_turns else totals
 
     def _report(self, took_ns: int, ended: bool) -> None:
         watch, totals = self._watch, self._totals()
@@ -256,6 +259,13 @@ class Trial:
                 total = sum(row[0] * row[column] for row in known)
                 means[name] = total / sum(row[0] for row in known)
         return means
+
+
+def _runnable_ns() -> int:
+    """Return how long this thread has waited for a core."""
+    with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb") as file:
+        return int(file.read().split()[1])
+    return 0
 
 
 def _move_to_core(number: int) -> None:
