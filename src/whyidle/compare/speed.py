@@ -10,6 +10,7 @@ import numpy as np
 
 from whyidle.compare.starts import Start, Turn
 from whyidle.model.comparison import PhaseChange
+from whyidle.model.trial import Totals
 from whyidle.model.tuning import Unit
 from whyidle.tune import proof
 from whyidle.tune.proof import Design, Gain, Pair
@@ -21,6 +22,7 @@ RECURRING_COMPILES = 0.2  # As a share of the turns.
 LEAST_PAUSE_DEVIATION = 0.08
 # Two start-ups of one program differ by up to this share and these seconds.
 STARTUP_SPREAD, STARTUP_SPREAD_S = 0.4, 0.5
+LONGEST_FAULT_NS = 10_000
 PAUSES: dict[str, Callable[[Turn], int]] = {
     "evaluation": lambda turn: turn.totals.evaluation_ns,
     "saving": lambda turn: turn.totals.checkpoint_ns,
@@ -125,21 +127,28 @@ class Speed:
         parts = [step_s(self.steady_pairs), *(self._pauses_s(of) for of in PAUSES.values())]
         return sum(each[0] for each in parts), sum(each[1] for each in parts)
 
-    def _crowding_gap(self) -> float:
-        """Return the logarithm of the gain that a shorter wait for a core would explain."""
-        running = []
+    def chance_gap(self) -> float:
+        """Return the logarithm of the gain that the two processes' luck would explain.
+
+        One may wait less for a core, or have a heap that malloc trims and faults in less often.
+        """
+        working = []
         for side in zip(*self.rounds, strict=True):
             turns = [each for start in side for each in start.turns]
-            waited_s = sum(each.totals.runnable_ns for each in turns) / 1e9
-            running.append(max(1 - waited_s / sum(each.took_s for each in turns), 0.05))
-        return abs(math.log(running[1] / running[0]))
+            totals = Totals().plus(*(each.totals for each in turns))
+            running_ns = max(1e9 * sum(each.took_s for each in turns) - totals.runnable_ns, 1)
+            faults_ns = min(totals.system_ns, LONGEST_FAULT_NS * totals.page_faults)
+            working.append(
+                max(running_ns - faults_ns, 0.1 * running_ns) / (running_ns + totals.runnable_ns)
+            )
+        return math.log(working[1] / working[0])
 
-    def steady_gain(self) -> Gain:
+    def steady_gain(self, with_chance: bool = True) -> Gain:
         pairs, (before_s, after_s) = self.steady_pairs, self.steady_s()
         if len(pairs) < FEWEST_PAIRS:
             return Gain(before_s / after_s, math.inf)
         deviation = max(statistics.stdev(each.log_ratio for each in pairs), LEAST_PAUSE_DEVIATION)
-        widths = [proof.gain_of(pairs, self.design).half_width, self._crowding_gap()]
+        widths = [proof.gain_of(pairs, self.design).half_width, self.chance_gap() * with_chance]
         for paused_before_s, paused_after_s, count in map(self._pauses_s, PAUSES.values()):
             share = max(paused_before_s / before_s, paused_after_s / after_s)
             widths.append(3 * deviation * share / math.sqrt(count or 1))

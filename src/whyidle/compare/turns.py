@@ -163,17 +163,20 @@ class Turns:
         if left_s <= 0 or not speed.steady_pairs:
             return left_s <= 0
         if len(self.rounds) > 1:
-            return old.steps > speed.first_steps and self._is_settled()
+            is_past = old.steps > speed.first_steps and len(old.turns) >= ENOUGH_PAIRS["turns"]
+            return is_past and self._is_settled(with_chance=False)
         to_next_epoch_s = ((epoch_steps(old) or math.inf) - old.steps) * sum(speed.steady_s())
         awaits_epoch = not speed.is_by_epoch and to_next_epoch_s < 0.8 * left_s
         is_early = self.runner.elapsed_s < LEAST_SHARE * self.budget_s
-        return not (is_early or awaits_epoch) and self._is_settled()
+        # More turns cannot average out the luck of these two processes, but further starts can.
+        return not (is_early or awaits_epoch) and self._is_settled(with_chance=False)
 
-    def _is_settled(self) -> bool:
+    def _is_settled(self, with_chance: bool = True) -> bool:
         speed = self.speed
         if len(speed.steady_pairs) < max(ENOUGH_PAIRS[speed.design], FEWEST_PAIRS):
             return False
-        gain, least = speed.steady_gain(), math.hypot(proof.BETWEEN_PROCESSES, proof.UNSEEN_ERROR)
+        gain = speed.steady_gain(with_chance)
+        least = math.hypot(proof.BETWEEN_PROCESSES, proof.UNSEEN_ERROR)
         wanted = max(NARROW * least, NARROW_SHARE_OF_GAIN * abs(math.log(gain.speedup)))
         return gain.half_width <= wanted
 

@@ -64,7 +64,10 @@ class Totals(msgspec.Struct):
     gc_ns: int = 0
     gc_count: int = 0
     epoch_count: int = 0  # That began, after the first.
-    runnable_ns: int = 0  # In a turn: how long the training thread waited for a core.
+    # These three are of the training thread, in a turn. The first is its wait for a core.
+    runnable_ns: int = 0
+    system_ns: int = 0
+    page_faults: int = 0
     probe_ns: int = 0  # That keeping fingerprints took.
 
     def plus(self, *others: "Totals") -> "Totals":

@@ -208,7 +208,7 @@ class Trial:
         totals = dict(
             self._spent, calls=steps.calls, steps=steps.count, input_ns=steps.all_input_ns
         )
-        return dict(totals, runnable_ns=_runnable_ns()) if self._block.takes_turns else totals
+        return dict(totals, **_kernel_totals()) if self._block.takes_turns else totals
 
     def _report(self, took_ns: int, ended: bool) -> None:
         watch, totals = self._watch, self._totals()
@@ -261,11 +261,13 @@ class Trial:
         return means
 
 
-def _runnable_ns() -> int:
-    """Return how long this thread has waited for a core."""
+def _kernel_totals() -> Totals:
+    """Return what the kernel has cost this thread, which differs by chance between processes."""
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    totals = {"system_ns": int(usage.ru_stime * 1e9), "page_faults": usage.ru_minflt}
     with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb") as file:
-        return int(file.read().split()[1])
-    return 0
+        totals["runnable_ns"] = int(file.read().split()[1])
+    return totals
 
 
 def _move_to_core(number: int) -> None:
