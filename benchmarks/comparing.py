@@ -129,6 +129,8 @@ def null(options: argparse.Namespace) -> None:
 
 
 def gate(options: argparse.Namespace) -> None:
+    # Otherwise malloc's trimming adds a difference of its own, and the slowdown is not 10%.
+    os.environ |= {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
     for _ in range(options.count or 10):
         code, report, took_s = steady(0.1, ("--fail-slower", "5%"))
         print(f"exit code {code} after {took_s:.0f} s: {report['summary']}", flush=True)
@@ -146,7 +148,7 @@ def saved(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (edits, null, gate, saved)}
+    parts = {each.__name__: each for each in (edits, null, saved, gate)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -29,7 +29,7 @@ RESULTS = {
     "close": "with the same results, but for rounding",
     None: "and the results could not be compared",
 }
-PAUSES = (Cause.EVALUATION, Cause.CHECKPOINT)  # A diagnosis meets these only by chance.
+PAUSES = (Cause.EVALUATION, Cause.CHECKPOINT, Cause.ROLLOUT)  # These are phases of their own.
 MAY_BE_MEANT = ("size", "order", "draws")
 
 
@@ -207,6 +207,8 @@ def _add_what_moved(
     for recording in recordings:
         accounts.append(max(examine(recording).accounts, key=lambda n: n.throughput.step_ms or 0))
     stacks = [_with_old_text(recordings[0].stacks, revision), recordings[1].stacks]
+    for phase in result.phases if any(each.share(Cause.ROLLOUT) for each in accounts) else ():
+        phase.name = phase.name.replace("evaluation", "rollouts and evaluation")  # Timed as one.
     spans_ms = [1e3 * each for each in step_s(speed.steady_pairs)]
     result.causes = moved.causes(accounts, spans_ms, PAUSES)
     result.lines = moved.lines(accounts, stacks, spans_ms, PAUSES)

@@ -178,7 +178,8 @@ class Turns:
         gain = speed.steady_gain(with_chance)
         least = math.hypot(proof.BETWEEN_PROCESSES, proof.UNSEEN_ERROR)
         wanted = max(NARROW * least, NARROW_SHARE_OF_GAIN * abs(math.log(gain.speedup)))
-        return gain.half_width <= wanted
+        is_beyond_chance = with_chance and abs(math.log(gain.speedup)) > NARROW * gain.half_width
+        return gain.half_width <= wanted or (is_beyond_chance and self._is_settled(False))
 
     def _diagnose(self, start: Start) -> None:
         """Profile a job after its last turn, since a profiler may leave it slower."""
