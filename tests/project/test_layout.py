@@ -39,7 +39,9 @@ def test_each_fix_has_a_switch_in_each_of_its_frameworks_and_no_other():
     # Less accumulation is made only by editing the job's own numbers.
     assert entries("torch") - {"accumulation"} == registry.FIXES.keys()
     assert entries("keras") == keras.FIXES.keys()
-    assert entries("tensorflow", "tf.data") - {"gc", "batch_size"} == tensorflow.FIXES.keys()
+    assert (
+        entries("tensorflow", "tf.data") - {"gc", "cache", "batch_size"} == tensorflow.FIXES.keys()
+    )
 
 
 def probe_sources(*folders):

@@ -1,7 +1,5 @@
 """Slow input, in the stages that the user wrote."""
 
-import pytest
-
 PICTURES = """
     import numpy as np, torch
     from PIL import Image
@@ -21,7 +19,6 @@ PICTURES = """
 """
 
 
-@pytest.mark.cold
 def test_a_transform_before_the_crop_is_named_at_its_line(shell):
     finding = shell.script(PICTURES).report["findings"][0]
     advice = " ".join(finding["advice"])

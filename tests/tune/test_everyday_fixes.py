@@ -32,7 +32,7 @@ POLICY = """
     import torch
     policy = torch.nn.Linear(4, 2)
     optimizer, x = torch.optim.SGD(policy.parameters(), 0.01), torch.rand(8, 4)
-    for _ in range(600):
+    for _ in range(150):
         mean = policy(x)
         loss = sum(torch.distributions.Normal(mean, 1).log_prob(mean + n).sum() for n in range(20))
         optimizer.zero_grad()

@@ -85,7 +85,7 @@ def test_a_recipe_that_could_lengthen_the_run_is_told_by_cases_and_withheld(lear
     assert "by 8, it ends 6." in note and "it takes 1.2× as long" in note
 
 
-@pytest.mark.parametrize(("steps", "is_repaid"), [(8000, False), (10**6, True)])
+@pytest.mark.parametrize(("steps", "is_repaid"), [(17000, False), (10**6, True)])
 def test_a_one_off_cost_is_charged_to_the_run(steps, is_repaid):
     effects = {"compile=true": Effect(2, one_off_s=45)}
     _, tuning = tuned(Learner(steps, sample_share=1), 600, effects)

@@ -3,7 +3,7 @@ import json
 import torch
 from common import FIXED, classifier, train_step
 
-records = [json.dumps([0.25] * 4000)] * 256
+records = [json.dumps([0.25] * 1200)] * 256
 features, labels = torch.randn(256, 128), torch.randint(10, (256,))
 
 

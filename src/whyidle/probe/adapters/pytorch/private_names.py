@@ -56,6 +56,7 @@ NEEDS: Dict[str, Tuple[str, ...]] = {
         _MODULE + "Module._backward_hooks",
         _MODULE + "Module._backward_pre_hooks",
     ),
+    "argument checks": ("torch.distributions:Distribution._validate_args",),
     "fused optimizer": ("torch:_foreach_add_",),
     "loss scaling": (
         "torch:_foreach_mul_",

@@ -7,6 +7,7 @@ from typing import Any, Optional
 
 import torch
 
+from ...adapters.pytorch import private_names
 from ...adapters.pytorch.settings import checkpointing_flags, memory_statistics
 from ...core.fix import ALREADY, Fix
 from ...core.patches import Interceptor
@@ -96,6 +97,7 @@ class CudnnBenchmark(_Setting):
 
 class ValidateArgs(_Setting):
     def read(self) -> bool:
+        private_names.require("argument checks")
         return bool(torch.distributions.Distribution._validate_args)
 
     def write(self, value: bool) -> None:
