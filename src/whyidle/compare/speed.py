@@ -17,6 +17,7 @@ from whyidle.tune.proof import Design, Gain, Pair
 
 FEWEST_PAIRS = 3
 NEW_RATIO = 1.3  # A lasting change of this much in the gain begins a phase.
+CLEAR_ERRORS = 6
 RECURRING_COMPILES = 0.2  # As a share of the turns.
 # One evaluation or save is timed once, so this much is assumed of its noise.
 LEAST_PAUSE_DEVIATION = 0.08
@@ -94,7 +95,11 @@ class Speed:
         place = max(places, key=lambda n: sums[n - 1] ** 2 / n / (len(ratios) - n))
         early, late = ratios[:place], ratios[place:]
         change = abs(np.median(late) - np.median(early))
-        is_clear = change > max(math.log(NEW_RATIO), 2 * min(early.std(), late.std()), late.std())
+        # The best of many places stands out by chance too, so it must do so by far.
+        error = math.sqrt((early.var() * place + late.var() * len(late)) / (len(ratios) - 2))
+        is_clear = change > max(
+            math.log(NEW_RATIO), CLEAR_ERRORS * error * math.sqrt(1 / place + 1 / len(late))
+        )
         return (old.turns[place - 1].last_step if is_clear else 0), False
 
     @property
