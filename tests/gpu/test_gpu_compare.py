@@ -42,5 +42,5 @@ def test_jobs_that_do_not_fit_together_take_whole_starts(shell):
         size = int(0.6 * torch.cuda.mem_get_info()[1])
         held = torch.empty(size, dtype=torch.uint8, device="cuda")
     """
-    done = compared(shell, "150s", opening=most)
+    done = compared(shell, "90s", opening=most)
     assert "whole starts" in done.stdout and done.report["speedup"] > 2, done.stdout

@@ -104,9 +104,11 @@ TOGETHER = [
     "workers=2 prefetch=3 persistent_workers=true batch_size=8 bucket=true threads=2 debug=off "
     "gc=rare empty_cache=rare fused_optimizer=true autocast=bf16 pin_memory=true tf32=true "
     "cudnn_benchmark=true cuda_graph=true",
-    "max_tokens=200 gc=freeze compile=true debug=off lr_scale=2 validate_args=false",
+    "max_tokens=200 gc=freeze compile=true debug=off lr_scale=2 validate_args=false "
+    "cache=true checkpointing=off trim_padding=true",
 ]
 NEED_A_GPU = {"pin_memory=true", "tf32=true", "cudnn_benchmark=true", "cuda_graph=true"}
+NEED_ANOTHER_JOB = {"cache=true", "checkpointing=off", "trim_padding=true"}
 ABSENT = {"3.9": {"fused_optimizer=true"}}  # On a CPU, before torch 2.4.
 
 
@@ -117,7 +119,7 @@ def test_each_fix_takes_effect_or_says_why_not(shell, whyidle, request, fixes):
     shell.write(f"fixes = {fixes.split()}", name="whyidle.toml")
     outcome = whyidle("run", "--light", "--apply", ".", job=[0, 2, "wasteful"])
     absent = set(fixes.split()) & (
-        NEED_A_GPU | ABSENT.get(request.node.callspec.params["python"], set())
+        NEED_A_GPU | NEED_ANOTHER_JOB | ABSENT.get(request.node.callspec.params["python"], set())
     )
     assert outcome.in_force == set(fixes.split()) - absent, outcome.report["notes"]
     assert all(f"{each} had no effect" in outcome.stderr for each in absent)

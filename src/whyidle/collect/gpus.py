@@ -39,12 +39,15 @@ class GpuSampler:
         reading, listing = Pace(READING_S, CORE_SHARE), Pace(LISTING_S, CORE_SHARE / 2)
         while self._devices and not self._halt.wait(reading.wait_s):
             with reading.sampling():
-                for device in self._devices:
-                    row = device.read(time.monotonic_ns())
-                    self._rows.setdefault(device.sensors.index, []).append(row)
+                self.read()
             if listing.is_due:
                 with listing.sampling():
                     self._list_processes()
+
+    def read(self) -> None:
+        for device in self._devices:
+            row = device.read(time.monotonic_ns())
+            self._rows.setdefault(device.sensors.index, []).append(row)
 
     def _list_processes(self) -> None:
         now_ns = time.monotonic_ns()

@@ -105,6 +105,7 @@ class TrialJob:
 
     @property
     def has_room_beside_it(self) -> bool:
+        self._sensors.gpus.read()  # The job may have taken its memory since the latest reading.
         return neighbours.has_room_for_another(self.pid, self._sensors.gpus.machine())
 
     @property
