@@ -21,11 +21,11 @@ JOB = """
 """
 
 
-def compared(shell, budget, wrong=False, opening=""):
+def compared(shell, budget, *options, wrong=False, opening=""):
     shell.write("FUSED = WRONG = False", opening, JOB, name="old.py")
     shell.write(f"FUSED, WRONG = True, {wrong}", opening, JOB, name="new.py")
     flags = ["--budget", budget, "-o", "report.json", "--against", f"{sys.executable} old.py"]
-    done = shell.whyidle("compare", *flags, "--", sys.executable, "new.py")
+    done = shell.whyidle("compare", *options, *flags, "--", sys.executable, "new.py")
     assert done.report, done.stderr
     return done
 
@@ -42,5 +42,6 @@ def test_jobs_that_do_not_fit_together_take_whole_starts(shell):
         size = int(0.6 * torch.cuda.mem_get_info()[1])
         held = torch.empty(size, dtype=torch.uint8, device="cuda")
     """
-    done = compared(shell, "90s", opening=most)
+    # The simulator's NVML reads a file, of which a sandboxed job would get its own copy.
+    done = compared(shell, "90s", "--unprotected", opening=most)
     assert "whole starts" in done.stdout and done.report["speedup"] > 2, done.stdout
