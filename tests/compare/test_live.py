@@ -242,3 +242,27 @@ def test_a_side_that_crashes_is_named(project):
     )
     last = done.stderr.splitlines()[-1]
     assert done.code == 2 and "since HEAD (" in last and "exit code 3" in last
+
+
+MIXED = """
+    import torch
+    model, rows = torch.nn.Linear(8, 8), torch.rand(64, 8)
+    while True:
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            result = model(rows) if OLD else rows @ model.weight.T + model.bias
+        (result.float() - 1 - WRONG).square().mean().backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 1e-4 * weight.grad
+"""
+
+
+@pytest.mark.parametrize("wrong", [0.001, pytest.param(0, marks=pytest.mark.slow)])
+def test_mixed_precision_hides_no_small_fault(shell, wrong):
+    shell.write("OLD, WRONG = True, 0", MIXED, name="old.py")
+    shell.write(f"OLD, WRONG = False, {wrong}", MIXED, name="new.py")
+    flags = ["--budget", "24s", "-o", "report.json", "--against", f"{sys.executable} old.py"]
+    done = shell.whyidle("compare", *flags, "--", sys.executable, "new.py")
+    assert done.report["results"] == ("different" if wrong else "close"), done
+    assert "in 32 bits" in done.stderr and ("held off" in done.stdout) != bool(wrong), done

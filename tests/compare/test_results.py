@@ -72,6 +72,12 @@ def test_low_precision_rounds_more():
     assert agreement(history(), history(lambda step: 0.05, low=True)).results == "different"
 
 
+def test_other_batches_from_a_later_step_are_no_rounding_even_in_16_bits():
+    old = with_batches(history(low=True), lambda step: step)
+    new = with_batches(history(lambda step: 1e-3 * (step > 8), low=True), lambda step: min(step, 8))
+    assert agreement(old, new).difference.step == 9
+
+
 def test_a_sum_for_a_mean_is_excused_only_if_the_weights_move_alike():
     assert agreement(history(), history(lambda step: 7)).results != "different"
     assert agreement(history(), history(lambda step: 7, update=8)).results == "different"

@@ -78,12 +78,17 @@ def _when_it_changed(run: Run, pace: Floats, begin: int, seen: int, what: str) -
     return earliest + int(np.argmin(np.append(0, np.cumsum(closer))))
 
 
+def change_point(values: Floats, places: Ints) -> int:
+    """Return the place, among these, that best splits a series into two of different means."""
+    sums = np.cumsum(values - values.mean())
+    return int(places[np.argmax(sums[places - 1] ** 2 / places / (len(values) - places))])
+
+
 def _new_paces(pace: Floats, at_ns: Ints) -> list[int]:
     least = max(FEWEST_PACE_STEPS, round(LEAST_PACE_SHARE * len(pace)))
     if len(pace) < 2 * least:
         return []
-    sums, places = np.cumsum(pace - pace.mean()), np.arange(least, len(pace) - least + 1)
-    place = int(places[np.argmax(sums[places - 1] ** 2 / places / (len(pace) - places))])
+    place = change_point(pace, np.arange(least, len(pace) - least + 1))
     if min(at_ns[place] - at_ns[0], at_ns[-1] - at_ns[place]) < LEAST_PACE_NS:
         return []
     sides = np.array_split(pace[:place], 4), np.array_split(pace[place:], 4)

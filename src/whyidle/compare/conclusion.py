@@ -29,6 +29,7 @@ RESULTS = {
     "close": "with the same results, but for rounding",
     None: "and the results could not be compared",
 }
+COARSELY = "with losses within 1%, which is all that its 16 bits or TF32 can show"
 PAUSES = (Cause.EVALUATION, Cause.CHECKPOINT, Cause.ROLLOUT)  # These are phases of their own.
 MAY_BE_MEANT = ("size", "order", "draws")
 
@@ -121,6 +122,8 @@ def _add_summary(result: Comparison, pace: str, found: Agreement) -> None:
         same = (
             "with losses inside the old job's own spread"
             if found.repeats is False and found.results
+            else COARSELY
+            if _is_coarse(found)
             else RESULTS[found.results]
         )
         result.summary = f"{pace}, {same}."
@@ -136,8 +139,14 @@ def _add_summary(result: Comparison, pace: str, found: Agreement) -> None:
         result.outcome = "rejected"
 
 
+def _is_coarse(found: Agreement) -> bool:
+    return found.results == "close" and found.has_low_precision and not found.full_precision_steps
+
+
 def _result_notes(found: Agreement, learning: Learning | None) -> list[str]:
     notes = []
+    if steps := found.full_precision_steps:
+        notes.append(f"With mixed precision and TF32 held off, the two agreed for {steps:,} steps.")
     if found.repeats is False:
         notes.append(
             "The old job does not repeat itself, although whyidle seeds the global generators. "

@@ -22,6 +22,7 @@ class History:
     checksums: dict[tuple[int, bool], int] = field(default_factory=dict)
     weights: dict[int, list[Weights]] = field(default_factory=dict)
     files: set[str] = field(default_factory=set)
+    holds_full_precision: bool = False  # Whether its autocast and TF32 were held off.
     has_low_precision: bool = False
     has_ended: bool = False
     is_inference: bool = False
@@ -34,7 +35,8 @@ class History:
         # Before the first step, a call of the model may be that step's own.
         self.outputs += (n for n in block.outputs if n.sketches and (n.step or result.inference))
         self.files.update(block.files)
-        self.has_low_precision |= block.has_low_precision
+        is_mixed = block.mixes_precision and not self.holds_full_precision
+        self.has_low_precision |= is_mixed or block.has_16_bits
         self.is_inference = result.inference
         if block.weights_checksum is not None and not result.inference:
             self.checksums[result.steps_so_far, result.ended] = block.weights_checksum

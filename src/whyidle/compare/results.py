@@ -38,6 +38,8 @@ class Agreement:
     batches_differ_at: int | None = None
     has_unmatched_outputs: bool = False
     repeats: bool | None = None  # Whether the old job does, up to rounding.
+    has_low_precision: bool = False
+    full_precision_steps: int = 0  # Over which the two then agreed in 32 bits as well.
 
 
 def agreement(old: History, new: History, repeat: History | None = None) -> Agreement:
@@ -48,6 +50,7 @@ def agreement(old: History, new: History, repeat: History | None = None) -> Agre
     found = Agreement(results, min(old.last_step, new.last_step), first, pair.drifted_at)
     found.batches_differ_at = pair.batches.step if pair.batches else None
     found.has_unmatched_outputs = pair.has_random_outputs or None in pair.outputs.values()
+    found.has_low_precision = old.has_low_precision or new.has_low_precision
     found.repeats = (own is None or pair.has_random_outputs) if repeat else None
     if repeat and own and not found.repeats and own.step <= (first or own).step:
         # Only what the old job does repeat can be compared step by step.
@@ -77,7 +80,7 @@ class _Pair:
         self._same_until = min([*apart, *filter(self._gaps.get, self._gaps)], default=math.inf)
         own_gaps = _loss_gaps(old, repeat) if repeat else {}
         self._jump, self.drifted_at = _first_jump(self._gaps, self._rounding, own_gaps)
-        self.batches = batches_difference(old, new, self._rounding)
+        self.batches = batches_difference(old, new, ROUNDING[0])
         self.outputs = {} if has_random_outputs else output_gaps(old, new)
 
     def results(self) -> Results | None:
@@ -94,12 +97,22 @@ class _Pair:
             self._of_outputs(),
             _options(old, new) if self._same_until < math.inf else None,
             _jump(old, new, self._jump) if self._jump else None,
-            batches if batches and batches.step >= (self.drifted_at or math.inf) else None,
+            batches if batches and self._has_effect(batches) else None,
             _mean_losses(old, new, self._repeat) if self.drifted_at else None,
             self._of_weights(),
         ]
         first = min(filter(None, found), key=lambda each: each.step, default=None)
         return first and _explained(first, batches, old, new)
+
+    def _has_effect(self, batches: Difference) -> bool:
+        """Whether other batches count, although the losses differ no more than by rounding."""
+        begin_together = 1 < batches.step <= self._same_until <= batches.step + FETCHED_AHEAD
+        shapes = (
+            [[each.shape for each in batch.sketches] for batch in side.batches]
+            for side in (self._old, self._new)
+        )
+        has_same_shapes = all(one == other for one, other in zip(*shapes, strict=False))
+        return (begin_together and has_same_shapes) or batches.step >= (self.drifted_at or math.inf)
 
     def _of_weights(self) -> Difference | None:
         if self._updates and not self._moves_alike:

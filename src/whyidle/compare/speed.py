@@ -1,5 +1,6 @@
 """Turns the two jobs' turns into a gain for each phase, for a steady step and for the whole run."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable
@@ -8,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from whyidle.account.phases import change_point
 from whyidle.compare.starts import Start, Turn
 from whyidle.model.comparison import PhaseChange
-from whyidle.model.trial import Totals
 from whyidle.model.tuning import Unit
 from whyidle.tune import proof
 from whyidle.tune.proof import Design, Gain, Pair
@@ -23,7 +24,6 @@ RECURRING_COMPILES = 0.2  # As a share of the turns.
 LEAST_PAUSE_DEVIATION = 0.08
 # Two start-ups of one program differ by up to this share and these seconds.
 STARTUP_SPREAD, STARTUP_SPREAD_S = 0.4, 0.5
-LONGEST_FAULT_NS = 10_000
 PAUSES: dict[str, Callable[[Turn], int]] = {
     "evaluation": lambda turn: turn.totals.evaluation_ns,
     "saving": lambda turn: turn.totals.checkpoint_ns,
@@ -80,7 +80,9 @@ class Speed:
         old = self.rounds[0][0]
         for before, turn in zip([None, *old.turns], old.turns, strict=False):
             if turn.totals.epoch_count:
-                is_at_edge = before and old.latest.loader and before.last_step == epoch_steps(old)
+                is_at_edge = (
+                    before and old.latest.loader and before.last_step == old.latest.epoch_steps
+                )
                 step = before.last_step if before and is_at_edge else turn.last_step
                 return (
                     (step, True)
@@ -91,8 +93,7 @@ class Speed:
         places = range(FEWEST_PAIRS, len(ratios) - 2 * FEWEST_PAIRS + 1)
         if not places or self.design == "starts":
             return 0, False
-        sums = np.cumsum(ratios - ratios.mean())
-        place = max(places, key=lambda n: sums[n - 1] ** 2 / n / (len(ratios) - n))
+        place = change_point(ratios, np.array(places))
         early, late = ratios[:place], ratios[place:]
         change = abs(np.median(late) - np.median(early))
         # The best of many places stands out by chance too, so it must do so by far.
@@ -102,7 +103,7 @@ class Speed:
         )
         return (old.turns[place - 1].last_step if is_clear else 0), False
 
-    @property
+    @functools.cached_property
     def steady_pairs(self) -> list[Pair]:
         return self._pairs(self.rounds, self.first_steps, math.inf)
 
@@ -132,28 +133,18 @@ class Speed:
         parts = [step_s(self.steady_pairs), *(self._pauses_s(of) for of in PAUSES.values())]
         return sum(each[0] for each in parts), sum(each[1] for each in parts)
 
-    def chance_gap(self) -> float:
-        """Return the logarithm of the gain that the two processes' luck would explain.
-
-        One may wait less for a core, or have a heap that malloc trims and faults in less often.
-        """
-        working = []
-        for side in zip(*self.rounds, strict=True):
-            turns = [each for start in side for each in start.turns]
-            totals = Totals().plus(*(each.totals for each in turns))
-            running_ns = max(1e9 * sum(each.took_s for each in turns) - totals.runnable_ns, 1)
-            faults_ns = min(totals.system_ns, LONGEST_FAULT_NS * totals.page_faults)
-            working.append(
-                max(running_ns - faults_ns, 0.1 * running_ns) / (running_ns + totals.runnable_ns)
-            )
-        return math.log(working[1] / working[0])
+    def _chance_gap(self) -> float:
+        sides = (
+            [n for each in side for n in each.turns] for side in zip(*self.rounds, strict=True)
+        )
+        return proof.chance_gap(*([(n.took_s, n.totals) for n in each] for each in sides))
 
     def steady_gain(self, with_chance: bool = True) -> Gain:
         pairs, (before_s, after_s) = self.steady_pairs, self.steady_s()
         if len(pairs) < FEWEST_PAIRS:
             return Gain(before_s / after_s, math.inf)
         deviation = max(statistics.stdev(each.log_ratio for each in pairs), LEAST_PAUSE_DEVIATION)
-        widths = [proof.gain_of(pairs, self.design).half_width, self.chance_gap() * with_chance]
+        widths = [proof.gain_of(pairs, self.design).half_width, self._chance_gap() * with_chance]
         for paused_before_s, paused_after_s, count in map(self._pauses_s, PAUSES.values()):
             share = max(paused_before_s / before_s, paused_after_s / after_s)
             widths.append(3 * deviation * share / math.sqrt(count or 1))
@@ -224,8 +215,3 @@ def step_s(pairs: list[Pair]) -> tuple[float, float]:
 def _phase(name: str, per: Literal["step", "run"], before_s: float, after_s: float) -> PhaseChange:
     speedup = round(before_s / after_s, 3) if before_s and after_s else None
     return PhaseChange(name, per, round(1e3 * before_s, 3), round(1e3 * after_s, 3), speedup)
-
-
-def epoch_steps(start: Start) -> int | None:
-    loader, passes = start.latest.loader, start.latest.result.batches_per_step
-    return math.ceil(loader.epoch_batches / passes) if loader and loader.epoch_batches else None

@@ -1,12 +1,13 @@
 """One start of one version of the job, with the times and the fingerprints of its turns."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from whyidle.compare.history import History
-from whyidle.model.plan import Block, Setup
+from whyidle.model.plan import Block, Plan, Setup
 from whyidle.model.trial import Totals
 from whyidle.sandbox.revision import Revision
 from whyidle.sandbox.workspace import Workspace
@@ -16,6 +17,7 @@ from whyidle.tune.sandboxed import SandboxLauncher
 from whyidle.tune.work import Work
 
 OLD, NEW = (Setup(flags={"version": each}) for each in ("old", "new"))
+FULL_PRECISION = Setup(flags={"precision": "full"})
 # After a first block of two. The weights are compared by how far they move in these.
 WARM_UP_CALLS = 3
 
@@ -32,8 +34,19 @@ class VersionLauncher(SandboxLauncher):
         self._old, self._new = old, new
 
     def version_for(self, applied: Setup) -> tuple[Sequence[str], Revision | None, str]:
-        version = self._old if applied.flags == OLD.flags else self._new
+        version = self._old if is_old(applied) else self._new
         return version.command, version.revision, applied.flags["version"]
+
+    def plan_for(self, applied: Setup) -> Plan:
+        return replace(super().plan_for(applied), full_precision=_has_full_precision(applied))
+
+
+def is_old(setup: Setup) -> bool:
+    return OLD.labels[0] in setup.labels
+
+
+def _has_full_precision(setup: Setup) -> bool:
+    return FULL_PRECISION.labels[0] in setup.labels
 
 
 class Turn(NamedTuple):
@@ -52,7 +65,7 @@ class Start:
     ending_s: float | None = None  # From the last step to the exit, once it has ended.
     steps: int = 0
     turns: list[Turn] = field(default_factory=list)
-    ranks: dict[int, History] = field(default_factory=lambda: defaultdict(History))
+    ranks: dict[int, History] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         runner, began_s = self.runner, self.runner.elapsed_s
@@ -69,6 +82,10 @@ class Start:
     @property
     def steps_per_call(self) -> float:
         return self.latest.work.steps / self.latest.result.timed.calls
+
+    @property
+    def has_low_precision(self) -> bool:
+        return any(each.has_low_precision for each in self.ranks.values())
 
     def run_to(self, step: float) -> None:
         self.take_turn(max(round((step - self.steps) / self.steps_per_call), 1))
@@ -96,4 +113,5 @@ class Start:
         results = self.runner.results
         self.steps = results[0].steps_so_far if results else self.steps
         for result in results:
-            self.ranks[result.rank].add(result)
+            empty = History(holds_full_precision=_has_full_precision(self.setup))
+            self.ranks.setdefault(result.rank, empty).add(result)

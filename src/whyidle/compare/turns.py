@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from whyidle.compare import results
-from whyidle.compare.speed import FEWEST_PAIRS, Round, Speed, epoch_steps
+from whyidle.compare.speed import FEWEST_PAIRS, Round, Speed
 from whyidle.compare.starts import NEW, OLD, Start
 from whyidle.model.tuning import Unit
 from whyidle.tune import blocks, proof
@@ -17,11 +17,12 @@ from whyidle.tune.runner import CrowdedError, Runner
 from whyidle.tune.terms import read_terms
 from whyidle.tune.work import common_unit
 
-SHORTEST_TURN_S, TURN_S, FASTEST_GROWTH = 0.06, 0.3, 4
+SHORTEST_TURN_S, FASTEST_GROWTH = 0.06, 4
 # Shares of the budget. Results are compared for the first at least, since a fault may come late.
-LEAST_SHARE, MOST_SHARE, MOST_SHARE_IF_DIFFERENT = 1 / 3, 0.85, 0.45
+LEAST_SHARE, MOST_SHARE, MOST_SHARE_BEFORE_RECHECKS = 1 / 3, 0.85, 0.45
 ENOUGH_PAIRS = {"turns": 12, "starts": 4}
 NARROW, NARROW_SHARE_OF_GAIN = 1.2, 0.2  # Times the least width, or of a large gain.
+WIDEST_IF_CLEAR = 0.085  # Of an interval that already shows which version is faster.
 DIAGNOSIS_CALLS, DIAGNOSIS_S = 45, 2.5
 PAST_AN_EPOCH = 1.2
 SAME_SIZE = 0.05
@@ -102,7 +103,10 @@ class Turns:
         each_s = MOST_SHARE * self.budget_s / 2 / (ENOUGH_PAIRS["starts"] + 1) - old.startup_s
         began_s, calls = self.runner.elapsed_s, 1
         while not old.has_ended and old.steps < self._last_step():
-            took_s, steps = self.runner.elapsed_s - began_s, PAST_AN_EPOCH * (epoch_steps(old) or 0)
+            took_s, steps = (
+                self.runner.elapsed_s - began_s,
+                PAST_AN_EPOCH * (old.latest.epoch_steps or 0),
+            )
             # Results are compared in the first round, so that goes into the second epoch if it can.
             can_reach = steps * old.latest.step_s < LEAST_SHARE / 2 * self.budget_s
             awaits_epoch = not self.rounds and can_reach and old.steps < steps
@@ -122,9 +126,10 @@ class Turns:
     def _note_work(self, old: Start, new: Start) -> None:
         """Choose the unit. Steps with the same results are the same work, whatever is counted."""
         found, has_losses = results.agreement(old.ranks[0], new.ranks[0]), old.ranks[0].losses
+        if found.results == "different" or (found.results == "close" and found.has_low_precision):
+            self._share = MOST_SHARE_BEFORE_RECHECKS if has_losses else MOST_SHARE
         if self.rounds or (has_losses and found.results != "different"):
             return
-        self._share = MOST_SHARE_IF_DIFFERENT if has_losses else MOST_SHARE
         before, after = (each.latest.per_step("samples") for each in (old, new))
         if before and after and abs(after / before - 1) > SAME_SIZE:
             self.unit, self.ratio = common_unit(old.latest.work, new.latest.work), after / before
@@ -134,7 +139,7 @@ class Turns:
         calls_in_new = new.steps_per_call * self.ratio / old.steps_per_call if new is not old else 1
         # A job may end at any time, so its first turns are short, and give enough pairs even then.
         so_far_s = sum(each.took_s for start, _ in self.rounds for each in start.turns)
-        turn_s = min(max(so_far_s / ENOUGH_PAIRS["turns"], SHORTEST_TURN_S), TURN_S)
+        turn_s = min(max(so_far_s / ENOUGH_PAIRS["turns"], SHORTEST_TURN_S), blocks.TURN_S)
         own, other = (turn_s / each.latest.call_s for each in (old, new))
         least = max(
             blocks.least_calls_in_a_turn(old.latest),
@@ -145,7 +150,7 @@ class Turns:
 
     def _next_edge(self, old: Start) -> float:
         """Return a step where a turn must end: the first epoch's last, or the last to be timed."""
-        edges = (epoch_steps(old) or 0, self._last_step())
+        edges = (old.latest.epoch_steps or 0, self._last_step())
         return min((each for each in edges if each > old.steps), default=math.inf)
 
     def _last_step(self) -> float:
@@ -165,7 +170,7 @@ class Turns:
         if len(self.rounds) > 1:
             is_past = old.steps > speed.first_steps and len(old.turns) >= ENOUGH_PAIRS["turns"]
             return is_past and self._is_settled(with_chance=False)
-        to_next_epoch_s = ((epoch_steps(old) or math.inf) - old.steps) * sum(speed.steady_s())
+        to_next_epoch_s = ((old.latest.epoch_steps or math.inf) - old.steps) * sum(speed.steady_s())
         awaits_epoch = not speed.is_by_epoch and to_next_epoch_s < 0.8 * left_s
         is_early = self.runner.elapsed_s < LEAST_SHARE * self.budget_s
         # More turns cannot average out the luck of these two processes, but further starts can.
@@ -177,8 +182,10 @@ class Turns:
             return False
         gain = speed.steady_gain(with_chance)
         least = math.hypot(proof.BETWEEN_PROCESSES, proof.UNSEEN_ERROR)
-        wanted = max(NARROW * least, NARROW_SHARE_OF_GAIN * abs(math.log(gain.speedup)))
-        is_beyond_chance = with_chance and abs(math.log(gain.speedup)) > NARROW * gain.half_width
+        size = abs(math.log(gain.speedup))
+        clear = min(size / NARROW, WIDEST_IF_CLEAR)
+        wanted = max(NARROW * least, NARROW_SHARE_OF_GAIN * size, clear)
+        is_beyond_chance = with_chance and size > NARROW * gain.half_width
         return gain.half_width <= wanted or (is_beyond_chance and self._is_settled(False))
 
     def _diagnose(self, start: Start) -> None:

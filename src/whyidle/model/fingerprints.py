@@ -43,6 +43,7 @@ class Fingerprints(msgspec.Struct):
     batches: list[Arrays]
     outputs: list[Arrays]
     weights_checksum: int | None
-    has_low_precision: bool
+    mixes_precision: bool  # Whether the job asks for autocast or TF32.
+    has_16_bits: bool
     weights: list[Weights] = []  # In the first blocks only, as are the files.
     files: list[str] = []

@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     trial: Optional[Block] = None  # The first block.
     online: Optional[List[str]] = None  # In the user's real run: the fixes that may be tried.
     ports: Optional[Dict[str, int]] = None
+    full_precision: bool = False
 
     @property
     def is_sandboxed(self) -> bool:
@@ -58,8 +59,12 @@ def load(path: str) -> Plan:
         from .core import edited
 
         edited.install(terms["sources"])
-    first = terms["trial"] and Block(**terms["trial"])
-    plan = Plan(terms["fixes"], terms["loader"], first, terms["online"], terms["ports"])
+    terms["trial"] = terms["trial"] and Block(**terms["trial"])
+    plan = Plan(*(terms[name] for name in Plan._fields))
+    if plan.full_precision:
+        from .core import full_precision
+
+        full_precision.install()
     if terms["protection"] is not None:
         _protect(terms["protection"])
     if plan.is_sandboxed:

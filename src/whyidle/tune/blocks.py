@@ -16,7 +16,7 @@ SLOW_STEP_S = 0.1
 SHORT_STEP_S = 0.02
 SWITCHED_S = 0.15
 STARTED_S = 2.0
-TURN_S = 0.4
+TURN_S = 0.3
 # A worker's wait for storage goes on while it is suspended, which gains it part of a batch.
 BATCHES_PER_WORKER, LONGEST_TURN_S = 12, 3.0
 CHECKED_S = 3.0

@@ -346,7 +346,7 @@ class Evaluation:
         plain = [*self.with_pauses(entry, entry.screening), *whole]
         best_per_s = max(each.plain_work / each.plain_s for each in plain)
         is_last = is_guess and len(whole) >= proof.LOOKS[3]  # The budget has better uses.
-        return proof.decide_apart(whole, entry.design, chance, best_per_s, is_last)
+        return proof.decide_apart(whole, entry.design, chance, best_per_s, is_last, entry.luck)
 
     def _conclude(self, entry: Entry, outcome: Outcome | None) -> None:
         trial, baseline, whole = entry.trial, self.examined.baseline, []
@@ -359,7 +359,7 @@ class Evaluation:
             trial.outcome, trial.rounds = outcome or "no-difference", len(whole)
             trial.reason = entry.learns_less or (None if outcome else UNSETTLED)
         if len(whole) >= proof.LOOKS[0]:
-            gain = proof.gain_of(whole, entry.design)
+            gain = proof.gain_of(whole, entry.design, luck=entry.luck)
             trial.interval = gain.interval
             if outcome == "faster":
                 self._declare_win(entry, baseline.gain.times(gain))

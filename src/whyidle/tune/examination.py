@@ -14,7 +14,7 @@ from whyidle.readers.terms import TermsReader
 from whyidle.tune.blocks import Rhythm, rhythm_of
 from whyidle.tune.losses import Training
 from whyidle.tune.measurement import Measurement
-from whyidle.tune.proof import Design, Gain, Pair, speedup_of
+from whyidle.tune.proof import Design, Gain, Pair, chance_gap, speedup_of
 from whyidle.tune.work import common_unit, total
 
 
@@ -53,6 +53,14 @@ class Entry:
     @property
     def design(self) -> Design:
         return "switched" if self.is_switched else "turns" if self.takes_turns else "starts"
+
+    @property
+    def luck(self) -> float:
+        """How much of its gain the luck of two processes that took turns would explain."""
+        arms = (
+            [(n.timed_s, n.result.timed) for n in arm] for arm in zip(*self.rounds, strict=True)
+        )
+        return chance_gap(*arms) if self.takes_turns and self.rounds else 0
 
     @property
     def is_out(self) -> bool:

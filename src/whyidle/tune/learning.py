@@ -1,5 +1,6 @@
 """Finds the learning rate at which other batches learn as well, after the same samples."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable
@@ -60,19 +61,9 @@ class Learning:
         arms = min(2 * len(entries) + 1, ARMS_FOR_A_SERIES) if is_resized else 2
         gain = max(statistics.median(each.ratio for each in entries), 1)
         can_branch = all(each.is_switched for each in entries)
-        for attempt in range(2):  # A job that ends early has shown its length, for another plan.
-            if self.plain or self._obstacle == UNSEEN:
-                return
-            stretch = Stretch(self._runner, examined, arms, gain, can_branch)
-            if reason := _too_short(stretch, self._ratio_of(entries[0])):
-                self._obstacle = reason
-                return
-            self._say(f"training the job as it is for up to {stretch.steps:,} steps, for its loss")
-            run = stretch.from_start(examined.baseline.setup, 1, 0, is_first=True)
-            if run and len(run.held.losses):
-                self.plain = PlainRuns(stretch, run)
-            elif run or attempt:
-                self._obstacle = UNSEEN
+        if not self.plain and self._obstacle != UNSEEN:
+            plan = functools.partial(Stretch, self._runner, examined, arms, gain, can_branch)
+            self.plain, self._obstacle = train_plain(plan, self._ratio_of(entries[0]), self._say)
 
     def _ratio_of(self, entry: Entry) -> float:
         """Return the samples in one of its updates, over the plain job's."""
@@ -206,6 +197,20 @@ class Learning:
         worse = f"loss {own:.4g} against {self.plain_loss:.4g}" if trial.loss else "it diverges"
         worse += ", and falling more slowly" * (own <= max(plain))
         entry.note_learning(None if keeps_up else worse)
+
+
+def train_plain(
+    plan: Callable[[], Stretch], ratio: float, say: Callable[[str], None]
+) -> tuple[PlainRuns | None, str | None]:
+    """Train the job as it is, to compare with batches `ratio` times as large. Or say why not."""
+    for _ in range(2):  # A job that ends early has shown its length, for another plan.
+        stretch = plan()
+        if reason := _too_short(stretch, ratio):
+            return None, reason
+        say(f"training the job as it is for up to {stretch.steps:,} steps, for its loss")
+        if run := stretch.from_start(stretch.examined.baseline.setup, 1, 0, is_first=True):
+            return (PlainRuns(stretch, run), None) if len(run.held.losses) else (None, UNSEEN)
+    return None, UNSEEN
 
 
 def _too_short(stretch: Stretch, ratio: float) -> str | None:

@@ -1,5 +1,6 @@
 """What one block of steps showed, over all ranks."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +47,11 @@ class Measurement:
     @property
     def loader(self) -> TrainingLoader | None:
         return self.result.loader
+
+    @property
+    def epoch_steps(self) -> int | None:
+        batches = self.loader and self.loader.epoch_batches
+        return math.ceil(batches / self.result.batches_per_step) if batches else None
 
     @property
     def obstacles(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from whyidle.model.trial import Totals
 from whyidle.model.tuning import Outcome
 
 # The chance that a whole tuning calls any useless fix faster.
@@ -26,6 +27,7 @@ FEWEST_PAIRS = 4
 Design = Literal["switched", "turns", "starts"]
 # Two processes of one program differ by up to this, however long they take turns.
 BETWEEN_PROCESSES = 0.04
+LONGEST_FAULT_NS = 10_000
 TURNS_IN_A_ROUND = 4
 # Two processes are not exchangeable, as that test needs. They get a t-test after these rounds.
 LOOKS = (3, 4, 6, 9, 13, 18, 24)
@@ -97,13 +99,29 @@ def _error(pairs: Sequence[Pair], least_deviation: float) -> float:
 
 
 def gain_of(
-    pairs: Sequence[Pair], design: Design = "switched", tail: float = INTERVAL_TAIL
+    pairs: Sequence[Pair], design: Design = "switched", tail: float = INTERVAL_TAIL, luck: float = 0
 ) -> Gain:
-    """Student's interval, of two or more."""
+    """Return Student's interval for two or more pairs, widened by a `chance_gap` of `luck`."""
     speedup, error = speedup_of(pairs), _error(pairs, LEAST_DEVIATIONS[design])
     unseen = UNSEEN_ERROR + UNSEEN_SHARE_OF_GAIN * abs(math.log(speedup))
-    unseen = math.hypot(unseen, BETWEEN_PROCESSES * (design == "turns"))
+    unseen = math.hypot(unseen, BETWEEN_PROCESSES * (design == "turns"), luck)
     return Gain(speedup, math.hypot(student_quantile(tail, len(pairs) - 1) * error, unseen))
+
+
+def chance_gap(*jobs: Sequence[tuple[float, Totals]]) -> float:
+    """Return the logarithm of the gain that two processes' luck would explain, from their turns.
+
+    One may wait less for a core, or have a heap that malloc trims and faults in less often.
+    """
+    working = []
+    for turns in jobs:
+        totals = Totals().plus(*(each for _, each in turns))
+        running_ns = max(1e9 * sum(took_s for took_s, _ in turns) - totals.runnable_ns, 1)
+        faults_ns = min(totals.system_ns, LONGEST_FAULT_NS * totals.page_faults)
+        working.append(
+            max(running_ns - faults_ns, 0.1 * running_ns) / (running_ns + totals.runnable_ns)
+        )
+    return math.log(working[1] / working[0])
 
 
 def evidence(pairs: Sequence[Pair]) -> float:
@@ -144,18 +162,19 @@ def decide_apart(
     chance: float,
     best_plain_per_s: float,
     last_chance: bool = False,
+    luck: float = 0,
 ) -> Outcome | None:
     """Decide a trial from rounds of separate jobs, or return None to ask for another."""
     rounds = len(pairs)
     if rounds < 2:
         return "no-difference" if last_chance else None
-    gain = gain_of(pairs, design)
+    gain = gain_of(pairs, design, luck=luck)
     # A neighbour that comes and goes can slow one arm alike in several rounds, which Student's
     # interval takes for precision. It only ever slows, so the plain job's best is its true pace.
     per_s = statistics.median(pair.work / pair.seconds for pair in pairs)
     is_clear = per_s > LEAST_GAIN * best_plain_per_s or rounds >= ROUNDS_BEYOND_LUCK
     is_clear |= design == "turns"  # Those are too short for a neighbour to meet only one arm.
-    is_proven = rounds in LOOKS and gain_of(pairs, design, chance / len(LOOKS)).low > 1
+    is_proven = rounds in LOOKS and gain_of(pairs, design, chance / len(LOOKS), luck).low > 1
     if is_proven and is_clear and gain.speedup >= LEAST_GAIN:
         return "faster"
     # Giving up early can only lose a win, never make a false one.

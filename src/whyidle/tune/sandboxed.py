@@ -53,6 +53,9 @@ class SandboxLauncher:
         """Return the command to run, any files that stand in for today's, and the code's name."""
         return applied.fill(self._command), None, ""
 
+    def plan_for(self, applied: Setup) -> Plan:
+        return plan_of(applied)
+
     def start(self, applied: Setup, first: Block, harmless: Collection[str]) -> "TrialJob":
         alive = {place: job for place, job in self._jobs.items() if job and not job.is_over}
         if not all(job.has_room_beside_it for job in list(alive.values())[-1:]):
@@ -62,7 +65,7 @@ class SandboxLauncher:
         workspace = self._latest = free[0] if free else self._latest.another()
         self._names[workspace], workspace.revision = name, revision
         ports = neighbours.other_ports(job.pid for job in alive.values())
-        plan = replace(plan_of(applied), trial=first, ports=ports)
+        plan = replace(self.plan_for(applied), trial=first, ports=ports)
         job = self._jobs[workspace] = TrialJob(command, workspace, applied, plan, harmless)
         return job
 

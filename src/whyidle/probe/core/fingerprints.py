@@ -29,7 +29,8 @@ class Fingerprints:
 
     def __init__(self, spans: Spans) -> None:
         self.is_kept = False
-        self.has_low_precision = False  # Whether any arithmetic has under 32 bits.
+        self.mixes_precision = False  # Through autocast or TF32, which can be held off.
+        self.has_16_bits = False
         self.read_weights: Callable[[], List[Any]] = list
         self.read_draws: Callable[[], int] = int  # A checksum of the framework's generators.
         self.options: Dict[str, float] = {}  # The optimizer's, in the step in progress.
@@ -76,13 +77,14 @@ class Fingerprints:
         weights = some_tensors([each for each in self.read_weights() if "float" in str(each.dtype)])
         values = [_numbers(_strided(each)) for each in weights]
         typed = [*weights, *(loss for step in self._steps[:1] for loss in step[2])]
-        self.has_low_precision |= any("16" in str(getattr(each, "dtype", "")) for each in typed)
+        self.has_16_bits |= any("16" in str(getattr(each, "dtype", "")) for each in typed)
         result = {
             "steps": [(n, size, _sum_of(parts), *rest) for n, size, parts, *rest in self._steps],
             "batches": [(step, _sketches(samples)) for step, samples in self._batches],
             "outputs": [(step, _sketches(samples)) for step, samples in self._outputs],
             "weights_checksum": zlib.crc32(b"".join(map(bytes, values))) if values else None,
-            "has_low_precision": self.has_low_precision,
+            "mixes_precision": self.mixes_precision,
+            "has_16_bits": self.has_16_bits,
         }
         if calls <= EARLY_CALLS:
             pairs = zip(weights, values)

@@ -244,7 +244,7 @@ class Trial:
         if self._block.fingerprints:
             prints = self._log.prints
             # Graph runtimes multiply in TF32 on a GPU, unless they are told not to.
-            prints.has_low_precision |= not watch.runtime.is_eager and "peak_bytes" in memory
+            prints.mixes_precision |= not watch.runtime.is_eager and "peak_bytes" in memory
             result["fingerprints"] = watch.hooks.attempt("results", prints.read, watch.steps.calls)
         watch.journal.write(records.BlockResult(result))
 

@@ -87,7 +87,7 @@ class FitSteps:
             return []
         getattr(model, "jax_state_sync", bool)()  # On JAX, `fit` keeps their values to itself.
         kinds = (str(getattr(each, "compute_dtype", "")) for each in model.layers)
-        self._log.prints.has_low_precision |= any("16" in each for each in kinds)
+        self._log.prints.has_16_bits |= any("16" in each for each in kinds)
         return [
             each.numpy() for each in some_tensors(model.trainable_weights) if hasattr(each, "numpy")
         ]

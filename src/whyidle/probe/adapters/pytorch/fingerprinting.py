@@ -52,7 +52,7 @@ class Fingerprinting:
             self._prints.keep_output(output, self._sizes.get(module))
 
     def _before_autocast(self, args: Args, kwargs: Dict[str, Any]) -> None:
-        self._prints.has_low_precision |= bool(kwargs.get("enabled", args[3:4] != (False,)))
+        self._prints.mixes_precision |= bool(kwargs.get("enabled", args[3:4] != (False,)))
 
     def _before_recurrent(self, _args: Args, _kwargs: Dict[str, Any]) -> None:
         self._is_recurrent = True
@@ -63,7 +63,7 @@ class Fingerprinting:
         if any(each.is_cuda for each in weights):
             # cuDNN's convolutions and recurrent layers use TF32 unless they are told not to.
             uses_cudnn = self._is_recurrent or any(each.dim() > 2 for each in weights)
-            self._prints.has_low_precision |= uses_cudnn or _multiplies_in_tf32()
+            self._prints.mixes_precision |= uses_cudnn or _multiplies_in_tf32()
         return weights
 
     def _draws(self) -> int:

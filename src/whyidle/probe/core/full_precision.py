@@ -1,0 +1,41 @@
+"""Holds mixed precision and TF32 off, since their rounding can hide a fault from `compare`."""
+
+import os
+from typing import Any
+
+from .imports import after_import
+from .patches import lasting
+from .transparent import wraps
+
+
+def install() -> None:
+    # The first overrides whatever a job asks of cuBLAS and cuDNN.
+    os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
+    after_import("torch", _disable_autocast)
+    after_import("keras", _ignore_policies)
+    after_import("tensorflow.python.framework.config", _disable_tf32)
+
+
+def _disable_autocast(torch: Any) -> None:
+    original = torch.autocast.__init__
+
+    @wraps(original)
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        if len(args) > 3:
+            original(*args[:3], False, *args[4:], **kwargs)
+        else:
+            original(*args, **dict(kwargs, enabled=False))
+
+    lasting.replace(torch.autocast, "__init__", initialize)
+
+
+def _ignore_policies(keras: Any) -> None:
+    for owner in (getattr(keras, each, None) for each in ("mixed_precision", "config")):
+        for name in ("set_global_policy", "set_dtype_policy"):
+            if hasattr(owner, name):
+                lasting.replace(owner, name, lambda policy: None)
+
+
+def _disable_tf32(config: Any) -> None:
+    if hasattr(config, "enable_tensor_float_32_execution"):  # From TensorFlow 2.4.
+        config.enable_tensor_float_32_execution(False)
