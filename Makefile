@@ -46,7 +46,7 @@ gpu-sim: gpu-sim-values
 	$(SIMGPU) pytest -q -rs -m 'gpu and paced' tests/gpu
 
 gpu-sim-values:
-	$(SIMGPU) pip install --quiet -e . hypothesis pytest pytest-timeout pytest-xdist
+	$(SIMGPU) pip install --quiet -e . hypothesis pillow pytest pytest-timeout pytest-xdist transformers
 	SIMGPU_DEVICES=2 $(SIMGPU) pytest -q -rs -n 2 -m 'gpu and not paced' tests/gpu
 
 bench: $(READY)
@@ -56,6 +56,9 @@ bench: $(READY)
 	$(BIN)/python benchmarks/recipes.py --by-hand
 	$(BIN)/python benchmarks/comparing.py
 	$(BIN)/python benchmarks/auto.py
+	$(BIN)/python benchmarks/cache.py
+	$(BIN)/pip install --quiet peft
+	$(BIN)/python benchmarks/everyday.py
 	$(BIN)/python benchmarks/sampler.py
 	$(BIN)/python benchmarks/examples.py
 	$(BIN)/python benchmarks/long_run.py

@@ -18,11 +18,12 @@ from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Block, Setup
 from whyidle.sandbox.workspace import open_workspace
 from whyidle.tune import blocks, checks
-from whyidle.tune.evaluation import Evaluation, Tally
+from whyidle.tune.evaluation import Evaluation
 from whyidle.tune.examination import Baseline, Examination
 from whyidle.tune.policy import Policy
 from whyidle.tune.runner import Runner
 from whyidle.tune.sandboxed import SandboxLauncher
+from whyidle.tune.tally import Tally
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

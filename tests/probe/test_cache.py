@@ -2,6 +2,8 @@
 
 import hashlib
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -131,7 +133,8 @@ def key(number):
 def test_it_fills_its_share_and_never_evicts(store):
     for number in range(10):
         store.put(key(number), bytes([number]) * 1000)
-    assert [store.get(key(n)) for n in (0, 3, 4)] == [bytes(1000), b"\3" * 1000, None]
+    for number, content in ((0, bytes(1000)), (3, b"\3" * 1000), (4, None)):
+        assert store.get(key(number)) == content
     assert not store.has_room() and store.tally.capacity == 4
 
 
@@ -140,8 +143,22 @@ def test_it_gives_way_for_good(store):
     store.free[0] = 3000
     assert not store.has_room() and store.get(key(0)) == b"kept"
     store.free[0] = 1000
-    store.has_room(), store.set_state(ON), store.put(key(1), b"late")
+    store.give_way(threading.Event())
+    store.set_state(ON), store.put(key(1), b"late")
     assert (store.state, store.get(key(0)), store.get(key(1))) == (RELEASED, None, None)
+
+
+def test_the_less_memory_is_left_the_sooner_it_is_read_again(store, monkeypatch):
+    """However fast a job allocates, it then cannot use up what is left between two readings."""
+    monkeypatch.setattr(shared_store, "LOOK_EVERY_S", 0.5)
+    store.free[0], waits_s = 6 * 10**9, []
+
+    def allocate_for(seconds):
+        waits_s.append(seconds)
+        store.free[0] = max(store.free[0] - round(seconds * 10**10), 0)
+
+    store.give_way(SimpleNamespace(wait=allocate_for))
+    assert store.state == RELEASED and waits_s[0] > 0.2 and max(waits_s[-3:]) < 0.005
 
 
 def test_a_stale_link_never_leads_to_another_file(tmp_path):

@@ -105,10 +105,11 @@ TOGETHER = [
     "gc=rare empty_cache=rare fused_optimizer=true autocast=bf16 pin_memory=true tf32=true "
     "cudnn_benchmark=true cuda_graph=true",
     "max_tokens=200 gc=freeze compile=true debug=off lr_scale=2 validate_args=false "
-    "cache=true checkpointing=off trim_padding=true",
+    "cache=true checkpointing=off trim_padding=true channels_last=true attention=sdpa",
 ]
 NEED_A_GPU = {"pin_memory=true", "tf32=true", "cudnn_benchmark=true", "cuda_graph=true"}
 NEED_ANOTHER_JOB = {"cache=true", "checkpointing=off", "trim_padding=true"}
+NEED_ANOTHER_JOB |= {"channels_last=true", "attention=sdpa"}
 ABSENT = {"3.9": {"fused_optimizer=true"}}  # On a CPU, before torch 2.4.
 
 

@@ -13,12 +13,12 @@ from whyidle.model.plan import Setup
 from whyidle.model.terms import JobTerms, RunLength
 from whyidle.model.trial import BlockResult, Checked, FixState, Totals, TrainingLoader
 from whyidle.tune.blocks import Rhythm
-from whyidle.tune.evaluation import Tally
 from whyidle.tune.examination import Examination
 from whyidle.tune.failure import OUT_OF_MEMORY, JobError, OutOfTimeError
 from whyidle.tune.policy import Policy
 from whyidle.tune.runner import Runner
 from whyidle.tune.search import Search
+from whyidle.tune.tally import Tally
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Effect:
     fault: str | None = None
     after_calls: int = 0  # With the fix on, before it crashes or gives up.
     one_off_s: float = 0
+    predicted: float = 1.1  # By its finding.
 
 
 @dataclass
@@ -249,8 +250,8 @@ class MadeUpJob:
     def examine(self, baseline, diagnosis):
         recording, report = recorded()
         findings = [
-            replace(report.findings[0], fixes=[label], predicted=None)
-            for label in self.world.effects
+            replace(report.findings[0], fixes=[label], predicted=(1, effect.predicted))
+            for label, effect in self.world.effects.items()
             if label not in baseline.setup.labels and not label.startswith("flag")
         ]
         report, rhythm = replace(report, findings=findings), Rhythm(diagnosis.step_s, 1, True)

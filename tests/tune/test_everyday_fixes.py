@@ -60,9 +60,7 @@ def test_only_padding_that_no_loss_reaches_is_trimmed(mask, others, width):
 def test_argument_checks_are_found_at_their_line_and_switched_off(shell):
     findings = {each["rule"]: each for each in shell.script(POLICY).report["findings"]}
     assert "Normal(" in findings["argument-checks"]["where"][0]["code"]
-    fixed = shell.script(
-        POLICY, flags=["--apply", shell.write('fixes = ["validate_args=false"]', name="a.toml")]
-    )
+    fixed = shell.script(POLICY, flags=apply(shell, "validate_args=false"))
     assert fixed.in_force == {"validate_args=false"} and "argument-checks" not in fixed.rules
 
 
@@ -79,3 +77,107 @@ def test_fixed_padding_and_checkpointing_are_named_proven_and_patched(shell):
     subprocess.run(["git", "apply", "fix.diff"], cwd=shell.folder, check=True)
     after = shell.run(*job, 60)
     assert after.code == 0 and not {"padding", "recomputation"} & {*after.rules}, after.stderr
+
+
+def apply(shell, *fixes):
+    return ["--apply", shell.write(f"fixes = {list(fixes)}", name="a.toml")]
+
+
+PICTURES = """
+    import os, numpy as np, torch
+    from PIL import Image
+    from torch import nn
+    from torch.utils.data import DataLoader
+    torch.manual_seed(0)
+    noise = np.random.default_rng(0).integers(256, size=(900, 900, 3), dtype="uint8")
+    class Pictures:
+        def __init__(self, names):
+            self.names = names
+        def __len__(self):
+            return len(self.names)
+        def __getitem__(self, index):
+            small = np.array(Image.open(self.names[index]).convert("RGB").crop((0, 0, 64, 64)))
+            is_in_worker = torch.utils.data.get_worker_info() is not None
+            return torch.from_numpy(small).permute(2, 0, 1) / 255, is_in_worker
+    names = [f"{n}.jpg" for n in range(COUNT)]
+    for n, name in enumerate(names):
+        os.path.exists(name) or Image.fromarray(noise[n : n + 640, :640]).save(name)
+    train = DataLoader(Pictures(names), 2, shuffle=True)
+    val = DataLoader(Pictures(names[:8]), 2)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Conv2d(4, 4, 3, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for epoch in range(EPOCHS):
+        for x, _ in train:
+            optimizer.zero_grad()
+            (model(x).view(-1) - 1).square().mean().backward()
+            optimizer.step()
+        with torch.no_grad():
+            in_workers = [bool(each.all()) for x, each in val if model(x) is not None]
+    print(all(in_workers), *model[2].bias.tolist())
+"""
+
+
+def pictures(epochs, count):
+    return f"EPOCHS, COUNT = {epochs}, {count}", PICTURES
+
+
+def test_pictures_that_are_decoded_far_larger_than_they_are_used_are_told_so(shell):
+    finding = shell.script(*pictures(4, 60)).report["findings"][0]
+    assert "decoded at 100 times the pixels used" in finding["message"]
+
+
+def test_channels_last_learns_alike_and_the_loop_can_still_take_a_view(shell):
+    plain = shell.script(*pictures(2, 8))
+    fixed = shell.script(*pictures(2, 8), flags=apply(shell, "channels_last=true"))
+    assert fixed.in_force == {"channels_last=true"}
+    before, after = ([*map(float, each.stdout.split()[1:])] for each in (plain, fixed))
+    assert after == pytest.approx(before, abs=1e-5)
+
+
+def test_workers_are_given_to_the_validation_loader_too(shell):
+    job = shell.write(*pictures(2, 8))
+    line = "train = DataLoader(Pictures(names), 2, shuffle=True)"
+    loader = f'[loader]\ndataset = "Pictures"\nline = "{line}"\nshuffled = true'
+    shell.write('fixes = ["workers=2"]', loader, name="a.toml")
+    assert shell.run(sys.executable, job, flags=["--apply", "a.toml"]).stdout.startswith("True")
+
+
+@pytest.mark.slow
+def test_the_patch_for_workers_covers_the_validation_loader(shell):
+    waiting = PICTURES.replace("small =", "__import__('time').sleep(0.02); small =")
+    job = shell.write("EPOCHS, COUNT = 10**5, 200", waiting)
+    flags = ["--try", "workers=4", "-o", "report.json", "-o", "fix.diff"]
+    done = shell.whyidle("tune", *flags, "--", sys.executable, job.name)
+    assert done.report["patch"].count("num_workers=4") == 2, done.stdout
+
+
+@pytest.mark.parametrize("epochs", [1, pytest.param(12, marks=pytest.mark.slow)])
+def test_auto_fills_its_cache_only_for_a_run_that_meets_its_pictures_again(shell, epochs):
+    waiting = PICTURES.replace("range(COUNT)]", "range(COUNT)] * (1 + 9 // EPOCHS)")
+    done = shell.script(f"EPOCHS, COUNT = {epochs}, 160", waiting, flags=["--auto"])
+    assert "cache=true" in done.report["findings"][0]["fixes"]
+    assert ("is filling" in done.stderr) == (epochs > 1) == bool(done.report["best"]), done.stderr
+
+
+UNFUSED = """
+    import torch, transformers
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 128}
+    config = transformers.BertConfig(vocab_size=7, num_hidden_layers=1, **sizes)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+    optimizer, ids = torch.optim.SGD(model.parameters(), 0.01), torch.randint(7, (2, 256))
+    for _ in range(40):
+        optimizer.zero_grad()
+        (loss := model(ids).pooler_output.square().mean()).backward()
+        optimizer.step()
+    print(loss.item())
+"""
+
+
+def test_eager_attention_is_named_at_its_line_and_fused(shell):
+    plain = shell.script(UNFUSED)
+    findings = {each["rule"]: each for each in plain.report["findings"]}
+    assert '"eager"' in findings["unfused-attention"]["where"][0]["code"]
+    fixed = shell.script(UNFUSED, flags=["--light", *apply(shell, "attention=sdpa")])
+    assert fixed.in_force == {"attention=sdpa"}
+    assert float(fixed.stdout) == pytest.approx(float(plain.stdout), rel=1e-3)

@@ -97,10 +97,27 @@ def test_a_true_gain_is_found_and_its_interval_holds_it(speedup, deviation, star
 
 
 def test_few_pairs_prove_nothing_and_a_trifle_is_no_gain():
-    pairs, rng = [Pair(1, 3, 1, 1)] * 8, random.Random(0)
+    pairs, rng = [Pair(1, 3, 1, 1)] * 5, random.Random(0)
     assert proof.decide_switched(pairs, pairs, proof.chance_for(1)) is None
     assert proof.decide_apart(pairs[:2], "starts", 0.002, 1 / 3, last_chance=True) != "faster"
     assert settle(rng, noisy(rng, 0), 1.02)[0] == "no-difference"
+
+
+def test_a_large_gain_needs_four_pairs_after_its_screening_unless_the_arms_overlap():
+    pairs, chance = [Pair(1, 3, 1, 1)] * 4, proof.chance_for(1)
+    assert proof.decide_switched(pairs, pairs, chance, screening=pairs[:2]) == "faster"
+    overlapping = [pairs[0], Pair(1, 9, 1, 3)]
+    assert proof.decide_switched(pairs, pairs, chance, screening=overlapping) is None
+
+
+@pytest.mark.parametrize("slow_share", [0.2, 0.5, 0.8])
+def test_blocks_that_are_slow_at_random_seldom_look_like_a_clear_gain(slow_share):
+    rng, wins = random.Random(0), 0
+    for _ in range(5000):
+        seconds = [1 + 2 * (rng.random() < slow_share) for _ in range(12)]
+        pairs = [Pair(1, a, 1, b) for a, b in zip(seconds[::2], seconds[1::2], strict=True)]
+        wins += proof.decide_switched(pairs[2:], pairs[2:], 0.002, False, pairs[:2]) == "faster"
+    assert wins <= 0.001 * 5000
 
 
 def test_a_rare_slow_block_outweighs_many_slightly_faster_ones():

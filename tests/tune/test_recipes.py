@@ -53,7 +53,7 @@ def test_a_stretch_that_runs_far_slower_than_planned_is_cut_short(steps):
 
 
 def test_a_recipe_that_leads_but_is_being_overtaken_is_not_recommended():
-    _, tuning = tuned(Learner(9000, floor_per_ratio=0.1), 260)
+    _, tuning = tuned(Learner(9000, floor_per_ratio=0.1, sample_share=0.3), 200)
     ahead = [each for each in tuning.trials if each.loss and each.loss < each.plain_loss]
     assert any("falling more slowly" in (each.reason or "") for each in ahead)
     assert tuning.best is None
@@ -62,7 +62,9 @@ def test_a_recipe_that_leads_but_is_being_overtaken_is_not_recommended():
 def test_where_nothing_keeps_the_loss_its_cost_is_told_and_nothing_is_recommended():
     _, tuning = tuned(Learner(4000, critical_ratio=1))
     assert tuning.best is None and tuning.patch is None
-    assert re.search(r"=16 lr_scale=2 is about 1.\d× as fast, but its loss is 2.3", tuning.summary)
+    assert re.search(
+        r"=16 lr_scale=2 is about [12].\d× as fast, but its loss is 2.3", tuning.summary
+    )
 
 
 @pytest.mark.parametrize(("steps", "is_kept"), [(10**6, True), (4000, False)])

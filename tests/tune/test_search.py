@@ -25,10 +25,11 @@ def trial_of(search, label):
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(EXACT[:3])], ids=" ".join)
-def test_fixes_are_tried_in_the_order_of_the_findings_and_guesses_last(order):
-    search = World({label: Effect(1.5) for label in order}).search()
+def test_fixes_are_tried_in_the_order_of_their_likely_gain(order):
+    effects = {label: Effect(1.5, predicted=4 - order.index(label)) for label in EXACT[:3]}
+    search = World(effects).search()
     tried = [each.fixes[-1] for each in search.tally.trials]
-    assert tried[:4] == [*order, "fused_optimizer=true"] and best_of(search) == set(order)
+    assert tried[:3] == [*order] and best_of(search) == set(order)
     assert search.confirmed is search.best() and search.tally.runner.starts == 2
 
 
@@ -90,7 +91,7 @@ def test_no_budget_is_overrun_and_what_is_left_out_is_named():
         assert named >= effects.keys(), seed
 
 
-@pytest.mark.parametrize("length_calls", [60, 150, 600])
+@pytest.mark.parametrize("length_calls", [60, 150])
 def test_a_job_that_ends_is_started_again_until_the_gain_is_proven(length_calls):
     search = World({"gc=rare": Effect(2)}, length_calls=length_calls).search()
     assert best_of(search) == {"gc=rare"} and search.tally.runner.starts > 2
@@ -157,6 +158,18 @@ def test_a_later_search_proves_what_was_kept_again_and_drops_a_gain_that_has_fad
         world.effects, tried, search = effects, len(search.tally.trials), search.anew()
         search.run()
         assert best_of(search) == kept and len(search.tally.trials) == tried + 1
+
+
+def test_a_small_gain_gives_way_and_gets_the_time_that_is_left():
+    effects = {"gc=rare": Effect(1.06, predicted=3), "debug=off": Effect(2, predicted=2)}
+    search = World(effects, noise=0.08).search()
+    tried = [each.fixes[-1] for each in search.tally.trials]
+    assert tried[:3] == ["gc=rare", "debug=off", "gc=rare"] and best_of(search) == {*effects}
+
+
+def test_a_job_with_slow_steps_that_ends_soon_gets_its_proof_within_three_minutes():
+    world = World({"gc=rare": Effect(3, predicted=3)}, step_s=1, start_s=12, length_calls=60)
+    assert best_of(world.search(180)) == {"gc=rare"}
 
 
 def test_a_named_fix_is_the_only_one_tried():

@@ -3,14 +3,17 @@ from types import SimpleNamespace
 import pytest
 from planted import RECORDINGS
 
+from tune.made_up_job import World
 from whyidle import api, readers
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import LoaderIdentity, Setup
 from whyidle.model.terms import JobTerms
 from whyidle.model.trial import TrainingLoader
-from whyidle.tune import series
+from whyidle.tune import budget, series
+from whyidle.tune.blocks import Rhythm
 from whyidle.tune.candidates import candidates
+from whyidle.tune.runner import Runner
 
 
 @pytest.mark.parametrize(
@@ -28,10 +31,10 @@ def test_workers_that_fall_short_get_cores_of_their_own(ratios, labels):
 @pytest.mark.parametrize(
     ("name", "workers", "on_gpu", "expected"),
     [
-        ("slow_storage", 2, False, ["workers=4", "prefetch=8", "workers=4", "workers=0"]),
-        ("launch_bound", 0, True, ["fused_optimizer=true", "batch_size=64", "compile=true"]),
+        ("slow_storage", 2, False, ["workers=4", "prefetch=8", "workers=0"]),
+        ("launch_bound", 0, True, ["batch_size=64"]),
         ("slow_input", 0, False, ["workers=2", "workers=2 persistent_workers=true"]),
-        ("logging_stall__callback", 0, True, ["batch_size=64", "jit_compile=true"]),
+        ("logging_stall__callback", 0, True, ["mixed_precision=bf16"]),
     ],
 )
 def test_what_is_tried_first_for_a_recorded_fault(name, workers, on_gpu, expected):
@@ -46,7 +49,9 @@ def test_what_is_tried_first_for_a_recorded_fault(name, workers, on_gpu, expecte
         rhythm=SimpleNamespace(step_s=0.05),
         on_gpu=on_gpu,
     )
-    offered = [" ".join(each.changes[0].labels) for each in candidates(examined, JobTerms())]
+    found, runner = candidates(examined, JobTerms()), Runner(World({}), 600)
+    ranked = budget.in_order(runner, found, Rhythm(0.05, 1, True))
+    offered = list(dict.fromkeys(" ".join(each.changes[0].labels) for each in ranked))
     assert offered[: len(expected)] == expected
 
 

@@ -34,7 +34,7 @@ class Progress:
     def update(self) -> list[records.BlockResult | records.BatchRead]:
         """Read what the journals have gained, and return the records of a trial among it."""
         news = []
-        self.cache.look()
+        self.cache.attach()
         for path in self.folder.glob("*.jsonl"):
             if path.stat().st_size == self._offsets[path]:
                 continue

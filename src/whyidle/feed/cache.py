@@ -6,12 +6,11 @@ import functools
 import os
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 from whyidle.probe.core.ranks import is_one_of_several, place_in_job
 from whyidle.probe.fixes.decoders import Decoders
-from whyidle.probe.fixes.shared_store import LOOK_EVERY_S, ON, RELEASED, SharedStore
+from whyidle.probe.fixes.shared_store import ON, SharedStore
 
 LINK_VARIABLE = "WHYIDLE_CACHE"  # So that a spawned worker finds its parent's.
 
@@ -29,7 +28,7 @@ def cache_decoding() -> None:
             return
         store.set_state(ON)
         atexit.register(Path(link).unlink, missing_ok=True)
-        threading.Thread(target=_give_way, args=(store,), daemon=True).start()
+        threading.Thread(target=store.give_way, args=(threading.Event(),), daemon=True).start()
     Decoders(link).install()
 
 
@@ -45,10 +44,3 @@ def _private_folder() -> Path:
 
 def _name_of_job() -> str:
     return f"{os.getppid()}-{place_in_job()[2]}" if is_one_of_several() else str(os.getpid())
-
-
-def _give_way(store: SharedStore) -> None:
-    """Watch the free memory, which may also run out while nothing is being decoded."""
-    while store.state != RELEASED:
-        store.has_room()
-        time.sleep(LOOK_EVERY_S)

@@ -65,7 +65,8 @@ def _lasting_workers(job: Job) -> Candidate | None:
     # A diagnosis is too short to meet the end of most epochs, but it has timed their start.
     is_measured = job.restart_share > LEAST_RESTART_SHARE
     candidate = one_of("persistent_workers", "true")
-    return replace(candidate, source="finding", rule="worker-restart") if is_measured else None
+    found = replace(candidate, source="finding", rule="worker-restart", saving=job.restart_share)
+    return found if is_measured else None
 
 
 def _fewer_threads(job: Job) -> Candidate | None:
@@ -119,7 +120,7 @@ _PREFETCH = {
     "torch": _loader("prefetch_factor"),
     "tensorflow": HandEdit("End this dataset with .prefetch({value})."),
 }
-_CACHE = "Call whyidle.feed.cache_decoding() after the imports."
+_CACHE = _before_training("whyidle.feed.cache_decoding()")
 _CHECKPOINTING = "Do not enable gradient checkpointing."
 _TRIM = "Pad each batch only to its own longest sequence."
 _ANOMALY = "Take anomaly detection out, and unset CUDA_LAUNCH_BLOCKING."
@@ -144,6 +145,11 @@ _AUTOCAST = {
     "bf16": "Put this call under torch.autocast(device, torch.bfloat16).",
     "fp16": "Put this call under torch.autocast(device), and use a torch.amp.GradScaler.",
 }
+_CHANNELS_LAST = (
+    "Give the model its pictures as x.to(memory_format=torch.channels_last). If it has a flag for "
+    "channels last, use that."
+)
+_ATTENTION = 'Load the model with attn_implementation="sdpa". It then returns no attention weights.'
 _GRAPH = "Wrap the step that calls this model in whyidle.feed.GraphedStep."
 _GROUP = "Pass steps_per_execution={value}. Batch callbacks then run less."
 _BATCH_SIZE = {
@@ -165,7 +171,6 @@ _POLICY = (
 _BUCKET = "Give this loader a batch_sampler that groups examples of like length."
 _TOKENS = "Pass batch_sampler=whyidle.feed.TokenBatchSampler(lengths, {value})."
 
-# Guesses are tried in this order.
 _ENTRIES = [
     Fix("prefetch", "exact", _PREFETCH, for_finding=_more_prefetch),
     Fix(
@@ -174,6 +179,7 @@ _ENTRIES = [
         _WORKERS,
         least=0,
         online="numerics",
+        reaches_evaluation=True,
         search=_search_workers,
         for_finding=_other_workers,
     ),
@@ -193,10 +199,11 @@ _ENTRIES = [
     Fix(
         "cache",
         "exact",
-        dict.fromkeys(("torch", "tensorflow", "jax"), HandEdit(_CACHE)),
+        dict.fromkeys(("torch", "tensorflow", "jax"), _CACHE),
         TRUE,
         online="exact",
         reaches_evaluation=True,
+        fills_first=True,
     ),
     Fix("pin_memory", "exact", {"torch": _loader("pin_memory")}, TRUE, online="numerics"),
     Fix("checkpointing", "exact", _torch(_CHECKPOINTING), ("off",), needs_memory=True),
@@ -250,6 +257,7 @@ _ENTRIES = [
         TRUE,
         online="numerics",
         guess=lambda job: not job.settings.inference and one_of("fused_optimizer", "true"),
+        saving=lambda job: 0.6 * job.optimizer_share,
     ),
     Fix("tf32", "numerics", _TF32, TRUE, online="numerics", reaches_evaluation=True),
     Fix(
@@ -264,6 +272,15 @@ _ENTRIES = [
             and one_of("cudnn_benchmark", "true", "false")
         ),
     ),
+    Fix(
+        "channels_last",
+        "numerics",
+        _torch(_CHANNELS_LAST),
+        TRUE,
+        guess=lambda job: job.may_have_pictures and one_of("channels_last", "true"),
+        saving=lambda job: 0.3 * job.convolution_share,
+    ),
+    Fix("attention", "numerics", _torch(_ATTENTION), ("sdpa",), reaches_evaluation=True),
     Fix("autocast", "numerics", _torch(_AUTOCAST), (*_AUTOCAST,)),
     Fix("cuda_graph", "numerics", _torch(_GRAPH), TRUE),
     Fix(
@@ -274,6 +291,7 @@ _ENTRIES = [
         guess=lambda job: (
             job.settings.can_group_steps and job.step_s < LONGEST_GROUPED_STEP_S and _grouping(job)
         ),
+        saving=lambda job: 0.5,
     ),
     Fix("accumulation", "numerics", _torch(_ACCUMULATION), guess=_less_accumulation),
     Fix("lr_scale", "optimisation", dict.fromkeys(("torch", "keras"), _LR_SCALE), is_factor=True),
@@ -284,6 +302,7 @@ _ENTRIES = [
         resizes_batches=True,
         for_finding=_batch_for_launches,
         guess=lambda job: "per-sample-loop" not in job.rules and _larger_batch(job),
+        saving=lambda job: min(job.overhead_share + job.optimizer_share, 0.9),
     ),
     Fix(
         "compile",
@@ -295,6 +314,7 @@ _ENTRIES = [
             "compile", *(_COMPILE if job.on_gpu else [value])
         ),
         guess=lambda job: job.on_gpu and one_of("compile", "true"),
+        saving=lambda job: 0.1 + 0.5 * job.overhead_share,
     ),
     Fix(
         "jit_compile",
@@ -307,6 +327,7 @@ _ENTRIES = [
             and not job.settings.jit_compile
             and one_of("jit_compile", "true")
         ),
+        saving=lambda job: 0.15,
     ),
     Fix(
         "mixed_precision",

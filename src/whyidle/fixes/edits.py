@@ -53,6 +53,14 @@ def edits_for(
         if name not in recipe.names
     ]
     workers = setup.fixes.get("workers", "0")
+    own, other = (run.controls.get(each) for each in ("workers", "evaluation_workers"))
+    if (
+        other
+        and other != own
+        and run.validation_loader
+        and run.validation_loader.workers < int(workers)
+    ):
+        changes.append(_by_control("workers", workers, other, "That loader is for validation."))
     if workers != "0" and any(each.needs_fork for each in run.loaders):
         changes.append(Change("workers", workers, HandEdit(statement=FORK_STATEMENT), FORK_ADVICE))
     for change in changes:
@@ -110,6 +118,8 @@ def _change(name: str, value: str, places: list[Place], run: Run) -> Change:
         and (control.name, control.callee[-6:]) != (how.keyword, "Loader")
     ):
         return _by_control(name, value, control, caveat)
+    if how.statement.startswith("whyidle.") and not settings.has_whyidle:
+        how, caveat = HandEdit(), "First install whyidle in the job's environment."
     change = Change(name, value, how, f"{advice} {caveat}".strip())
     if places:
         change.file, change.line, change.code = places[-1].file, places[-1].line, places[-1].code

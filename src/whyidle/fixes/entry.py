@@ -23,6 +23,7 @@ class Candidate:
     # Added to the best of them, if that falls short of the prediction.
     partner: Setup | None = None
     rule: str | None = None  # Of the finding that called for it.
+    saving: float = 0.1  # The share of the job's time that it is likely to save.
 
     @property
     def name(self) -> str:
@@ -48,6 +49,10 @@ class Job:
     rules: list[str]  # Of its findings.
     terms: JobTerms
     most_batch_ratio: float  # That memory has room for.
+    may_have_pictures: bool
+    optimizer_share: float  # This and the next two are shares of the job's time.
+    convolution_share: float
+    overhead_share: float  # Dispatch and Python, which a larger batch spreads.
 
     @property
     def threads(self) -> int:
@@ -88,12 +93,15 @@ class Fix:
     resizes_batches: bool = False
     needs_memory: bool = False  # So that it must be seen to leave room.
     reaches_evaluation: bool = False
+    fills_first: bool = False  # So that its gain begins in the second epoch.
     start_s: float = 0  # How long it may keep a job from its first steps.
     # What to try where a finding names it with a value, if not just that value.
     search: Callable[[Job, str, Finding], Candidate] | None = None
     # What to try for a finding that does not name it, and what to try with no finding at all.
     for_finding: Callable[[Job, Finding], Iterable[Candidate]] = lambda job, finding: ()
     guess: Callable[[Job], Candidate | Literal[False] | None] = lambda job: None
+    # The share of the job's time that it is likely to save. None leaves that to its finding.
+    saving: Callable[[Job], float | None] = lambda job: None
 
     def online_risk(self, value: str) -> Risk | None:
         return None if value in self.offline_values else self.online

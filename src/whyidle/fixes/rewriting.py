@@ -86,7 +86,7 @@ def after_imports(source: str, statements: list[str]) -> Rewrite | None:
         for each in node.names
         if not each.asname
     }
-    needed = {each.partition(".")[0] for each in statements} - known
+    needed = {n[0] for each in statements if (n := re.match(r"\w+(\.feed)?", each))} - known
     line = imports[-1].end_lineno or 0
     before = source.split("\n")[line - 1]
     return Rewrite(line, before, "\n".join([before, *(f"import {n}" for n in needed), *statements]))

@@ -85,6 +85,7 @@ class Loader(msgspec.Struct):
     used_at: int
     batch_size: int | None = None
     batch_bytes: int | None = None  # Of its first batch.
+    picture_pixels: int | None = None  # In each sample of that.
     at_ns: int = 0  # When it was first seen.
     pins: bool = False
     stacks_samples: bool = True  # Or else its dataset gives whole batches.
@@ -123,10 +124,12 @@ class Settings(msgspec.Struct):
     allocator_retries: int | None = None
     reserved_bytes: int | None = None
     memory_bytes: int | None = None
+    has_whyidle: bool = False  # Whether the job's own Python can import it.
     compiled: bool = False
     optimizer: str | None = None  # The name of its class.
     fused_optimizer: bool = False
     checkpointing: bool = False  # Of gradients, by a flag on the model.
+    unfused_attention: bool = False  # In a model that has a fused form of it.
     heeds_masks: bool = False  # Whether the model is known to ignore masked positions.
     inference: bool = False  # A step is then a call of the model.
     generates: bool = False  # And each gives a token for every sequence.
@@ -206,6 +209,7 @@ class Run(msgspec.Struct):
     evaluation_loaders: list[Loader] = []
     evaluation_input: Spans | None = None  # The part of each evaluation that was in its loader.
     worker_cores: list[list[int]] = []  # Those that each worker may run on.
+    decoded_pixels: int | None = None  # The median of the first few pictures.
     rollouts: Rollouts | None = None
     memory: Memory | None = None
     changes: list[Change] = []
@@ -216,6 +220,12 @@ class Run(msgspec.Struct):
     @property
     def settings(self) -> Settings:
         return self.readings[-1].settings if self.readings else Settings()
+
+    @property
+    def validation_loader(self) -> Loader | None:
+        """The latest loader that fed an evaluation or, before any has, the first that may."""
+        used = [each for each in self.evaluation_loaders if each.used_at != ABSENT]
+        return next(iter(used[-1:] or self.evaluation_loaders), None)
 
 
 class Attached(msgspec.Struct):

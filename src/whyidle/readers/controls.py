@@ -40,17 +40,19 @@ def controls_of(run: Run, stacks: Stacks, configured: dict[str, int]) -> dict[st
             found |= _of_trainer(trainer, loop, source, run.settings)
     if run.loaders:
         found |= _of_loader(run.loaders[-1], stacks, source)
-    for loader in run.evaluation_loaders[-1:]:
+    if loader := run.validation_loader:
         own = _of_loader(loader, stacks, source)
         found |= {"evaluation_workers": own["workers"]} if "workers" in own else {}
     checkpointing = _of_checkpointing(source, found.pop("checkpointing=off", None))
+    if attention := _given(source, "attn_implementation", "eager", '"sdpa"'):
+        found["attention=sdpa"] = attention
     return found | _of_padding(source) | checkpointing
 
 
-def _given(source: "Source", keyword: str, value: object) -> Control | None:
-    """Return the control that sets an argument to False, if one call is given this constant."""
+def _given(source: "Source", keyword: str, value: object, new: str = "False") -> Control | None:
+    """Return the control that gives an argument a new value, if one call is given this constant."""
     found = [
-        Control("argument", keyword, callee_of(call), file, each.lineno, "False")
+        Control("argument", keyword, callee_of(call), file, each.lineno, new)
         for file in source.files
         for call in source.calls_in(file)
         for each in call.keywords

@@ -163,6 +163,7 @@ def _run(
 
     helpers = _samples(trainer, records.HelperSample)
     fixes = {each.name: each for each in trainer.all(records.FixState)}.values()
+    pixels = [n.pixels for each in (trainer, *workers) for n in each.all(records.Decoded)]
     return Run(
         steps=steps,
         spans=_spans(trainer, [each for each in spans if each.cause.upper() in Cause.__members__]),
@@ -185,6 +186,7 @@ def _run(
         ],
         evaluation_input=part_of_input("evaluation input"),
         worker_cores=[each.cores for worker in workers for each in worker.all(records.WorkerCores)],
+        decoded_pixels=int(statistics.median(pixels)) if pixels else None,
         rollouts=Rollouts.from_rows(
             [n for n in trainer.all(records.Rollout) if n.end_ns in ends_ns]
         ),

@@ -28,7 +28,11 @@ def check(context: DeviceContext) -> Claim | None:
 
 def _blame_loader(context: DeviceContext, claim: Claim) -> Claim:
     run, steady = context.run, context.account.steady
-    if run is None or steady is None or not (run.evaluation_input and run.evaluation_loaders):
+    if (
+        run is None
+        or steady is None
+        or not (run.evaluation_input and (loader := run.validation_loader))
+    ):
         return claim
     spans = run.spans.take(
         (run.spans.cause == Cause.EVALUATION) & in_steps(run.steps, steady, run.spans.end_ns)
@@ -37,7 +41,6 @@ def _blame_loader(context: DeviceContext, claim: Claim) -> Claim:
     loading = min(int(fetches.own_ns.sum()) / max(int(spans.own_ns.sum()), 1), 1)
     if loading < LEAST_LOADING:
         return claim
-    loader = run.evaluation_loaders[-1]
     samples = run.worker_samples if loader.workers else run.samples
     inside = Track.covering(spans.start_ns, spans.end_ns).at(samples.at_ns) == 1
     samples, built = samples.take(inside & (samples.timed == 1)), context.setting(loader.built_at)

@@ -7,6 +7,7 @@ import numpy as np
 
 from whyidle.account.steps import STALL_MARGIN_NS, step_times
 from whyidle.model.cause import Cause
+from whyidle.model.columns import Mask
 from whyidle.model.plan import Block, Diagnosis
 from whyidle.model.recording import Run
 from whyidle.tune.measurement import Measurement
@@ -22,7 +23,7 @@ BATCHES_PER_WORKER, LONGEST_TURN_S = 12, 3.0
 CHECKED_S = 3.0
 # Start-up is paid on every start, so beside a long one more steps are nearly free.
 SHARE_OF_START = 0.2
-LONGEST_PERIOD_S = 3.0
+LONGEST_PERIOD_S, LONGEST_PAUSE_PERIOD_S = 3.0, 1.5
 LONGEST_WHOLE_EPOCH_S = 0.8
 FEWEST_STARTED_CALLS = 8
 DIAGNOSED_CALLS = 27
@@ -48,13 +49,16 @@ class Rhythm:
     step_s: float
     period_calls: int  # How often a slow step recurs, so that each block has its share of them.
     is_uniform: bool  # Whether every step has the same work, which then need not be counted.
+    pause_calls: int = 0  # How often it evaluates or collects experience, if that fits a block.
 
     @property
     def settle_calls(self) -> int:
         return 1 if self.step_s > SLOW_STEP_S else 2
 
-    def switched(self, latest: list[Measurement]) -> Block:
+    def switched(self, latest: list[Measurement], spans_a_pause: bool = False) -> Block:
         """Size an arm's next block, from its latest one and then those of the other arms."""
+        if spans_a_pause:
+            return Block(self.settle_calls, self.pause_calls)
         own = latest[0]
         workers = max(own.loader.workers, 1) if own.loader and own.loader.identity else 1
         # Workers deliver in turn, so only whole turns are timed.
@@ -100,15 +104,21 @@ def rhythm_of(run: Run, diagnosis: Measurement) -> Rhythm:
         return Rhythm(diagnosis.step_s, 1, False)
     step_s = float(times.unpaused_ns[times.steady].mean()) / 1e9
     usual_ns = np.median(lengths_ns[times.steady])
-    gaps = np.diff(np.flatnonzero(times.steady & (lengths_ns > 3 * usual_ns + STALL_MARGIN_NS)))
-    period = int(np.median(gaps)) if len(gaps) >= 2 else 1
-    is_regular = np.count_nonzero(gaps % period == 0) >= 0.7 * len(gaps)
+    period = _period_of(times.steady & (lengths_ns > 3 * usual_ns + STALL_MARGIN_NS))
+    pause_calls = _period_of(times.paused_ns > 0)
+    if pause_calls * times.total_ns[times.steady].mean() / 1e9 > LONGEST_PAUSE_PERIOD_S:
+        pause_calls = 0
     steps = run.steps.take(times.steady)
     sizes = (steps.samples, steps.tokens, steps.positions)
     is_uniform = all((each == each.max()).mean() > 0.95 for each in sizes)
     steps_per_call = diagnosis.work.steps / diagnosis.result.timed.calls
-    return Rhythm(
-        step_s,
-        period if is_regular and steps_per_call == 1 else 1,
-        bool(is_uniform),
-    )
+    if steps_per_call != 1:
+        return Rhythm(step_s, 1, bool(is_uniform))
+    return Rhythm(step_s, period or 1, bool(is_uniform), pause_calls)
+
+
+def _period_of(marked: Mask) -> int:
+    """Return after how many steps a marked one recurs, or 0 if that is irregular."""
+    gaps = np.diff(np.flatnonzero(marked))
+    period = int(np.median(gaps)) if len(gaps) >= 2 else 0
+    return period if period and np.count_nonzero(gaps % period == 0) >= 0.7 * len(gaps) else 0

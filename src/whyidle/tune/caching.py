@@ -2,14 +2,18 @@
 
 import math
 
+from whyidle.fixes import FIXES
+from whyidle.model.plan import Setup
 from whyidle.probe.fixes.cache import POOL_EXAMPLES
 from whyidle.tune.examination import Entry
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.proof import Pair
 
+FEWEST_EPOCHS = 1.5  # That repay the filling.
 
-def is_cache(entry: Entry) -> bool:
-    return "cache" in entry.change.fixes
+
+def fills_first(setup: Setup) -> bool:
+    return any(FIXES[name].fills_first for name in setup.fixes)
 
 
 def filling_calls(plain: Measurement) -> int:
@@ -20,9 +24,9 @@ def filling_calls(plain: Measurement) -> int:
 
 
 def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:
-    """Give the examples that would not fit the plain job's pace."""
+    """Reduce the pairs' gain to the share of the data set that the cache has room for."""
     latest = entry.latest
-    capacity = latest.result.cache_capacity if latest and is_cache(entry) else None
+    capacity = latest.result.cache_capacity if latest and fills_first(entry.change) else None
     if not (capacity and latest and latest.loader and latest.loader.examples):
         return pairs
     share = min(capacity / latest.loader.examples, 1)
@@ -36,8 +40,5 @@ def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:
 
 def first_epoch_s(entry: Entry, speedup: float) -> float | None:
     """Return how much longer the first epoch takes than the later ones."""
-    result = entry.screening[0][0].result
-    if not (result.loader and result.loader.epoch_batches):
-        return None
-    steps = result.loader.epoch_batches / result.batches_per_step
-    return round(steps * entry.plain_call_s * (1 - 1 / speedup), 1)
+    steps = entry.screening[0][0].epoch_steps
+    return round(steps * entry.plain_call_s * (1 - 1 / speedup), 1) if steps else None

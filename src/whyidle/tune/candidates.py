@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from whyidle.account.track import sum_by
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate, Job, one_of
 from whyidle.model.report import Finding
 from whyidle.model.terms import JobTerms
-from whyidle.model.tuning import RISKS
 from whyidle.tune import memory
 from whyidle.tune.examination import Examination
 
-# Compiling costs minutes where the others cost seconds.
-SLOW_START_S = 120
+LEAST_SAVING = 0.03  # That a guess must promise.
+DOUBTFUL = 0.15  # Of a finding's loss: what a fix is likely to save that the finding did not name.
+UNMEASURED_SHARE = 0.2
 
 
 def candidates(examined: Examination, terms: JobTerms, guesses: bool = True) -> list[Candidate]:
-    """Return what to try, in the order of the findings. Without `guesses`, only what was seen."""
+    """Return what to try. Without `guesses`, only what was seen."""
     recording, findings, settings = (
         examined.recording,
         examined.report.findings,
@@ -35,28 +36,46 @@ def candidates(examined: Examination, terms: JobTerms, guesses: bool = True) -> 
         [each.rule for each in findings],
         terms,
         memory.most_batch_ratio(examined, examined.diagnosis),
+        all(each.picture_pixels for each in examined.run.loaders),
+        *_shares(examined),
     )
-    ranked = []
-    for rank, finding in enumerate(findings):
+    found = []
+    for finding in findings:
         others = [each for fix in FIXES.values() for each in fix.for_finding(job, finding)]
+        saving = 1 - 1 / max(finding.predicted or [1.1])
         for each in (*_named(job, finding), *others):
-            ranked.append((rank, replace(each, predicted=finding.predicted, rule=finding.rule)))
+            share = saving * (DOUBTFUL if each.source == "guess" else 1)
+            found.append(
+                replace(each, predicted=finding.predicted, rule=finding.rule, saving=share)
+            )
     for fix in FIXES.values():
         guess = settings.trainers[0] in fix.edits and fix.guess(job)
         if guess and (guesses or guess.source != "guess"):
-            ranked.append((len(findings), guess))
-    return [candidate for _, candidate in sorted(ranked, key=_priority)]
+            found.append(guess)
+    for each in found:
+        own = FIXES[next(iter(each.changes[0].fixes))].saving(job)
+        each.saving = each.saving if own is None else own
+    return [each for each in found if each.source != "guess" or each.saving >= LEAST_SAVING]
 
 
-def _priority(ranked: tuple[int, Candidate]) -> tuple[bool, bool, int, bool]:
-    rank, candidate = ranked
-    is_guess = candidate.source == "guess"
-    fixes = [FIXES[name] for name in candidate.changes[0].fixes if not is_guess]
-    is_slow = any(each.start_s > SLOW_START_S for each in fixes)
-    changes_learning = any(each.least_risk == RISKS[-1] for each in fixes)
-    # Less accumulation is a larger batch that changes no learning, so it goes before any other.
-    rank = -1 if "accumulation" in candidate.changes[0].fixes else rank
-    return is_guess, is_slow, rank, changes_learning
+def _shares(examined: Examination) -> tuple[float, float, float]:
+    """Return the shares of a step in the optimizer, in convolutions, and in dispatch and Python."""
+    report, stacks, samples = examined.report, examined.recording.stacks, examined.run.samples
+    ledger, compute = report.devices[0].ledger if report.devices else None, report.compute
+    if ledger is None or compute is None:
+        return UNMEASURED_SHARE, 0, UNMEASURED_SHARE
+    updating_ns = sum(
+        weight
+        for stack, weight in sum_by(samples.stack, samples.weight_ns).items()
+        if stack >= 0 and "/torch/optim/" in stacks.leaf(stack).file  # It may run the whole step.
+    )
+    passes_ms = compute.passes_ms or {}
+    on_device = passes_ms.get("optimizer", 0) / ledger.span_ms * ("forward" in passes_ms)
+    return (
+        max(updating_ns / max(int(samples.weight_ns.sum()), 1), on_device),
+        sum(each.ms for each in compute.operators if "conv" in each.name.lower()) / ledger.span_ms,
+        sum(ledger.causes_ms.get(each, 0) for each in ("dispatch", "python")) / ledger.span_ms,
+    )
 
 
 def _named(job: Job, finding: Finding) -> Iterator[Candidate]:

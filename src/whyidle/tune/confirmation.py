@@ -1,8 +1,10 @@
 """One last start with the winning fixes, applied as `run --apply` will apply them."""
 
+import math
+
 from whyidle.model.plan import Block
 from whyidle.tune import caching, data_checks, losses
-from whyidle.tune.examination import Baseline, Examination
+from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError
 from whyidle.tune.runner import Runner
 
@@ -12,10 +14,39 @@ MOST_BLOCKS = 6
 # Two starts differ by more than two blocks do, and other load only ever slows.
 AS_FAST = 0.85
 FAR_SLOWER = 0.6
+EPOCH_MARGIN, LONGEST_EPOCHS_S = 1.3, 90.0
+
+
+def needs_a_start(winner: Entry) -> bool:
+    """Whether a winner has yet to run from a job's first step with all its fixes in force."""
+    trained = winner.from_start and winner.from_start.trained
+    return winner.is_switched and not (trained and not trained.obstacles)
 
 
 def cost_s(runner: Runner, step_s: float) -> float:
     return 1.15 * runner.start_s + 3 + 20 * step_s
+
+
+def reaching_evaluation_s(first: Examination, way: Baseline) -> float:
+    """Return how long a start takes to get past an epoch's end, or past two if it fills a cache."""
+    epoch_s = (first.diagnosis.epoch_steps or math.inf) * first.rhythm.step_s / way.gain.speedup
+    return EPOCH_MARGIN * epoch_s * (1 + caching.fills_first(way.setup))
+
+
+def time_evaluations(runner: Runner, first: Examination, best: Baseline) -> None:
+    """Train past an epoch's end with the winning fixes and without, where neither has yet been."""
+    for way in (best, first.baseline):
+        wanted, needed_s = 1 + caching.fills_first(way.setup), reaching_evaluation_s(first, way)
+        steps = (first.diagnosis.epoch_steps or 0) / way.setup.update_ratio
+        fits = needed_s + runner.start_s * (not runner.turn_to(way.setup)) < min(
+            runner.left_s, LONGEST_EPOCHS_S
+        )
+        if way is not best and not runner.pauses.evaluations_with(best.setup):
+            return
+        if fits and runner.pauses.evaluations_with(way.setup) < wanted:
+            runner.run(way.setup, Block(0, 1, counts=False), applied=True)
+            calls = math.ceil(wanted * steps) + 2 - (runner.job.calls if runner.job else 0)
+            runner.go_on(way.setup, Block(0, max(calls, 1), counts=False), may_end=True)
 
 
 def objection(runner: Runner, first: Examination, best: Baseline) -> str | None:
@@ -27,7 +58,7 @@ def objection(runner: Runner, first: Examination, best: Baseline) -> str | None:
         checking = Block(3, block.timed_calls, least_s=CHECKED_S, checks=True)
         started = runner.start(best.setup, checking)
         timing = Block(block.settle_calls, block.timed_calls, least_s=TIMED_S, counts=block.counts)
-        if "cache" in best.setup.fixes:
+        if caching.fills_first(best.setup):
             runner.go_on(best.setup, Block(caching.filling_calls(started), 1))
         latest, per_s = started, started.rate_per_s(unit) or 0
         for _ in range(MOST_BLOCKS):

@@ -1,66 +1,35 @@
-"""Tries changes against one way of running the job: screens each, then proves the hopeful."""
+"""Tries changes against one way of running the job: screens and checks each."""
 
-import functools
 import math
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Block, Setup
-from whyidle.model.tuning import Outcome, Trial, riskiest
+from whyidle.model.tuning import Trial, riskiest
 from whyidle.tune import caching, proof
 from whyidle.tune.blocks import calls_in_a_turn
 from whyidle.tune.checks import Checks
-from whyidle.tune.examination import Baseline, Entry, Examination
-from whyidle.tune.failure import JobError, OutOfTimeError
-from whyidle.tune.learning import Learning
+from whyidle.tune.examination import Entry, Examination
+from whyidle.tune.failure import JobError
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.pauses import with_pauses
 from whyidle.tune.policy import Policy
-from whyidle.tune.runner import TOO_SHORT, CrowdedError, Runner, UnswitchableError
+from whyidle.tune.runner import TOO_SHORT, UnswitchableError
+from whyidle.tune.tally import Tally
 
 SCREENING_ROUNDS, SCREENING_S = 2, 3.0
 # A screening is enough to call a trial slower only if it is this far behind.
 CLEARLY_SLOWER = 0.75
 FAR_SLOWER = 2
 LEAST_ONE_OFF_S = 1.0
-MOST_PAIRS = 400
-SMALL_GAIN, SMALL_GAIN_PAIRS = 1.1, 16
 MOST_ATTEMPTS = 4
-NARROWING_S = 8.0
 SCREENED = "screened only"
 NEEDS_A_START = "it cannot be switched in a running job; whyidle tune can try it"
-UNSETTLED = "there was no time to settle this"
-
-
-@dataclass
-class Tally:
-    """What all the comparisons of a tuning share."""
-
-    runner: Runner
-    on_run: Callable[[str], None]
-    on_result: Callable[[Trial | None], None]
-    trials: list[Trial] = field(default_factory=list)
-    winners: list[Baseline] = field(default_factory=list)
-    examined: list[Examination] = field(default_factory=list)
-    proofs: int = 0
-    shuffler: random.Random = field(default_factory=random.SystemRandom)
-
-    @property
-    def run_s(self) -> float:
-        """How long the plain job trains for. It is infinite where that is not known."""
-        first = self.examined[0]
-        steps = self.runner.terms.length.steps or self.runner.calls_in_a_start(first.baseline.setup)
-        return steps * first.rhythm.step_s if steps > 0 else math.inf
-
-    @functools.cached_property
-    def learning(self) -> Learning:
-        return Learning(self.runner, self.examined, self.on_run)
 
 
 @dataclass
@@ -81,13 +50,17 @@ class Evaluation:
         trial.predicted = self.candidate.predicted
         for name in ("learns_as_well", "loss", "plain_loss", "run_share", "update_ratio"):
             setattr(trial, name, getattr(baseline.trial, name, None))
-        entry = Entry(change, setup, trial, tally.runner.can_switch(change))
+        entry = Entry(change, setup, trial, tally.runner.can_switch(change), baseline.setup)
+        reaches_pauses = all(FIXES[name].reaches_evaluation for name in change.fixes)
+        entry.spans_pauses = (
+            entry.is_switched and reaches_pauses and self.examined.rhythm.pause_calls > 0
+        )
         tally.on_run(f"trying {' '.join(change.labels)}")
         with self._blaming([entry]):
             try:
                 (self._screen_switched if entry.is_switched else self._screen_started)(entry)
             except UnswitchableError:
-                entry.is_switched, entry.screening = False, []
+                entry.is_switched, entry.spans_pauses, entry.screening = False, False, []
                 self._screen_started(entry)
         tally.trials.append(trial)
         if not entry.is_switched:
@@ -100,7 +73,9 @@ class Evaluation:
         settle_calls = self.examined.rhythm.settle_calls
         first = Block(settle_calls, 2 * settle_calls, begins_comparison=True)
         entry.latest = runner.run(entry.setup, first)
-        if caching.is_cache(entry) and not (self.policy.is_real_run or entry.latest.obstacles):
+        if caching.fills_first(entry.change) and not (
+            self.policy.is_real_run or entry.latest.obstacles
+        ):
             runner.run(entry.setup, Block(caching.filling_calls(entry.latest), 1))
         if entry.latest.one_off_s >= LEAST_ONE_OFF_S + entry.latest.result.restart_ns / 1e9:
             entry.trial.one_off_s = round(entry.latest.one_off_s, 1)
@@ -224,7 +199,7 @@ class Evaluation:
         if entries[0].is_switched:
             latest = [(arm and arm.latest) or plain, plain, *(each.latest for each in entries)]
             known = [each for each in latest if each]
-            block = rhythm.switched(known)
+            block = rhythm.switched(known, entries[0].spans_pauses)
             # In a real run, each step of a far slower arm is the user's loss.
             if self.policy.is_real_run and known[0].call_s > FAR_SLOWER * min(
                 n.call_s for n in known
@@ -262,138 +237,9 @@ class Evaluation:
     ) -> list[proof.Pair]:
         has_own_pauses = not entry.is_switched and _has_same_steps(entry) and blocks is entry.rounds
         first = self.tally.examined[0].diagnosis
-        pairs = with_pauses(entry, blocks, self.tally.runner.totals, first, has_own_pauses)
-        pairs = caching.for_all_examples(entry, pairs)
+        pairs = with_pauses(entry, blocks, self.tally.runner.pauses, first, has_own_pauses)
         is_of_turns = entry.takes_turns and blocks is entry.rounds
         return proof.in_rounds(pairs, proof.TURNS_IN_A_ROUND) if is_of_turns else pairs
-
-    def _add_round(self, undecided: list[Entry]) -> None:
-        """Run a round of these trials or, if they take turns, of as many as fit side by side."""
-        runner, first = self.tally.runner, undecided[0]
-        for each in undecided:
-            if each.takes_turns != (not each.is_switched and runner.most_jobs > 1):
-                each.takes_turns, each.rounds = not each.takes_turns, []
-        chosen = (
-            undecided[: int(min(runner.most_jobs - 1, len(undecided)))]
-            if first.takes_turns
-            else undecided
-        )
-        if first.design == "starts" or not first.rounds:
-            names = ", ".join(" ".join(each.change.labels) for each in chosen)
-            which = f": round {len(first.rounds) + 1}" * (first.design == "starts")
-            self.tally.on_run(f"proving {names}{which}")
-        with suppress(CrowdedError):
-            for _ in range(proof.TURNS_IN_A_ROUND if first.takes_turns else 1):
-                for entry, pair in self.round_of(chosen):
-                    entry.rounds.append(pair)
-
-    def prove(self, entries: list[Entry], allowed_s: float, gives_way: bool = False) -> None:
-        """Decide these trials on new blocks. The screening, which chose them, does not count.
-
-        With `gives_way`, other candidates are waiting, so a small gain gets little time.
-        """
-        tally, runner = self.tally, self.tally.runner
-        undecided, until_s = list(entries), runner.elapsed_s + allowed_s
-        chances = {each: proof.chance_for(tally.proofs + n) for n, each in enumerate(entries, 1)}
-        tally.proofs += len(entries)
-        won_at_s: dict[Entry, float] = {}
-        try:
-            while undecided:
-                self._add_round(undecided)
-                for entry in list(undecided):
-                    is_small = gives_way and entry.is_switched and self._is_small(entry)
-                    is_late = is_small or self._is_late(entry, until_s)
-                    outcome = None if entry.is_out else self._decide(entry, chances[entry])
-                    may_narrow = entry.is_switched and not (is_late or self.policy.is_real_run)
-                    if outcome == "faster" and may_narrow:
-                        waited_s = runner.elapsed_s - won_at_s.setdefault(entry, runner.elapsed_s)
-                        gain = proof.gain_of(self.with_pauses(entry, entry.rounds))
-                        if gain.high > proof.NARROW * gain.speedup and waited_s < NARROWING_S:
-                            continue
-                    if outcome or is_late or entry.is_out:
-                        if outcome == "faster":
-                            self.is_sound(entry)
-                        undecided.remove(entry)
-                        self._conclude(entry, outcome)
-        except (OutOfTimeError, KeyboardInterrupt):
-            for entry in undecided:
-                is_checked = entry.is_confirmed if entry.changes_learning else entry.is_checked
-                outcome = self._decide(entry, chances[entry]) if is_checked else None
-                self._conclude(entry, outcome)
-            raise
-
-    def _is_small(self, entry: Entry) -> bool:
-        if len(entry.rounds) < SMALL_GAIN_PAIRS:
-            return False
-        return proof.speedup_of(entry.pairs(entry.rounds)) < SMALL_GAIN
-
-    def _is_late(self, entry: Entry, until_s: float) -> bool:
-        if self.tally.runner.elapsed_s <= until_s and len(entry.rounds) < MOST_PAIRS:
-            return False
-        # Other load can delay a proof. In a real run, a fix that is well ahead gains on trial too.
-        gains = (
-            entry.rounds and proof.speedup_of(entry.pairs(entry.rounds)) >= proof.GAIN_NOT_TO_MISS
-        )
-        return not (self.policy.is_real_run and gains)
-
-    def _decide(self, entry: Entry, chance: float) -> Outcome | None:
-        whole = self.with_pauses(entry, entry.rounds) if entry.rounds else []
-        if not whole:
-            return None
-        is_guess = self.candidate.source == "guess"
-        if entry.is_switched:
-            return proof.decide_switched(entry.pairs(entry.rounds), whole, chance, is_guess)
-        plain = [*self.with_pauses(entry, entry.screening), *whole]
-        best_per_s = max(each.plain_work / each.plain_s for each in plain)
-        is_last = is_guess and len(whole) >= proof.LOOKS[3]  # The budget has better uses.
-        return proof.decide_apart(whole, entry.design, chance, best_per_s, is_last, entry.luck)
-
-    def _conclude(self, entry: Entry, outcome: Outcome | None) -> None:
-        trial, baseline, whole = entry.trial, self.examined.baseline, []
-        if entry.rounds and not entry.is_out:
-            whole = self.with_pauses(entry, entry.rounds)
-        if whole:
-            trial.speedup, trial.unit = round(proof.speedup_of(whole), 3), entry.unit
-            trial.rate_per_s = sum(p.work for p in whole) / sum(p.seconds for p in whole)
-        if not entry.is_out:
-            trial.outcome, trial.rounds = outcome or "no-difference", len(whole)
-            trial.reason = entry.learns_less or (None if outcome else UNSETTLED)
-        if len(whole) >= proof.LOOKS[0]:
-            gain = proof.gain_of(whole, entry.design, luck=entry.luck)
-            trial.interval = gain.interval
-            if outcome == "faster":
-                self._declare_win(entry, baseline.gain.times(gain))
-        self.tally.on_result(trial)
-
-    def _declare_win(self, entry: Entry, total: proof.Gain) -> None:
-        trial, baseline = entry.trial, self.examined.baseline
-        trial.speedup, trial.interval, trial.against = round(total.speedup, 3), total.interval, []
-        trial.proven_at_s = round(self.tally.runner.elapsed_s, 1)
-        if trial.predicted:
-            low, high = (round(each * baseline.gain.speedup, 2) for each in trial.predicted)
-            trial.predicted = low, high
-        trial.reason = trial.reason or entry.half_recipe
-        if caching.is_cache(entry) and not self.policy.is_real_run:
-            trial.one_off_s = caching.first_epoch_s(entry, total.speedup / baseline.gain.speedup)
-        has_own_cost = bool(trial.one_off_s)
-        if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
-            trial.one_off_s = round(one_off_s, 1)
-            trial.payback_steps = math.ceil(one_off_s / (entry.step_s * (total.speedup - 1)))
-        trial.run_speedup = self.run_speedup(trial)
-        so_far = (baseline.trial.run_speedup if baseline.trial else None) or 1
-        if has_own_cost and (trial.run_speedup or math.inf) < proof.LEAST_GAIN * so_far:
-            trial.reason = "the run is too short to repay its one-off cost"
-        if trial.reason is None:
-            self.tally.winners.append(
-                Baseline(entry.setup, trial.risk, total, entry, baseline, self.candidate.rule)
-            )
-
-    def run_speedup(self, trial: Trial) -> float | None:
-        """Return the gain over the user's whole run, where its length is known."""
-        run_s = self.tally.run_s
-        if not trial.speedup or run_s == math.inf:
-            return None
-        return round(run_s / (run_s / trial.speedup + (trial.one_off_s or 0)), 3)
 
 
 def _has_same_steps(entry: Entry) -> bool:

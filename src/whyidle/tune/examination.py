@@ -24,12 +24,16 @@ class Entry:
     setup: Setup
     trial: Trial
     is_switched: bool
+    against: Setup
     # Each is a block without the change and one with it.
     screening: list[tuple[Measurement, Measurement]] = field(default_factory=list)
     rounds: list[tuple[Measurement, Measurement]] = field(default_factory=list)
     latest: Measurement | None = None
     takes_turns: bool = False  # In its rounds, as a job of its own beside the other arm's.
     lines: dict[str, list[Place]] = field(default_factory=dict)
+    spans_pauses: bool = (
+        False  # Whether each of its blocks is timed with one evaluation or rollout.
+    )
     is_checked: bool = False
     same_batches: bool = True
     changes_learning: bool = False
@@ -37,6 +41,7 @@ class Entry:
     is_confirmed: bool = False
     is_below_one_that_kept_up: bool = False  # Among the sizes of a batch.
     training: Training | None = None  # The run that its learning was judged by.
+    from_start: Training | None = None  # Its latest run as the user would make it.
     learns_less: str | None = None
     half_recipe: str | None = None  # Why the user could not follow all of it.
 
@@ -77,14 +82,15 @@ class Entry:
 
     def pairs(self, blocks: list[tuple[Measurement, Measurement]]) -> list[Pair]:
         unit = self.unit
-        return [
-            Pair(plain.work.in_unit(unit), plain.timed_s, own.work.in_unit(unit), own.timed_s)
-            for plain, own in blocks
-        ]
+
+        def figures(block: Measurement) -> tuple[float, float]:
+            return block.work.in_unit(unit), block.timed_s + block.paused_s * self.spans_pauses
+
+        return [Pair(*figures(plain), *figures(own)) for plain, own in blocks]
 
     @property
     def ratio(self) -> float:
-        """The speed-up in its screening, without the job's pauses."""
+        """The speed-up in its screening, without the pauses that its blocks do not span."""
         return 0 if self.is_out or not self.screening else speedup_of(self.pairs(self.screening))
 
     @property
@@ -113,6 +119,7 @@ class Baseline:
     entry: Entry | None = None
     parent: "Baseline | None" = None  # That it was proven against.
     rule: str | None = None  # Of the finding that called for it.
+    against_plain: Entry | None = None  # If all its fixes were also timed against the plain job.
 
     @property
     def trial(self) -> Trial | None:

@@ -141,7 +141,7 @@ class Learning:
                 )
             else:
                 entry.note_learning(UNSEEN)
-        entry.is_confirmed = True
+        entry.is_confirmed, entry.from_start = True, run
         if run and not entry.learns_less:
             entry.half_recipe = recipe_checks.fault(entry, ratio, stretch, plain.from_start[0], run)
 

@@ -19,12 +19,12 @@ def is_wanted(winner: Baseline) -> bool:
 
 def narrow(winner: Baseline, against_plain: Evaluation) -> None:
     runner, change = against_plain.tally.runner, Setup(winner.setup.fixes)
-    has_same_flags = winner.setup.flags == against_plain.examined.baseline.setup.flags
-    if not (winner.entry and has_same_flags and runner.can_switch(change)):
+    plain = against_plain.examined.baseline.setup
+    if not (winner.entry and winner.setup.flags == plain.flags and runner.can_switch(change)):
         return
     against_plain.tally.on_run(f"timing {' '.join(change.labels)} against the plain job")
     trial, until_s = winner.entry.trial, runner.elapsed_s + min(LONGEST_S, runner.left_s)
-    entry = Entry(change, winner.setup, copy.copy(trial), True, latest=winner.entry.latest)
+    entry = Entry(change, winner.setup, copy.copy(trial), True, plain, latest=winner.entry.latest)
     gain = winner.gain
     try:
         while gain.high > WIDEST * gain.low and runner.elapsed_s < until_s and not entry.is_out:
@@ -33,6 +33,6 @@ def narrow(winner: Baseline, against_plain: Evaluation) -> None:
                 gain = proof.gain_of(against_plain.with_pauses(entry, entry.rounds))
     finally:
         if gain.half_width < winner.gain.half_width and gain.low > 1 and entry.unit == trial.unit:
-            winner.gain, trial.speedup, trial.interval = gain, round(gain.speedup, 3), gain.interval
-            trial.run_speedup = against_plain.run_speedup(trial)
+            winner.gain, winner.against_plain = gain, entry
+            against_plain.tally.state_gain(trial, gain)
             against_plain.tally.on_result(trial)

@@ -22,6 +22,8 @@ NARROW = 1.07
 # Each is a weight, a stake and a steepness: bold for a large gain, careful for a small one.
 BETS = ((0.4, 0.98, 10), (0.15, 0.85, 40), (0.15, 0.65, 20), (0.15, 0.45, 20), (0.15, 0.25, 20))
 FEWEST_PAIRS = 4
+# With a gap this wide between all blocks with a fix and all without, few pairs are a proof.
+CLEAR_GAIN = 1.4
 
 # Whether both arms ran in one process, in two that took turns, or in new starts for each pair.
 Design = Literal["switched", "turns", "starts"]
@@ -137,15 +139,31 @@ def evidence(pairs: Sequence[Pair]) -> float:
     )
 
 
+def _is_clear(pairs: Sequence[Pair], chance: float) -> bool:
+    """Whether the slowest block with a fix is far ahead of the fastest one without it.
+
+    Other load changes the pace of neighbouring blocks alike, so it does not part them in this way.
+    """
+    slowest = min(each.work / each.seconds for each in pairs)
+    fastest = max(each.plain_work / each.plain_s for each in pairs)
+    is_rare = math.comb(2 * len(pairs), len(pairs)) * chance >= 1
+    return is_rare and slowest >= CLEAR_GAIN * fastest
+
+
 def decide_switched(
-    steady: Sequence[Pair], pairs: Sequence[Pair], chance: float, is_guess: bool = False
+    steady: Sequence[Pair],
+    pairs: Sequence[Pair],
+    chance: float,
+    is_guess: bool = False,
+    screening: Sequence[Pair] = (),
 ) -> Outcome | None:
     """Decide a trial, or return None. `pairs` are the `steady` ones with the pauses added."""
     if len(pairs) < FEWEST_PAIRS:
         return None
     gain = gain_of(pairs)
     # The chance is halved, because the unit is one of two and is chosen afterwards.
-    if gain.low > 1 and gain.speedup >= LEAST_GAIN and evidence(steady) >= 2 / chance:
+    is_proven = evidence(steady) >= 2 / chance or _is_clear([*screening, *steady], chance)
+    if gain.low > 1 and gain.speedup >= LEAST_GAIN and is_proven:
         return "faster"
     errors, wanted = (1.3, 1.05) if is_guess else (2.5, LEAST_GAIN)
     is_hopeless = gain.speedup * math.exp(errors * _error(pairs, 0.02)) < wanted

@@ -10,7 +10,7 @@ from whyidle.fixes import FIXES
 from whyidle.fixes.recipe import Recipe
 from whyidle.model.plan import Block, Setup
 from whyidle.model.terms import JobTerms
-from whyidle.model.trial import BlockResult, Totals
+from whyidle.model.trial import BlockResult
 from whyidle.probe.protect import incidents
 from whyidle.tune.failure import (
     KILLED,
@@ -22,6 +22,7 @@ from whyidle.tune.failure import (
 )
 from whyidle.tune.jobs import Launcher, RunningJob
 from whyidle.tune.measurement import Measurement, measure
+from whyidle.tune.pauses import Pauses
 
 # A trial has hung when it is silent this many times longer than the plain job ever was.
 PATIENCE = 5
@@ -51,7 +52,7 @@ class Runner:
         self.terms = JobTerms()
         self.readings: list[BlockResult] = []  # That those were found from.
         self._incidents: dict[str, None] = {}  # Of runs that went on all the same.
-        self.totals = Totals()  # Of every block so far.
+        self.pauses = Pauses()
         self.job: RunningJob | None = None
         self.results: list[BlockResult] = []  # Of the latest block, from every rank.
         self.setup = Setup()  # That the latest block was to run with.
@@ -249,9 +250,7 @@ class Runner:
             return None
         measurement = measure(results, reads, self._launcher.now_s() - began_s, self._numbers[job])
         self.needs_a_start.update(name for each in results for name in each.unswitchable)
-        # With larger batches from the start, a job meets its pauses after fewer steps.
-        if not (measurement.result.cuts_epochs or job.applied.update_ratio != 1):
-            self.totals = self.totals.plus(measurement.result.whole)
+        self.pauses.add(setup, measurement.result, job.applied.update_ratio)
         if self._step_patience_s == math.inf:
             self._step_patience_s = max(PATIENCE * job.longest_step_s, self.least_patience_s)
         return measurement

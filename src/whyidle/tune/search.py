@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -9,13 +10,18 @@ from msgspec.structs import replace
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Diagnosis, Setup
 from whyidle.model.tuning import RISKS, BatchCurve, LossCurve, Risk, within
-from whyidle.tune import blocks, budget, confirmation, curve, narrowing, series
+from whyidle.tune import blocks, budget, caching, confirmation, curve, narrowing, series
 from whyidle.tune.candidates import candidates
 from whyidle.tune.checks import Checks
-from whyidle.tune.evaluation import UNSETTLED, Evaluation, Tally
+from whyidle.tune.evaluation import Evaluation
 from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError, OutOfTimeError
+from whyidle.tune.learning import NO_TIME
+from whyidle.tune.pauses import gain_with_pauses
 from whyidle.tune.policy import Policy
+from whyidle.tune.proof import LEAST_GAIN
+from whyidle.tune.proving import UNSETTLED, Proving
+from whyidle.tune.tally import Tally
 from whyidle.tune.terms import read_terms
 
 # Once the job is this much faster, its findings may call for a fix again that had lost.
@@ -25,6 +31,8 @@ LEAST_PROVING_S = 20.0
 LONGEST_GUESS_S = 15.0
 # A candidate is begun if this much of its likely cost is left.
 LEAST_SHARE_OF_COST = 0.7
+# Where nothing else is left to do.
+LAST_SHARE_OF_COST, LAST_PROVING_S = 0.35, 120.0
 
 
 @dataclass
@@ -33,7 +41,7 @@ class Search:
     policy: Policy
     earlier: list[Candidate] = field(default_factory=list)  # Tried first: they won before.
     broke: set[str] = field(default_factory=set)  # The labels of what failed or was rejected.
-    put_off: set[str] = field(default_factory=set)  # Fixes whose gain cannot show yet.
+    awaits_second_epoch: bool = False  # Before which a real run's cache can show no gain.
     batch_curve: BatchCurve | None = None
     loss_curves: list[LossCurve] = field(default_factory=list)
     confirmed: Baseline | None = None
@@ -49,7 +57,8 @@ class Search:
         tally, runner, policy = self.tally, self.tally.runner, self.policy
         flags = {name: value for values in policy.varied for name, value in values[0].items()}
         first = self._examine(Baseline(Setup(flags=flags)))
-        if not policy.is_real_run:
+        may_fill = any(caching.fills_first(each.changes[0]) for each in self._called_for(first))
+        if may_fill or not policy.is_real_run:
             with contextlib.suppress(OutOfTimeError):
                 self._read_terms(first)
         tally.on_result(None)
@@ -60,11 +69,14 @@ class Search:
             for ceiling in ceilings[:1] if policy.is_real_run else ceilings:
                 while self._try_next(ceiling):
                     pass
+                if ceiling == policy.allowed and not policy.is_real_run:
+                    self._use_what_is_left()
                 self._narrow(ceiling)
         runner.reserve_s = 0
         if not policy.is_real_run:
             with contextlib.suppress(OutOfTimeError):
                 self._confirm()
+            self._restate_gains()
 
     def _read_terms(self, first: Examination) -> None:
         runner = self.tally.runner
@@ -136,8 +148,6 @@ class Search:
             self._withdraw(baseline, f"in a longer run, {error.reason}")
             return True
         offered = self._open(examined, baseline, ceiling)
-        if all(each.source == "guess" for each in offered):  # Guesses may use up the budget.
-            self._narrow(ceiling)
         costs_s = [budget.cost_s(runner, each, examined.rhythm) for each in offered]
         for candidate, cost_s in zip(offered, costs_s, strict=True):
             if is_named or runner.left_s > LEAST_SHARE_OF_COST * cost_s:
@@ -153,6 +163,22 @@ class Search:
                 self._evaluate(candidate, examined, allowed_s, gives_way=not is_last)
                 return True
         return False
+
+    def _use_what_is_left(self) -> None:
+        """Go back to the small gains that gave way, and then begin what may not fit."""
+        runner, ceiling = self.tally.runner, self.policy.allowed
+        again = [each for each in self.unsettled.values() if not budget.compares_losses(each)]
+        for candidate in [*again, *self.untried()]:
+            examined = self.latest()
+            cost_s = budget.cost_s(runner, candidate, examined.rhythm)
+            is_current = examined.baseline is (self.best() or self.tally.examined[0].baseline)
+            is_new = candidate.changes[0].fixes.keys().isdisjoint(examined.baseline.setup.fixes)
+            if is_current and is_new and runner.left_s > LAST_SHARE_OF_COST * cost_s:
+                self._evaluate(candidate, examined, max(LAST_PROVING_S, 2 * cost_s), False)
+                if runner.left_s > cost_s:  # More time would not help.
+                    self.unsettled.pop(candidate.name, None)
+                while self._try_next(ceiling):
+                    pass
 
     def _narrow(self, ceiling: Risk) -> None:
         best = None if self.policy.is_real_run else self.best(ceiling)
@@ -178,8 +204,8 @@ class Search:
         # A later diagnosis without a profiler cannot see all that the first one found.
         diagnoses = [examined, *self.tally.examined[: self._profiles_once]]
         guesses, terms = not self.policy.is_real_run, self.tally.runner.terms
-        called_for = (each for n in diagnoses for each in candidates(n, terms, guesses))
-        return [*self.earlier, *called_for]
+        called_for = [each for n in diagnoses for each in candidates(n, terms, guesses)]
+        return [*self.earlier, *budget.in_order(self.tally.runner, called_for, examined.rhythm)]
 
     def _is_open(self, candidate: Candidate, baseline: Baseline, ceiling: Risk) -> bool:
         change, name = candidate.changes[0], candidate.name
@@ -188,7 +214,10 @@ class Search:
             is_allowed and self.policy.allows(change, ceiling)
         ):
             return False
-        if self.put_off & change.fixes.keys():
+        is_early = (
+            self.awaits_second_epoch or (self.tally.epochs or math.inf) < caching.FEWEST_EPOCHS
+        )
+        if caching.fills_first(change) and is_early and candidate.source != "user":
             return False
         run_s = self.tally.run_s / baseline.gain.speedup
         if candidate.source != "user" and budget.usual_one_off_s(change) > USUAL_SAVING * run_s:
@@ -218,6 +247,8 @@ class Search:
         evaluation, entries = Evaluation(tally, self.policy, examined, checks, candidate), []
         cost_s = budget.cost_s(tally.runner, candidate, examined.rhythm)
         self.unsettled[candidate.name] = candidate
+        if budget.compares_losses(candidate):  # Its last run, from the start, is a confirmation.
+            tally.runner.reserve_s = 0
         try:
             for change in candidate.changes:
                 entries.append(evaluation.screen(change))
@@ -227,8 +258,15 @@ class Search:
                 entries.append(evaluation.screen(doubled))
             if joined := series.with_partner(candidate, entries):
                 entries.append(evaluation.screen(joined))
-            evaluation.prove(series.shortlist(evaluation, entries), allowed_s, gives_way)
-            if all(each.trial.reason != UNSETTLED for each in entries):
+            for chosen in series.shortlists(evaluation, entries):
+                Proving(evaluation).prove(chosen, allowed_s, gives_way)
+                if not all(each.is_out or each.learns_less for each in chosen):
+                    break
+            gains = [
+                n.trial.speedup or 1 for n in entries if n.trial.reason in (UNSETTLED, NO_TIME)
+            ]
+            candidate.saving = 1 - 1 / max([1, *gains])
+            if max([1, *gains]) < LEAST_GAIN:
                 del self.unsettled[candidate.name]
         finally:
             tally.runner.close_waiting()
@@ -249,7 +287,9 @@ class Search:
         if won and won[-1].entry:
             # With no time for both, more proofs are worth more than a confirmation.
             runner.reserve_s, cost_s = 0, confirmation.cost_s(runner, won[-1].entry.step_s)
-            runner.reserve_s = cost_s if won[-1].entry.is_switched and runner.left_s > cost_s else 0
+            if confirmation.needs_a_start(won[-1].entry) and runner.left_s > cost_s:
+                reaching_s = confirmation.reaching_evaluation_s(self.tally.examined[0], won[-1])
+                runner.reserve_s = cost_s + (reaching_s if reaching_s < runner.left_s / 5 else 0)
         if not won:
             self._lost.add(name)
         elif baseline.risk == "exact":  # Otherwise its own class is hidden by the baseline's.
@@ -276,13 +316,24 @@ class Search:
         tally = self.tally
         while (best := self.best()) and best.entry:
             reason = None
-            if best.entry.is_switched:  # Otherwise it ran from the start in its proof.
+            if confirmation.needs_a_start(best.entry):
                 tally.on_run(f"confirming {' '.join(best.setup.labels)} in a new start")
                 reason = confirmation.objection(tally.runner, tally.examined[0], best)
             if reason is None:
                 self.confirmed = best
-                return
+                with contextlib.suppress(OutOfTimeError, JobError):
+                    confirmation.time_evaluations(tally.runner, tally.examined[0], best)
+                break
             self._withdraw(best, f"applied from the start, {reason}")
+
+    def _restate_gains(self) -> None:
+        """Count evaluation and saves as the whole tuning has met them, with each set of fixes."""
+        tally = self.tally
+        for winner in tally.winners:
+            assert winner.trial is not None
+            winner.gain = gain_with_pauses(winner, tally.runner.pauses, tally.examined[0].diagnosis)
+            tally.state_gain(winner.trial, winner.gain)
+        tally.on_result(None)
 
     def withdraw_what_gave_up(self) -> None:
         for winner in list(self.tally.winners):

@@ -1,7 +1,7 @@
 """Doubles a number of workers or a batch size while that pays, and picks the values to prove."""
 
 import bisect
-import itertools
+from collections.abc import Iterator
 
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
@@ -54,8 +54,11 @@ def with_partner(candidate: Candidate, entries: list[Entry]) -> Setup | None:
     return None
 
 
-def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
-    """Choose what to prove: all that the user named, or the first value that is as good as any."""
+def shortlists(evaluation: Evaluation, entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Yield what to prove, and then what to prove if that fails a check.
+
+    That is all that the user named, or the first value that is as good as any.
+    """
     source = evaluation.candidate.source
     hopeful = [
         each
@@ -63,24 +66,26 @@ def shortlist(evaluation: Evaluation, entries: list[Entry]) -> list[Entry]:
         if each.ratio >= (WORTH_PROVING if each.is_switched else WORTH_STARTS)[source]
     ]
     if source == "user":
-        return [each for each in hopeful if evaluation.is_sound(each)]
+        yield [each for each in hopeful if evaluation.is_sound(each)]
+        return
     doubles = evaluation.candidate.doubles
     if (
         doubles
         and FIXES[doubles].resizes_batches
         and not evaluation.examined.diagnosis.result.inference
     ):
-        return _largest_that_learns(evaluation, [n for n in hopeful if n.ratio >= DOUBLING_PAYS])
+        sizes = _sizes_that_learn(evaluation, [n for n in hopeful if n.ratio >= DOUBLING_PAYS])
+        yield from ([each] for each in sizes[::-1] if evaluation.check(each))
+        return
     while hopeful:
         _race_the_fastest(evaluation, hopeful)
         best = max(each.ratio for each in hopeful)
         chosen = next(each for each in hopeful if each.ratio >= AS_GOOD * best)
-        # Most guesses gain nothing, and need no check.
-        is_idle_guess = source == "guess" and chosen.ratio < DOUBLING_PAYS and chosen.is_switched
-        if not chosen.is_out and (is_idle_guess or evaluation.is_sound(chosen)):
-            return [chosen]
+        # Most guesses gain nothing, so they are checked only once they have won.
+        can_wait = source == "guess" and chosen.is_switched
+        if not chosen.is_out and (can_wait or evaluation.is_sound(chosen)):
+            yield [chosen]
         hopeful.remove(chosen)
-    return []
 
 
 def _race_the_fastest(evaluation: Evaluation, entries: list[Entry]) -> None:
@@ -92,8 +97,8 @@ def _race_the_fastest(evaluation: Evaluation, entries: list[Entry]) -> None:
         evaluation.race(close, rounds, RACE_SHARE_OF_BUDGET * evaluation.tally.runner.left_s)
 
 
-def _largest_that_learns(evaluation: Evaluation, sizes: list[Entry]) -> list[Entry]:
-    """Find it by bisection: beyond some size, each learns less at any rate."""
+def _sizes_that_learn(evaluation: Evaluation, sizes: list[Entry]) -> list[Entry]:
+    """Find them by bisection: beyond some size, each learns less at any rate."""
     _race_the_fastest(evaluation, sizes)
     least = NEARLY_AS_FAST * max((each.ratio for each in sizes), default=0)
     sizes = sizes[: next((n + 1 for n, each in enumerate(sizes) if each.ratio >= least), 0)]
@@ -103,5 +108,4 @@ def _largest_that_learns(evaluation: Evaluation, sizes: list[Entry]) -> list[Ent
     end = bisect.bisect(sizes, False, key=lambda n: not evaluation.learns(n, confirms=False))
     for each in sizes[:end]:
         each.is_below_one_that_kept_up = True
-    sound = (n for n in sizes[:end][::-1] if evaluation.learns(n) and evaluation.is_sound(n))
-    return list(itertools.islice(sound, 1))
+    return sizes[:end]

@@ -13,13 +13,13 @@ from whyidle.model.plan import Setup
 from whyidle.model.tuning import Trial, Tuning
 from whyidle.probe.protect.hosts import Endpoint
 from whyidle.sandbox.workspace import open_workspace
-from whyidle.tune.evaluation import Tally
 from whyidle.tune.failure import HangError, JobError, OutOfTimeError, refusals_in
 from whyidle.tune.policy import Policy
 from whyidle.tune.result import tuning_of, winning_setup
 from whyidle.tune.runner import Runner
 from whyidle.tune.sandboxed import SandboxLauncher
 from whyidle.tune.search import Search
+from whyidle.tune.tally import Tally
 
 
 class Outcome(NamedTuple):

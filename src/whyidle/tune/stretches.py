@@ -17,6 +17,7 @@ MOST_HELD_EXAMPLES, HELD_SHARE_OF_EXAMPLES, HELD_SHARE_OF_STRETCH = 8192, 1 / 8,
 LEAST_SHARE_FROM_THE_START = 1 / 3
 LONGEST_BRANCH_SHARE = 1 / 8
 SHARE_OF_BUDGET = 0.9
+STARTS_SHARE = 0.6
 PROOF_S = 12.0
 SLOWDOWN = 1.4  # By the checks, and by taking the loss.
 START_MARGIN_S = 1.0
@@ -41,8 +42,11 @@ class Stretch:
         self.run_steps = min(runner.terms.length.steps or math.inf, seen_calls * self._per_call)
         self.step_s = examined.rhythm.step_s
         self._can_branch = can_branch and not diagnosis.result.graph_runtime
-        self._arms, self._gain = arms, gain
-        self.steps = self._affordable(2 + arms / gain, 2 + arms, LONGEST_SHARE)  # From the start.
+        # Where the starts would take most of the budget, fewer recipes are compared.
+        affordable = STARTS_SHARE * runner.left_s / (runner.start_s + START_MARGIN_S) - 3
+        arms = self._arms = arms if self._can_branch else min(arms, max(int(affordable), 2))
+        self._gain = gain
+        self.steps = self._affordable(2 + arms / gain, 3 + arms, LONGEST_SHARE)  # From the start.
         self.branch_steps = 0  # If recipes are compared from a later point, inside one start.
         if self._is_short():
             self.steps = self.branch_steps = self._affordable_branch(plain_runs=3)
@@ -71,7 +75,7 @@ class Stretch:
 
     def _affordable(self, plain_runs: float, starts: int, most_share: float) -> int:
         start_s = self.runner.start_s + START_MARGIN_S
-        allowed_s = SHARE_OF_BUDGET * self.runner.left_s - PROOF_S - (2 + starts) * start_s
+        allowed_s = SHARE_OF_BUDGET * self.runner.left_s - PROOF_S - starts * start_s
         steps = allowed_s / (SLOWDOWN * self.step_s) / plain_runs
         return int(max(min(steps, most_share * self.run_steps), 0))
 
@@ -93,7 +97,7 @@ class Stretch:
         held_s = self._held_steps * self.step_s
         arm_s = self.compared_steps * self.step_s / gain
         arm_s += held_s if self.branch_steps else start_s + held_s / gain
-        return self.runner.left_s > arms * arm_s + start_s * (1 + bool(self.branch_steps)) + PROOF_S
+        return self.runner.left_s > arms * arm_s + start_s + PROOF_S
 
     def _block(self, steps: float, steps_per_call: float, first_batch: int) -> Block:
         calls, held = max(round(steps / steps_per_call), 1), self._held_steps * self._step_examples

@@ -20,6 +20,7 @@ class Fix(Generic[Parts]):
 
     # By then the job has built its model and made its own settings.
     waits_for_first_step = True
+    needs_repeated_examples = False  # To show its gain in a short trial.
 
     def __init__(self, name: str, value: str, watch: Watch, job: Parts) -> None:
         self.name, self.value = name, value

@@ -1,5 +1,6 @@
 """Journals the job's settings and its memory, less often as the run goes on."""
 
+import importlib.util
 import os
 from typing import Any, Dict
 
@@ -17,6 +18,7 @@ class Readings:
     def __init__(self, watch: Watch) -> None:
         self.facts: Dict[str, Any] = {}  # Settings that the runtime does not know.
         self._watch = watch
+        self._has_whyidle = importlib.util.find_spec("whyidle") is not None
         self.reset()
 
     def reset(self) -> None:
@@ -50,6 +52,7 @@ class Readings:
         settings = {
             "graph_runtime": not runtime.is_eager,
             "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "has_whyidle": self._has_whyidle,
             **runtime.read_settings(),
             **self.facts,
         }

@@ -85,6 +85,10 @@ class WorkerCores(NamedTuple):
     cores: List[int]  # That it may run on.
 
 
+class Decoded(NamedTuple):
+    pixels: int  # Of one picture.
+
+
 class Imported(NamedTuple):
     took_ns: int  # In imports, until a framework's had ended.
 

@@ -16,6 +16,7 @@ class Cache(Fix[Any]):
     """With the value "fill" it stores answers and gives none, as a real run's other arm must."""
 
     waits_for_first_step = False
+    needs_repeated_examples = True
     store: Optional[SharedStore] = None
 
     def apply(self) -> None:

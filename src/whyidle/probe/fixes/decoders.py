@@ -9,13 +9,12 @@ import functools
 import hashlib
 import io
 import os
-import pickle
-import sys
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Callable, Iterable, Iterator, Optional, Tuple
 
 from ..core.imports import after_import
 from ..core.patches import lasting
 from ..core.transparent import wraps
+from . import answers
 from .shared_store import FILLING, ON, SharedStore
 
 LINK_NAME = "decoded"  # In the journals' folder.
@@ -42,7 +41,10 @@ PILLOW_MODES = ("L", "LA", "P", "RGB", "RGBA", "I;16")  # Whose raw bytes are al
 PILLOW_DECODER = "whyidle"
 LARGEST_FILE_BYTES = 64 * 2**20
 
-Reader = Callable[[], bytes]
+# Large temporary buffers make malloc return memory and fault it in again, for every sample.
+PIECE_BYTES, KEPT_HEAP_BYTES = 2**16, 2**24
+
+Reader = Callable[[], Iterable[bytes]]
 
 
 class Decoders:
@@ -59,20 +61,20 @@ class Decoders:
         """Return how the store is to be used, or None if it is not."""
         if self.store is None and os.access(self.link, os.F_OK):
             self.store = SharedStore.open(self.link)
+            # Once malloc has freed a block this large, it keeps that much for the next picture.
+            bytes(KEPT_HEAP_BYTES)
         state = self.store.state if self.store else None
         return state if state in (FILLING, ON) else None
 
-    def _look_up(self, read: Optional[Reader], options: Any) -> Tuple[Optional[bytes], Any]:
+    def _look_up(self, read: Optional[Reader], options: Any) -> Tuple[Optional[memoryview], Any]:
         """Return the stored answer, if there is one to use, and what stores a new one if needed."""
         with contextlib.suppress(Exception):  # The decoder will meet the same trouble.
             state, store = self._state(), self.store
             if state and store and read:
-                content, has_room = read(), store.has_room()
-                digest = hashlib.sha1(repr(options).encode())
-                digest.update(content)
-                found = store.get(digest.digest(), wants_bytes=state == ON)
-                if found is None and has_room:
-                    return None, functools.partial(_keep, store, digest.digest(), content)
+                key = _key_of(options, read)
+                found = store.get(key, wants_bytes=state == ON)
+                if found is None and store.has_room():
+                    return None, functools.partial(_keep, store, key, options)
                 return found or None, None
         return None, None
 
@@ -93,10 +95,10 @@ class Decoders:
             read = _reader_of(args[0]) if is_plain and self._state() else None
             found, keep = self._look_up(read, (name, args[1:], sorted(kwargs.items())))
             if found:
-                return _restored(pickle.loads(found))
+                return answers.restored(found)
             result = original(*args, **kwargs)
             if keep:
-                keep(read, lambda: pickle.dumps(_storable(result), pickle.HIGHEST_PROTOCOL))
+                keep(read, functools.partial(answers.stored, result))
             return result
 
         return decode
@@ -104,7 +106,10 @@ class Decoders:
     def _wrap_pillow(self, image_file: Any) -> None:
         class StoredDecoder(image_file.PyDecoder):  # type: ignore[misc]
             def decode(self, _buffer: Any) -> Tuple[int, int]:
-                self.set_as_raw(self.args[0])
+                try:
+                    self.set_as_raw(self.args[0])
+                except TypeError:  # An old Pillow takes no view.
+                    self.set_as_raw(bytes(self.args[0]))
                 return -1, 0
 
         image_file.Image.register_decoder(PILLOW_DECODER, StoredDecoder)
@@ -123,16 +128,27 @@ class Decoders:
                     image.tile = [getattr(tile, "_make", tuple)(fields)]
                 result = original(image)
                 if keep:
-                    keep(read_again, image.tobytes)
+                    keep(read_again, lambda: [image.tobytes()])
                 return result
 
         lasting.replace(image_file.ImageFile, "load", load)
 
 
-def _keep(store: SharedStore, key: bytes, content: bytes, read: Reader, answer: Reader) -> None:
+def _key_of(options: Any, read: Reader) -> bytes:
+    digest = hashlib.sha1(repr(options).encode())
+    for piece in read():
+        digest.update(piece)
+    return digest.digest()
+
+
+def _pieces(file: Any) -> Iterator[bytes]:
+    return iter(functools.partial(file.read, PIECE_BYTES), b"")
+
+
+def _keep(store: SharedStore, key: bytes, options: Any, read: Reader, answer: Reader) -> None:
     with contextlib.suppress(Exception):  # An answer of an unknown kind, or a lack of memory.
-        if read() == content:  # The file may have been rewritten while it was decoded.
-            store.put(key, answer())
+        if _key_of(options, read) == key:  # The file may have been rewritten while it was decoded.
+            store.put(key, *answer())
 
 
 def _is_simple(image: Any) -> bool:
@@ -145,68 +161,42 @@ def _is_simple(image: Any) -> bool:
 def _readers_of(file: Any, cleanup: contextlib.ExitStack) -> Tuple[Optional[Reader], Any]:
     """Return what reads an open file as its decoder will, and what reads it once it is closed."""
     if type(file) is io.BytesIO:
-        return (functools.partial(bytes, file.getvalue()),) * 2
+        return (functools.partial(list, [file.getvalue()]),) * 2
     if type(getattr(file, "raw", None)) is not io.FileIO or file.closed:
         return None, None
     size = os.fstat(file.fileno()).st_size
 
-    def read() -> bytes:
+    def read() -> Iterator[bytes]:
         file.seek(0)  # Pillow seeks to the picture's data in any case.
-        return bytes(file.read())
+        return _pieces(file)
 
     with contextlib.suppress(OSError):
         copy = os.dup(file.fileno())
         cleanup.callback(os.close, copy)
         if 0 < size <= LARGEST_FILE_BYTES:
-            return read, lambda: os.pread(copy, size + 1, 0)
+            return read, lambda: (
+                os.pread(copy, PIECE_BYTES, at) for at in range(0, size + 1, PIECE_BYTES)
+            )
     return None, None
 
 
 def _reader_of(source: Any) -> Optional[Reader]:
     """Return what reads a path, or an array of bytes on the host."""
 
-    def read_file() -> bytes:
+    def read_file() -> Iterator[bytes]:
         if not os.path.isfile(source) or os.path.getsize(source) > LARGEST_FILE_BYTES:
             raise OSError  # Reading a pipe would use it up.
         with open(source, "rb") as file:
-            return os.path.splitext(os.fsencode(source))[1] + file.read()
+            yield os.path.splitext(os.fsencode(source))[1]
+            yield from _pieces(file)
 
     if isinstance(source, (str, os.PathLike)):
         return read_file
     if "uint8" not in str(getattr(source, "dtype", "")) or getattr(source, "ndim", 0) != 1:
         return None
-    return lambda: bytes((source.numpy() if hasattr(source, "numpy") else source).tobytes())
+    return lambda: [(source.numpy() if hasattr(source, "numpy") else source).tobytes()]
 
 
 def _is_option(value: Any) -> bool:
     is_type = isinstance(value, type) and value.__module__ in ("numpy", "builtins")
     return is_type or value is None or isinstance(value, (int, float, str, enum.Enum))
-
-
-def _storable(value: Any) -> Any:
-    """Describe an answer with its layout in memory, on which later arithmetic can depend."""
-    if type(value) is tuple:
-        return tuple(map(_storable, value))
-    if type(value) in (int, float):
-        return value
-    is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-    array, numpy = value.numpy() if is_tensor else value, sys.modules["numpy"]
-    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-    if type(array) is not numpy.ndarray or not array.transpose(order).flags.c_contiguous:
-        raise TypeError
-    layout = {"shape": array.shape, "dtype": array.dtype.str, "strides": array.strides}
-    return {"layout": layout, "bytes": array.transpose(order).tobytes(), "is_tensor": is_tensor}
-
-
-def _restored(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_restored, value))
-    if type(value) is not dict:
-        return value
-    layout: Dict[str, Any] = value["layout"]
-    array = sys.modules["numpy"].ndarray(buffer=value["bytes"], **layout)
-    if not value["is_tensor"]:
-        return array.copy("K")
-    torch, strides = sys.modules["torch"], [each // array.itemsize for each in array.strides]
-    fresh = torch.from_numpy(array.copy("K"))
-    return torch.empty_strided(array.shape, strides, dtype=fresh.dtype, device="cpu").copy_(fresh)

@@ -15,7 +15,8 @@ NAME = "whyidle cache"
 OFF, FILLING, ON, RELEASED = range(4)
 # Of the memory that was free at first: what it may take, and where it stops and lets go of all.
 MOST_SHARE, STOP_SHARE, RELEASE_SHARE = 0.4, 0.4, 0.15
-LOOK_EVERY_S = 0.5
+LOOK_EVERY_S, SHORTEST_LOOK_S = 0.5, 0.004
+FASTEST_BYTES_PER_S = 2e10  # At which a machine's processes can fault in new memory.
 KEY_BYTES, SLOTS, SLOTS_TRIED = 20, 2**21, 8
 _SLOT = struct.Struct("<%dsQI" % KEY_BYTES)  # A key, and where its bytes are.
 _EMPTY = bytes(KEY_BYTES)
@@ -49,6 +50,7 @@ class SharedStore:
         self._file = descriptor
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._next_look_s, self._has_room = 0.0, True
+        self._buffers = threading.local()
 
     @classmethod
     def open(cls, link: str) -> "Optional[SharedStore]":
@@ -96,42 +98,55 @@ class SharedStore:
         """Return about how often a key that it holds has been asked for."""
         return int.from_bytes(os.pread(self._file, 8, _REPEATED_AT), "little")
 
-    def get(self, key: bytes, wants_bytes: bool = True) -> Optional[bytes]:
-        """Return a key's bytes or, if they are not wanted, none of them. None if it is unknown."""
+    def get(self, key: bytes, wants_bytes: bool = True) -> Optional[memoryview]:
+        """Return a key's bytes, which last until this thread's next call. None if it is unknown."""
         slots = os.pread(self._file, SLOTS_TRIED * _SLOT.size, _first_slot_at(key))
         place = slots.find(key)
         if place < 0 or place % _SLOT.size:
             return None
         _, start, size = _SLOT.unpack_from(slots, place)
         os.pwrite(self._file, (self.repeats() + 1).to_bytes(8, "little"), _REPEATED_AT)
-        content = os.pread(self._file, size * wants_bytes, start)
-        return content if len(content) == size * wants_bytes and self.state != RELEASED else None
+        size *= wants_bytes
+        if len(getattr(self._buffers, "own", b"")) <= size:
+            self._buffers.own = memoryview(bytearray(size + 1))
+        content: memoryview = self._buffers.own[:size]
+        is_whole = os.preadv(self._file, [content], start) == size
+        return content if is_whole and self.state != RELEASED else None
 
     def has_room(self) -> bool:
-        """Whether it may grow. It lets go of everything if the machine is short of memory."""
         if time.monotonic() >= self._next_look_s:
             self._next_look_s, tally = time.monotonic() + LOOK_EVERY_S, self.tally
             free_share = available_bytes() / tally.free_bytes
-            if free_share < RELEASE_SHARE:
-                self.set_state(RELEASED)
             is_full = tally.used_bytes >= MOST_SHARE * tally.free_bytes
             self._has_room = free_share > STOP_SHARE and not is_full
         return self._has_room
 
-    def put(self, key: bytes, content: bytes) -> None:
+    def give_way(self, stop: threading.Event) -> None:
+        """Let go of everything once memory is short. Free memory is read before it can run out."""
+        least_bytes = RELEASE_SHARE * self.tally.free_bytes
+        while self.state != RELEASED:
+            free_bytes = available_bytes()
+            if free_bytes < least_bytes:
+                self.set_state(RELEASED)
+            wait_s = (free_bytes - least_bytes / 2) / FASTEST_BYTES_PER_S
+            if stop.wait(min(max(wait_s, SHORTEST_LOOK_S), LOOK_EVERY_S)):
+                return
+
+    def put(self, key: bytes, *parts: bytes) -> None:
+        size = sum(map(len, parts))
         with self._alone():
             tally, first_at = self.tally, _first_slot_at(key)
             slots = os.pread(self._file, SLOTS_TRIED * _SLOT.size, first_at)
             keys = [slots[at : at + KEY_BYTES] for at in range(0, len(slots), _SLOT.size)]
-            fits = tally.used_bytes + len(content) <= MOST_SHARE * tally.free_bytes
+            fits = tally.used_bytes + size <= MOST_SHARE * tally.free_bytes
             if not fits or self.state == RELEASED or key in keys or _EMPTY not in keys:
                 return
             start, slot_at = _DATA_AT + tally.used_bytes, first_at + keys.index(_EMPTY) * _SLOT.size
-            if os.pwrite(self._file, content, start) == len(content):
-                grown = (tally.free_bytes, tally.used_bytes + len(content), tally.entries + 1)
+            if os.pwritev(self._file, parts, start) == size:
+                grown = (tally.free_bytes, tally.used_bytes + size, tally.entries + 1)
                 os.pwrite(self._file, _TALLY.pack(*grown), _TALLY_AT)
                 # The key goes in last, since readers take no lock.
-                os.pwrite(self._file, _SLOT.pack(_EMPTY, start, len(content)), slot_at)
+                os.pwrite(self._file, _SLOT.pack(_EMPTY, start, size), slot_at)
                 os.pwrite(self._file, key, slot_at)
 
     @contextlib.contextmanager

@@ -11,12 +11,13 @@ from whyidle.model.secrets import quoted_line
 from whyidle.model.stacks import Frame
 from whyidle.readers.feeding import parsed
 from whyidle.readers.syntax import callee_of
-from whyidle.rules.common.input_work import building_lines
+from whyidle.rules.common.input_work import building_lines, slowest_loader
 from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext
 
 DECODING, READING, COLLATING = "decoding", "reading", "collating"
 LEAST_SHARE, LEAST_CACHED_SHARE, LEAST_KNOWN_SHARE = 0.1, 0.15, 0.4
 MOST_NAMED = 4
+LEAST_PIXEL_RATIO = 6  # A random crop needs some to choose from.
 _DECODER = re.compile(
     r"/PIL/ImageFile\.py:load$|/torchvision/io/image\.py:decode_|/soundfile\.py:read$"
     r"|/librosa/core/audio\.py:load$|/torchaudio/.*:load$"
@@ -32,6 +33,7 @@ _SHRINKS = re.compile(r"Crop$|^Resize$")
 class Stages(NamedTuple):
     shares: dict[str, float]  # Largest first.
     files: list[str]  # The user's own.
+    pixel_ratio: float  # Of the pictures as they are decoded, to those in a batch. Zero if unknown.
 
     @property
     def is_worth_caching(self) -> bool:
@@ -46,7 +48,9 @@ def stages_of(context: DeviceContext) -> Stages:
             shares[stage] += weight / sum(lines.values())
     seen = [*lines, *(each.built_at for each in (run.loaders if run else ()))]
     files = {n.file: None for stack in seen for n in stacks.walk(stack) if n.origin == "user"}
-    return Stages(dict(sorted(shares.items(), key=lambda each: -each[1])), list(files))
+    used = (loader := slowest_loader(context)) and loader.picture_pixels
+    ratio = run.decoded_pixels / used if run and run.decoded_pixels and used else 0
+    return Stages(dict(sorted(shares.items(), key=lambda each: -each[1])), list(files), ratio)
 
 
 def _stage(frames: list[Frame]) -> str | None:
@@ -78,6 +82,10 @@ def describe(stages: Stages, claim: Claim) -> None:
         return
     claim.message += f" Its stages: {', '.join(f'{n} {shares[n]:.0%}' for n in named)}."
     claim.evidence |= {f"{name}_share": round(shares[name], 2) for name in named}
+    if DECODING in named and stages.pixel_ratio >= LEAST_PIXEL_RATIO:
+        claim.message += f" Pictures are decoded at {stages.pixel_ratio:.0f} times the pixels used."
+        claim.evidence["decoded_pixel_ratio"] = round(stages.pixel_ratio, 1)
+        claim.advice.append(f"Or store them smaller, if the crops allow. {CHANGES_LEARNING}")
     for name in (each for each in named if each not in (DECODING, READING, COLLATING)):
         if found := _listed(name, stages.files):
             place, later = found

@@ -21,6 +21,7 @@ from whyidle.tune.failure import JobError, OutOfTimeError
 from whyidle.tune.jobs import lines_of_fixes, write_order
 from whyidle.tune.measurement import Measurement
 
+CACHE = "cache=true"
 POLL_S = 0.02
 WARM_SHARE = 0.1  # A data set may hold a few files twice.
 UNDIAGNOSED_POLL_S = 0.2  # The job may take minutes to start, and may never train.
@@ -84,6 +85,10 @@ class OnlineJob:
         """Whether the job has come to files that it decoded before, as in a second epoch."""
         store = self.progress.cache.store
         return store is not None and store.repeats() > max(store.tally.entries * WARM_SHARE, 1)
+
+    @property
+    def is_cache_unproven(self) -> bool:
+        return self.caches and CACHE not in Setup(self.kept).labels
 
     def release_cache(self) -> None:
         self.caches = False

@@ -7,10 +7,9 @@ from msgspec.structs import asdict, replace
 from whyidle.model.plan import Setup
 from whyidle.model.report import Finding, Report
 from whyidle.model.terms import JobTerms
-from whyidle.model.trial import Totals
 from whyidle.model.tuning import RISKS, AutoRun, Trial, within
 from whyidle.tune.examination import Baseline
-from whyidle.tune.pauses import gain_with_pauses
+from whyidle.tune.pauses import Pauses, gain_with_pauses
 from whyidle.tune.policy import Policy
 from whyidle.tune.result import beaten_ceiling, edits_of
 from whyidle.tune.search import Search
@@ -32,7 +31,7 @@ class AutoState:
     notes: list[str] = field(default_factory=list)
 
 
-def auto_run_of(state: AutoState, whole: Report, pauses: Totals, elapsed_s: float) -> AutoRun:
+def auto_run_of(state: AutoState, whole: Report, pauses: Pauses, elapsed_s: float) -> AutoRun:
     """Build the report. Where anything was tried, its diagnosis is that of the job before."""
     tally = state.searches[0].tally if state.searches else None
     trials, first = (tally.trials, tally.examined[0]) if tally and tally.examined else ([], None)

@@ -1,6 +1,7 @@
 """Searches the user's real run on a thread of the launcher, and again when its pace changes."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,18 +13,19 @@ from whyidle.model.report import Report
 from whyidle.model.trial import Totals
 from whyidle.model.tuning import AutoRun, Risk, Trial
 from whyidle.readers import live
-from whyidle.tune import blocks
-from whyidle.tune.evaluation import Tally
+from whyidle.tune import blocks, caching
 from whyidle.tune.examination import Baseline
 from whyidle.tune.online import result
-from whyidle.tune.online.job import JobEndedError, OnlineJob, OutOfReachError, whole_run
-from whyidle.tune.pauses import gain_with_pauses
+from whyidle.tune.online.job import CACHE, JobEndedError, OnlineJob, OutOfReachError, whole_run
+from whyidle.tune.pauses import Pauses, gain_with_pauses
 from whyidle.tune.policy import Policy
 from whyidle.tune.runner import Runner
 from whyidle.tune.search import Search
+from whyidle.tune.tally import Tally
 
 NO_BUDGET_S = 1e9
 PACE_STEPS, PACE_S, PACE_POLL_S = 20, 3.0, 1.0
+CACHE_POLL_S = 0.2
 NEW_PACE, TIMES_SEEN = 1.3, 2
 # Each search costs the job a little, so each comes later than the last.
 FIRST_REST_S, LONGEST_REST_S = 10.0, 1800.0
@@ -61,7 +63,7 @@ class OnlineSession:
         assert self._job is not None
         progress, state = self._job.progress, self._state
         pauses = Totals(steps=progress.steps, checkpoint_ns=round(1e9 * progress.paused_s))
-        run = result.auto_run_of(state, whole, pauses, time.monotonic() - self._started_s)
+        run = result.auto_run_of(state, whole, Pauses(pauses), time.monotonic() - self._started_s)
         return run, state.kept.setup if state.kept else Setup()
 
     def _run(self) -> None:
@@ -70,7 +72,7 @@ class OnlineSession:
         try:
             self._tune(job)
         except JobEndedError:
-            state.notes += [UNPROVEN_CACHE] * (job.caches and "cache" not in job.kept)
+            state.notes += [UNPROVEN_CACHE] * job.is_cache_unproven
             if state.searches:
                 state.searches[-1].withdraw_what_gave_up()
                 self._count_saving(job)
@@ -89,9 +91,9 @@ class OnlineSession:
         while True:
             state.searches.append(search)
             state.is_searching = True
-            search.put_off = set() if job.has_warm_cache else {"cache"}
+            search.awaits_second_epoch = not job.has_warm_cache
             search.run()
-            if job.caches and not search.put_off and "cache" not in job.kept:
+            if not search.awaits_second_epoch and job.is_cache_unproven:
                 job.release_cache()
             job.wait(0)
             self._count_saving(job)
@@ -114,10 +116,7 @@ class OnlineSession:
             offer = result.gain_by_numerics(report, self._policy)
             if offer and len(state.searches) == 1:
                 self._say(offer)
-            is_called_for = any("cache=true" in each.fixes for each in report.findings)
-            if is_called_for and job.progress.cache.store is None:
-                job.caches = True
-                self._say("cache=true is filling, and is judged in the second epoch")
+            self._begin_filling(job, search)
         elif (best := search.best()) and best.entry and trial is best.trial and best is not kept:
             if not (kept and kept.setup.fixes == best.setup.fixes):
                 gain = best.gain.speedup / (best.parent.gain.speedup if best.parent else 1)
@@ -126,6 +125,18 @@ class OnlineSession:
             self._keep(best)
         elif kept and (trial is kept.trial or search.tally.runner.why_given_up(kept.setup)):
             self._keep(best)
+
+    def _begin_filling(self, job: OnlineJob, search: Search) -> bool:
+        """Start the cache if it is called for, and the job will meet its examples again."""
+        first, epochs = search.tally.examined[0], search.tally.epochs
+        labels = [each for finding in first.report.findings for each in finding.fixes]
+        if epochs is None:  # A job that has begun a second epoch is likely to run a third.
+            epochs = 1 + (job.progress.steps > (first.diagnosis.epoch_steps or math.inf))
+        is_new = not job.caches and job.progress.cache.store is None
+        if is_due := is_new and CACHE in labels and epochs >= caching.FEWEST_EPOCHS:
+            job.caches = True
+            self._say(f"{CACHE} is filling, and is judged in the next epoch")
+        return is_due
 
     def _keep(self, best: Baseline | None) -> None:
         assert self._job is not None
@@ -139,7 +150,7 @@ class OnlineSession:
         if not search.tally.examined:
             return
         first, best = search.tally.examined[0], search.best()
-        speedup = gain_with_pauses(best, Totals(), first.diagnosis).speedup
+        speedup = gain_with_pauses(best, Pauses(), first.diagnosis).speedup
         plain_step_s = best.entry.step_s * speedup if best and best.entry else first.rhythm.step_s
         plain_s = steps * plain_step_s if state.is_searching else took_s * speedup
         state.saved_s += plain_s - took_s
@@ -151,9 +162,11 @@ class OnlineSession:
         while unusual < TIMES_SEEN or time.monotonic() < until_s:
             steps, stepping_s, began_s = progress.steps, progress.stepping_s, time.monotonic()
             while progress.steps < steps + PACE_STEPS or time.monotonic() < began_s + PACE_S:
-                job.wait(PACE_POLL_S)
-            if job.caches and search.put_off and job.has_warm_cache:
-                return
+                job.wait(CACHE_POLL_S if job.is_cache_unproven else PACE_POLL_S)
+                if job.caches and search.awaits_second_epoch and job.has_warm_cache:
+                    return
+            if self._begin_filling(job, search):
+                job.train_on()
             if kept and search.tally.runner.why_given_up(kept.setup):
                 self._count_saving(job)
                 search.withdraw_what_gave_up()

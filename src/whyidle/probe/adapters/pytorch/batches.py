@@ -58,6 +58,12 @@ def bytes_of(batch: Any) -> int:
     return sum(each.numel() * each.element_size() for each in dense)
 
 
+def picture_pixels_of(batch: Any) -> Optional[int]:
+    """Return the pixels that a batch has for each sample, if it holds pictures."""
+    shapes = [each.shape for _, each in leaves_of(batch)]
+    return sum(n[2] * n[3] for n in shapes if len(n) == 4 and n[1] in (1, 3, 4)) or None
+
+
 def _is_readable(tensor: Any) -> bool:
     if type(tensor) is not torch.Tensor or tensor.device.type != "cpu":
         return False

@@ -23,8 +23,9 @@ from ...core.watch import Watch
 from ...core.weak import WeakMap
 from ...core.window import Window
 from . import private_names
-from .batches import BatchCounter, bytes_of
+from .batches import BatchCounter, bytes_of, picture_pixels_of
 from .identity import Identity, Options, options_of, start_method
+from .pictures import note_sizes
 from .workers import watch_workers
 
 MOST_REMEMBERED = 64
@@ -43,7 +44,8 @@ class KnownLoader:
         self.counter = BatchCounter()
         self.trains = False
         self.epoch_batches = 0  # Known once an epoch has ended.
-        self.position = self.batch_bytes = 0
+        self.position = 0
+        self.sizes: Dict[str, Any] = {}  # Of its first batch.
         self.iterator: Callable[[], Any] = lambda: None  # A reference would keep its workers alive.
 
     def read(self, loader: Any) -> None:
@@ -57,7 +59,11 @@ class KnownLoader:
         self.queue_depth = self.workers * (getattr(loader, "prefetch_factor", None) or 2)
 
     def count(self, batch: Any) -> Counts:
-        self.batch_bytes = self.batch_bytes or bytes_of(batch)
+        if not self.sizes.get("batch_bytes"):
+            self.sizes = {
+                "batch_bytes": bytes_of(batch),
+                "picture_pixels": picture_pixels_of(batch),
+            }
         return self.counter.count(batch, self.batch_size)
 
     def describe(self) -> Dict[str, Any]:
@@ -120,6 +126,9 @@ class Loaders:
         self._watch_class(dataloader.DataLoader)
         self.time_fetches(dataloader._BaseDataLoaderIter)
         attempt("worker", watch_workers, self._watch, self._sampling)
+        after_import(
+            "PIL.ImageFile", functools.partial(attempt, "pictures", note_sizes, self._watch)
+        )
         after_import(STATEFUL, functools.partial(attempt, "torchdata", self._watch_stateful))
 
     def time_fetches(self, iterator: Any) -> None:
@@ -313,10 +322,12 @@ class Loaders:
                 self.replaced_training_loader |= self.training.built_at == known.built_at
             self._give_to_step(known, fetches.own_ns, fetches.counts)
 
+    def describe_unused(self, loader: Any) -> None:
+        """Describe a loader that looks like one for validation, which may be long in coming."""
+        self._describe(self.known(loader), records.EvaluationLoader)
+
     def _describe(self, known: KnownLoader, kind: Any) -> None:
         facts = known.describe()
         if facts not in self._described and len(self._described) < MOST_REMEMBERED:
             self._described.append(facts)
-            self._watch.journal.write(
-                kind(dict(facts, at_ns=now_ns(), batch_bytes=known.batch_bytes))
-            )
+            self._watch.journal.write(kind(dict(facts, at_ns=now_ns(), **known.sizes)))

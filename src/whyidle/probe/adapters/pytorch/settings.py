@@ -31,6 +31,7 @@ class Settings:
             inner = dict(model.named_children()).get("module", model)
             self.model_facts = {
                 "checkpointing": bool(checkpointing_flags(model)),
+                "unfused_attention": bool(with_unfused_attention(model)),
                 "heeds_masks": type(inner).__module__.startswith(("transformers.", "peft.")),
             }
 
@@ -101,6 +102,19 @@ def checkpointing_flags(model: Any) -> List[Tuple[Any, str]]:
     """Return each module's attribute that has gradient checkpointing on."""
     flags = ((module, name) for module in model.modules() for name in CHECKPOINTING_FLAGS)
     return [(module, name) for module, name in flags if vars(module).get(name) is True]
+
+
+def with_unfused_attention(model: Any) -> List[Any]:
+    """Return the outermost model of transformers in this one, if SDPA could do its attention."""
+    inner = next((n for n in model.modules() if hasattr(type(n), "set_attn_implementation")), None)
+    if inner is None or not getattr(inner, "_supports_sdpa", False):
+        return []
+    # SDPA neither caps the scores nor returns them.
+    needs = (
+        getattr(inner.config, n, None) for n in ("attn_logit_softcapping", "output_attentions")
+    )
+    is_eager = getattr(inner.config, "_attn_implementation", None) == "eager"
+    return [inner] if is_eager and not any(needs) else []
 
 
 def memory_statistics(gpu: int) -> Dict[str, int]:

@@ -130,18 +130,24 @@ class BatchSource:
         guard = self._guard(built, loader)
         if guard is not None:
             guard.before_epoch(loader)
-            self._check_dataset(guard, loader)
+            self._check_dataset(built, guard, loader)
         return trains
 
+    def _fixes_for(self, built: BuiltLoader, loader: Any) -> List[LoaderFix]:
+        if self._built.is_target(built):
+            return self._fixes()
+        validates = self._built.validates(built, loader)
+        return [fix for fix in self._fixes() if validates and fix.suits_validation(loader)]
+
     def _guard(self, built: BuiltLoader, loader: Any) -> Optional[DatasetGuard]:
-        if not (any(fix.needs_guard for fix in self._fixes()) and self._built.is_target(built)):
+        if not any(fix.needs_guard for fix in self._fixes_for(built, loader)):
             built.guard = None
         elif built.guard is None:
             built.guard = DatasetGuard(loader)
         return built.guard
 
-    def _check_dataset(self, guard: DatasetGuard, loader: Any) -> None:
-        for fix in (each for each in self._fixes() if each.needs_guard):
+    def _check_dataset(self, built: BuiltLoader, guard: DatasetGuard, loader: Any) -> None:
+        for fix in (each for each in self._fixes_for(built, loader) if each.needs_guard):
             if guard.failure:
                 fix.give_up(guard.failure)
             fix.check_dataset(guard, loader.num_workers)
@@ -151,19 +157,19 @@ class BatchSource:
         if guard is not None:
             guard.is_iterated_twice |= epoch.is_superseded
             guard.before_batch(epoch.plain)
-            self._check_dataset(guard, epoch.plain)
+            self._check_dataset(built, guard, epoch.plain)
         return guard
 
     def _wanted(self, built: BuiltLoader, epoch: Epoch) -> _Reading:
-        if LABEL in self._watch.hooks.failed or not self._built.is_target(built):
+        if LABEL in self._watch.hooks.failed:
             return _Reading()
-        order = self._order
-        trains = epoch.trains and self._built.is_like_training(built)
+        order, is_target = self._order, self._built.is_target(built)
+        trains = epoch.trains and is_target and self._built.is_like_training(built)
         is_known = order.dataset is None or order.dataset is epoch.plain.dataset
         in_replay_order = order.is_on and trains and (is_known or built.identity["shuffled"])
         fixes = tuple(
             fix
-            for fix in self._fixes()
+            for fix in self._fixes_for(built, epoch.plain)
             if fix.is_on and fix.is_ready(built.guard)
             if not fix.changes_batches or (in_replay_order and not fix.is_from_start)
         )
@@ -305,13 +311,15 @@ class BatchSource:
         known = self._loaders.training
         if known and (block.replay or any(fix.changes_batches for fix in self._switched())):
             order.is_on = True
-        has_cache = any(fix.name == "cache" for fix in self._fix_set.all)
-        if known and has_cache and self._plan.is_sandboxed and not order.is_pooled:
+        repeats = any(fix.needs_repeated_examples for fix in self._fix_set.all)
+        if known and repeats and self._plan.is_sandboxed and not order.is_pooled:
             order.is_on = order.is_pooled = True
             self._restarts += 1
 
     def block_facts(self) -> Dict[str, Any]:
         """Name the fixes that no batch has had, as when the job stores its batches."""
+        for loader in self._built.for_validation():
+            self._loaders.describe_unused(loader)
         unserved = [
             fix.name
             for fix in self._switched()

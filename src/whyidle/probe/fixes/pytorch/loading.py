@@ -37,6 +37,10 @@ class LoaderFix(Fix[TorchJob]):
         """Set options of a copy of the loader. Return whether any is now different."""
         raise NotImplementedError
 
+    def suits_validation(self, loader: Any) -> bool:
+        """Whether the fix is also for this loader, which the job does not train from."""
+        return False
+
     def is_ready(self, guard: Optional[DatasetGuard]) -> bool:
         """Whether the dataset has been watched for long enough."""
         return True
@@ -105,6 +109,9 @@ class Workers(_GuardedFix):
             if start_method() != "fork":
                 loader.multiprocessing_context = multiprocessing.get_context("fork")
         return bool(before != wanted)
+
+    def suits_validation(self, loader: Any) -> bool:
+        return bool(int(self.value) > loader.num_workers)
 
     def is_ready(self, guard: Optional[DatasetGuard]) -> bool:
         is_watched = self.reached or bool(guard and guard.reads > READS_WATCHED)

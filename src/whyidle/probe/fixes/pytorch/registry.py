@@ -14,6 +14,7 @@ from .compiling import Compile
 from .fused import FusedOptimizer
 from .graphing import CudaGraph
 from .job import TorchJob
+from .kernels import ChannelsLast, FusedAttention
 from .learning_rate import LrScale
 from .loading import LABEL, BatchSize, LoaderFix, PersistentWorkers, PinMemory, Prefetch, Workers
 from .precision import Autocast
@@ -42,6 +43,7 @@ FIXES: Dict[str, Type[Fix[Any]]] = {
     "trim_padding": TrimPadding,
     "cache": Cache,
     "checkpointing": CheckpointingOff,
+    "attention": FusedAttention,
     "validate_args": ValidateArgs,
     "lr_scale": LrScale,
     "threads": Threads,
@@ -54,6 +56,7 @@ FIXES: Dict[str, Type[Fix[Any]]] = {
     "compile": Compile,
     "cuda_graph": CudaGraph,
     "autocast": Autocast,
+    "channels_last": ChannelsLast,
 }
 
 
@@ -73,7 +76,7 @@ def install(loop: Loop, runtime: PyTorch, empty_cache: Interceptor) -> Tuple[Tor
         empty_cache,
     )
     usable = [kind for name, kind in FIXES.items() if plan.may_use(name)]
-    if any(issubclass(kind, (ModelFix, CheckpointingOff)) for kind in usable):
+    if any(issubclass(kind, (ModelFix, CheckpointingOff, FusedAttention)) for kind in usable):
         roots.search()
     if any(issubclass(kind, LoaderFix) for kind in usable):
         watch.hooks.attempt(LABEL, source.install)

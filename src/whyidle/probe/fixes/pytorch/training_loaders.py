@@ -4,7 +4,9 @@ A fix that changes batches from the start is made on the job's own loader, since
 its length. Every other fix is made on a copy, so that a trainer that rebuilds the loader gets none.
 """
 
-from typing import Any, Dict, Optional, Sequence, Tuple
+import weakref
+from collections import deque
+from typing import Any, Deque, Dict, List, Optional, Sequence, Tuple
 
 from torch.utils.data import IterableDataset
 
@@ -17,6 +19,7 @@ from .epochs import copy_of, set_option
 from .loading import LoaderFix, with_fixes
 
 SIZE_MARGIN = 0.1  # The training sets of several folds differ a little.
+MOST_REMEMBERED = 8
 BATCHING_OPTIONS = ("batch_sampler", "batch_size")
 
 
@@ -48,6 +51,7 @@ class TrainingLoaders:
         self._identities = Identities()
         self._built = WeakMap()
         self._first_candidate: Any = None
+        self._latest: Deque[Any] = deque(maxlen=MOST_REMEMBERED)  # Weak references.
 
     def get(self, loader: Any) -> Optional[BuiltLoader]:
         return self._built.get(loader)  # type: ignore[no-any-return]
@@ -56,6 +60,7 @@ class TrainingLoaders:
         """Note a loader that has just been built, and whether it looks like the training loader."""
         identity, sampler = self._identities.note(arguments), sampler_of(arguments)
         built = self._built[loader] = BuiltLoader(identity)
+        self._latest.append(weakref.ref(loader))
         shuffles = identity["shuffled"] and getattr(sampler, "shuffle", True)
         if resizes and self.is_target(built) and (shuffles or self._plan.loader):
             # Validation loaders may shuffle too, and come from the same line, but they come later.
@@ -71,6 +76,20 @@ class TrainingLoaders:
         if self._plan.loader is None and not self._plan.fixes:
             return self.is_like_training(built)
         return self._plan.loader in (None, built.identity)
+
+    def validates(self, built: BuiltLoader, loader: Any) -> bool:
+        """Whether this is another loader over the training loader's kind of dataset.
+
+        What the checks have shown of the one then holds for the other.
+        """
+        training = self._loaders.training_options()
+        own = self._plan.loader or (training and training.identity)
+        is_alike = own and own != built.identity and own["dataset"] == built.identity["dataset"]
+        return bool(is_alike) and not isinstance(loader.dataset, IterableDataset)
+
+    def for_validation(self) -> List[Any]:
+        loaders = (each for each in (n() for n in self._latest) if each is not None)
+        return [each for each in loaders if self.validates(self._built.get(each), each)]
 
     def is_like_training(self, built: BuiltLoader) -> bool:
         training = self._loaders.training_options()

@@ -1,0 +1,27 @@
+"""Notes how large the first few pictures are that each process decodes with Pillow."""
+
+from typing import Any
+
+from ...core import records
+from ...core.patches import Patches, lasting
+from ...core.transparent import wraps
+from ...core.watch import Watch
+
+MOST_NOTED = 32
+
+
+def note_sizes(watch: Watch, image_file: Any) -> None:
+    original, left, patches = image_file.ImageFile.load, MOST_NOTED, Patches()
+
+    @wraps(original)
+    def load(image: Any) -> Any:
+        nonlocal left
+        if left and getattr(image, "tile", None):  # It has none once it is decoded.
+            left -= 1
+            watch.journal.write(records.Decoded(image.size[0] * image.size[1]))
+            if not left:
+                patches.undo()
+        return original(image)
+
+    patches.replace(image_file.ImageFile, "load", load)
+    lasting.on_undo(patches.undo)

@@ -1,0 +1,48 @@
+"""What all the comparisons of a tuning share."""
+
+import functools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from whyidle.model.tuning import Trial
+from whyidle.tune import proof
+from whyidle.tune.examination import Baseline, Examination
+from whyidle.tune.learning import Learning
+from whyidle.tune.runner import Runner
+
+
+@dataclass
+class Tally:
+    runner: Runner
+    on_run: Callable[[str], None]
+    on_result: Callable[[Trial | None], None]
+    trials: list[Trial] = field(default_factory=list)
+    winners: list[Baseline] = field(default_factory=list)
+    examined: list[Examination] = field(default_factory=list)
+    proofs: int = 0
+    shuffler: random.Random = field(default_factory=random.SystemRandom)
+
+    @property
+    def run_s(self) -> float:
+        """How long the plain job trains for. It is infinite where that is not known."""
+        first, runner = self.examined[0], self.runner
+        steps = runner.terms.length.steps or runner.calls_in_a_start(first.baseline.setup)
+        step_s = first.rhythm.step_s + runner.pauses.step_s(first.baseline.setup, first.diagnosis)
+        return steps * step_s if steps > 0 else math.inf
+
+    @property
+    def epochs(self) -> float | None:
+        steps, epoch_steps = self.runner.terms.length.steps, self.examined[0].diagnosis.epoch_steps
+        return steps / epoch_steps if steps and epoch_steps else None
+
+    def state_gain(self, trial: Trial, gain: proof.Gain) -> None:
+        """Give a trial its gain, and that of the user's whole run where its length is known."""
+        trial.speedup, trial.interval = round(gain.speedup, 3), gain.interval
+        if (run_s := self.run_s) < math.inf:
+            trial.run_speedup = round(run_s / (run_s / gain.speedup + (trial.one_off_s or 0)), 3)
+
+    @functools.cached_property
+    def learning(self) -> Learning:
+        return Learning(self.runner, self.examined, self.on_run)
