@@ -134,12 +134,16 @@ def test_channels_last_learns_alike_and_the_loop_can_still_take_a_view(shell):
     assert after == pytest.approx(before, abs=1e-5)
 
 
-def test_workers_are_given_to_the_validation_loader_too(shell):
-    job = shell.write(*pictures(2, 8))
+@pytest.mark.parametrize("counts_its_reads", [False, True])
+def test_workers_are_given_to_a_validation_loader_that_can_be_copied(shell, counts_its_reads):
+    counting = "self.reads = getattr(self, 'reads', 0) + (len(self) == 8); small ="
+    source = PICTURES.replace("small =", counting) if counts_its_reads else PICTURES
+    job = shell.write("EPOCHS, COUNT = 3, 12", source)
     line = "train = DataLoader(Pictures(names), 2, shuffle=True)"
     loader = f'[loader]\ndataset = "Pictures"\nline = "{line}"\nshuffled = true'
     shell.write('fixes = ["workers=2"]', loader, name="a.toml")
-    assert shell.run(sys.executable, job, flags=["--apply", "a.toml"]).stdout.startswith("True")
+    done = shell.run(sys.executable, job, flags=["--apply", "a.toml"])
+    assert done.in_force == {"workers=2"} and done.stdout.startswith(str(not counts_its_reads))
 
 
 @pytest.mark.slow

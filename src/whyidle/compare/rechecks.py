@@ -84,11 +84,10 @@ class Rechecks:
         new = self._follow(Start(runner, NEW.plus(FULL_PRECISION)), old, lambda: True)
         found = _agreement((old, new))
         if found.difference:
+            found = _agreement((old, new), self._repeated(old, found.difference.step, []))
+        if found.difference:
             self.found = found
-            found = self.found = _agreement(
-                (old, new), self._repeated(old, found.difference.step, [])
-            )
-        if not (found.difference or found.has_low_precision):
+        elif found.repeats is not False and not found.has_low_precision:
             self.found.full_precision_steps = found.steps
 
     def _time_startup_again(self) -> None:

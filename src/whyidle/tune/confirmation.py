@@ -1,11 +1,14 @@
 """One last start with the winning fixes, applied as `run --apply` will apply them."""
 
+import contextlib
 import math
 
+from whyidle.fixes import FIXES
 from whyidle.model.plan import Block
 from whyidle.tune import caching, data_checks, losses
 from whyidle.tune.examination import Baseline, Entry, Examination
 from whyidle.tune.failure import JobError
+from whyidle.tune.pauses import FEWEST_EVALUATIONS
 from whyidle.tune.runner import Runner
 
 CHECKED_S = 0.5
@@ -27,26 +30,37 @@ def cost_s(runner: Runner, step_s: float) -> float:
     return 1.15 * runner.start_s + 3 + 20 * step_s
 
 
+def _evaluations_wanted(way: Baseline) -> int:
+    return FEWEST_EVALUATIONS if way.entry is None or caching.fills_first(way.setup) else 1
+
+
 def reaching_evaluation_s(first: Examination, way: Baseline) -> float:
-    """Return how long a start takes to get past an epoch's end, or past two if it fills a cache."""
     epoch_s = (first.diagnosis.epoch_steps or math.inf) * first.rhythm.step_s / way.gain.speedup
-    return EPOCH_MARGIN * epoch_s * (1 + caching.fills_first(way.setup))
+    return EPOCH_MARGIN * epoch_s * _evaluations_wanted(way)
 
 
-def time_evaluations(runner: Runner, first: Examination, best: Baseline) -> None:
-    """Train past an epoch's end with the winning fixes and without, where neither has yet been."""
-    for way in (best, first.baseline):
-        wanted, needed_s = 1 + caching.fills_first(way.setup), reaching_evaluation_s(first, way)
-        steps = (first.diagnosis.epoch_steps or 0) / way.setup.update_ratio
-        fits = needed_s + runner.start_s * (not runner.turn_to(way.setup)) < min(
-            runner.left_s, LONGEST_EPOCHS_S
-        )
-        if way is not best and not runner.pauses.evaluations_with(best.setup):
-            return
-        if fits and runner.pauses.evaluations_with(way.setup) < wanted:
-            runner.run(way.setup, Block(0, 1, counts=False), applied=True)
-            calls = math.ceil(wanted * steps) + 2 - (runner.job.calls if runner.job else 0)
-            runner.go_on(way.setup, Block(0, max(calls, 1), counts=False), may_end=True)
+def time_evaluations(runner: Runner, first: Examination, best: Baseline) -> str | None:
+    """Train past an epoch's end with the winning fixes and without. Return why they fail, if so."""
+    try:
+        _reach_evaluations(runner, first, best)
+    except JobError as error:
+        return f"at an epoch's end, {error.reason}"
+    is_changed = any(FIXES[name].reaches_evaluation for name in best.setup.fixes)
+    if is_changed and runner.pauses.evaluations_with(best.setup):
+        with contextlib.suppress(JobError):
+            _reach_evaluations(runner, first, first.baseline)
+    return None
+
+
+def _reach_evaluations(runner: Runner, first: Examination, way: Baseline) -> None:
+    wanted = _evaluations_wanted(way) - runner.pauses.evaluations_with(way.setup)
+    needed_s = reaching_evaluation_s(first, way) + runner.start_s * (not runner.turn_to(way.setup))
+    if wanted <= 0 or needed_s > min(runner.left_s, LONGEST_EPOCHS_S):
+        return
+    calls = math.ceil((first.diagnosis.epoch_steps or 0) / way.setup.update_ratio)
+    runner.run(way.setup, Block(0, 1, counts=False), applied=True)
+    for _ in range(wanted):  # A block for each, so that each is timed apart.
+        runner.go_on(way.setup, Block(0, calls, counts=False), may_end=True)
 
 
 def objection(runner: Runner, first: Examination, best: Baseline) -> str | None:

@@ -13,6 +13,8 @@ from whyidle.tune.examination import Baseline, Entry
 from whyidle.tune.measurement import Measurement
 from whyidle.tune.proof import Gain, Pair, gain_of
 
+FEWEST_EVALUATIONS = 2  # Without a fix, before it is credited: the first may be slow to warm up.
+
 
 class Pauses:
     """How often a job has evaluated and saved, and how long it evaluates with each set of fixes."""
@@ -78,6 +80,8 @@ def with_pauses(
         seen.step_s(one, first, other) / (first.per_step(entry.unit) or 1)
         for one, other in ((entry.against, entry.setup), (entry.setup, entry.against))
     )
+    if seen.evaluations_with(entry.against) < FEWEST_EVALUATIONS:
+        own_s = max(own_s, plain_s)
     return [
         Pair(p.plain_work, p.plain_s + plain_s * p.plain_work, p.work, p.seconds + own_s * p.work)
         for p in pairs

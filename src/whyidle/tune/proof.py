@@ -12,7 +12,7 @@ import numpy as np
 from whyidle.model.trial import Totals
 from whyidle.model.tuning import Outcome
 
-# The chance that a whole tuning calls any useless fix faster.
+# The chance that a whole tuning calls any useless fix faster. See `_is_clear` for an assumption.
 FALSE_WIN_CHANCE = 0.01
 INTERVAL_TAIL = 0.005
 LEAST_GAIN = 1.03
@@ -142,7 +142,8 @@ def evidence(pairs: Sequence[Pair]) -> float:
 def _is_clear(pairs: Sequence[Pair], chance: float) -> bool:
     """Whether the slowest block with a fix is far ahead of the fastest one without it.
 
-    Other load changes the pace of neighbouring blocks alike, so it does not part them in this way.
+    This takes every order of the blocks' paces to be as likely, which fails only for a job whose
+    pace swings that widely in step with the blocks.
     """
     slowest = min(each.work / each.seconds for each in pairs)
     fastest = max(each.plain_work / each.plain_s for each in pairs)

@@ -137,7 +137,6 @@ class Proving:
         has_own_cost = bool(trial.one_off_s)
         if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
             trial.one_off_s = round(one_off_s, 1)
-            trial.payback_steps = math.ceil(one_off_s / (entry.step_s * (total.speedup - 1)))
         self._tally.state_gain(trial, total)
         so_far = (baseline.trial.run_speedup if baseline.trial else None) or 1
         if has_own_cost and (trial.run_speedup or math.inf) < proof.LEAST_GAIN * so_far:

@@ -151,8 +151,6 @@ class Search:
         costs_s = [budget.cost_s(runner, each, examined.rhythm) for each in offered]
         for candidate, cost_s in zip(offered, costs_s, strict=True):
             if is_named or runner.left_s > LEAST_SHARE_OF_COST * cost_s:
-                if candidate.partner and not self.policy.allows(candidate.partner, ceiling):
-                    candidate.partner = None
                 share_s = 0 if self.policy.is_real_run else runner.left_s * cost_s / sum(costs_s)
                 allowed_s = max(2 * share_s, 2 * cost_s, LEAST_PROVING_S)
                 if not is_named and any(map(budget.compares_losses, offered)):
@@ -173,6 +171,7 @@ class Search:
             cost_s = budget.cost_s(runner, candidate, examined.rhythm)
             is_current = examined.baseline is (self.best() or self.tally.examined[0].baseline)
             is_new = candidate.changes[0].fixes.keys().isdisjoint(examined.baseline.setup.fixes)
+            is_new &= candidate in again or candidate.name in {n.name for n in self.untried()}
             if is_current and is_new and runner.left_s > LAST_SHARE_OF_COST * cost_s:
                 self._evaluate(candidate, examined, max(LAST_PROVING_S, 2 * cost_s), False)
                 if runner.left_s > cost_s:  # More time would not help.
@@ -196,6 +195,8 @@ class Search:
         named = varied + [Candidate([each], "user") for each in self.policy.only]
         by_name: dict[str, Candidate] = {}
         for each in named or self._called_for(examined):
+            if each.partner and not self.policy.allows(each.partner, ceiling):
+                each.partner = None
             if self._is_open(each, baseline, ceiling):
                 by_name.setdefault(each.name, each)
         return list(by_name.values())
@@ -314,25 +315,27 @@ class Search:
 
     def _confirm(self) -> None:
         tally = self.tally
-        while (best := self.best()) and best.entry:
+        while (best := self.best()) and best.entry and best is not self.confirmed:
             reason = None
             if confirmation.needs_a_start(best.entry):
                 tally.on_run(f"confirming {' '.join(best.setup.labels)} in a new start")
                 reason = confirmation.objection(tally.runner, tally.examined[0], best)
             if reason is None:
                 self.confirmed = best
-                with contextlib.suppress(OutOfTimeError, JobError):
-                    confirmation.time_evaluations(tally.runner, tally.examined[0], best)
-                break
-            self._withdraw(best, f"applied from the start, {reason}")
+                reason = confirmation.time_evaluations(tally.runner, tally.examined[0], best)
+            if reason:
+                self._withdraw(best, f"applied from the start, {reason}")
+            self._restate_gains()
 
     def _restate_gains(self) -> None:
         """Count evaluation and saves as the whole tuning has met them, with each set of fixes."""
         tally = self.tally
-        for winner in tally.winners:
+        for winner in list(tally.winners):
             assert winner.trial is not None
             winner.gain = gain_with_pauses(winner, tally.runner.pauses, tally.examined[0].diagnosis)
             tally.state_gain(winner.trial, winner.gain)
+            if winner.gain.low <= 1:
+                self._withdraw(winner, "it gains nothing once evaluation and saves are counted")
         tally.on_result(None)
 
     def withdraw_what_gave_up(self) -> None:

@@ -40,6 +40,11 @@ class Tally:
     def state_gain(self, trial: Trial, gain: proof.Gain) -> None:
         """Give a trial its gain, and that of the user's whole run where its length is known."""
         trial.speedup, trial.interval = round(gain.speedup, 3), gain.interval
+        if (
+            trial.one_off_s
+            and (saved_s := self.examined[0].rhythm.step_s * (1 - 1 / gain.speedup)) > 0
+        ):
+            trial.payback_steps = math.ceil(trial.one_off_s / saved_s)
         if (run_s := self.run_s) < math.inf:
             trial.run_speedup = round(run_s / (run_s / gain.speedup + (trial.one_off_s or 0)), 3)
 

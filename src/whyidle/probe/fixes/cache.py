@@ -30,6 +30,8 @@ class Cache(Fix[Any]):
         return {"cache_capacity": self.store.tally.capacity if self.store else None}
 
     def obstacle(self) -> Optional[str]:
+        if not hasattr(os, "preadv"):
+            return "it needs Python 3.7 or later"
         if self.store and self.store.state == RELEASED:
             self.give_up(SHORT_OF_MEMORY)
             return self.gave_up

@@ -16,10 +16,10 @@ def note_sizes(watch: Watch, image_file: Any) -> None:
     @wraps(original)
     def load(image: Any) -> Any:
         nonlocal left
-        if left and getattr(image, "tile", None):  # It has none once it is decoded.
+        if left > 0 and getattr(image, "tile", None):  # It has none once it is decoded.
             left -= 1
-            watch.journal.write(records.Decoded(image.size[0] * image.size[1]))
-            if not left:
+            watch.journal.write(records.Decoded(int(image.size[0] * image.size[1])))
+            if left <= 0:
                 patches.undo()
         return original(image)
 

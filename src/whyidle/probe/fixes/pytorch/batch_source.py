@@ -23,7 +23,7 @@ from ...core.patches import lasting
 from ...core.transparent import wraps
 from ...core.watch import Watch
 from ...plan import Block, Plan
-from .dataset_guard import DatasetGuard
+from .dataset_guard import READS_WATCHED, DatasetGuard
 from .epochs import Epoch, Reader, can_copy, copy_of
 from .job import is_stepping
 from .loading import LABEL, LoaderFix, with_fixes
@@ -136,11 +136,14 @@ class BatchSource:
     def _fixes_for(self, built: BuiltLoader, loader: Any) -> List[LoaderFix]:
         if self._built.is_target(built):
             return self._fixes()
-        validates = self._built.validates(built, loader)
+        validates = self._built.validates(built) and not (built.guard and built.guard.copying_fault)
         return [fix for fix in self._fixes() if validates and fix.suits_validation(loader)]
 
     def _guard(self, built: BuiltLoader, loader: Any) -> Optional[DatasetGuard]:
+        is_ruled_out = built.guard is not None and built.guard.copying_fault
         if not any(fix.needs_guard for fix in self._fixes_for(built, loader)):
+            if is_ruled_out and not self._built.is_target(built):
+                return None  # Its guard stays, to rule it out.
             built.guard = None
         elif built.guard is None:
             built.guard = DatasetGuard(loader)
@@ -167,10 +170,12 @@ class BatchSource:
         trains = epoch.trains and is_target and self._built.is_like_training(built)
         is_known = order.dataset is None or order.dataset is epoch.plain.dataset
         in_replay_order = order.is_on and trains and (is_known or built.identity["shuffled"])
+        # No tuning has checked the dataset of any other loader.
+        is_watched = built.guard is not None and built.guard.reads > READS_WATCHED
         fixes = tuple(
             fix
             for fix in self._fixes_for(built, epoch.plain)
-            if fix.is_on and fix.is_ready(built.guard)
+            if fix.is_on and fix.is_ready(built.guard) and (is_target or is_watched)
             if not fix.changes_batches or (in_replay_order and not fix.is_from_start)
         )
         return _Reading(fixes, in_replay_order, self._restarts * trains)

@@ -42,13 +42,22 @@ def _is_pictures(tensor: Any) -> bool:
     return bool(tensor.dim() == 4 and tensor.is_floating_point() and tensor.layout is torch.strided)
 
 
+def _implementations(config: Any) -> Any:
+    """Return a model's attention, and that of each of its parts, such as a vision tower."""
+    parts = {name: getattr(config, name, None) for name in getattr(config, "sub_configs", {})}
+    own = {name: each._attn_implementation for name, each in parts.items() if each is not None}
+    return {"": "eager", **own} if own else "eager"
+
+
 class FusedAttention(Fix[TorchJob]):
     _changed = False
 
     def apply(self) -> None:
         for root in self.job.roots.modules():
             for model in with_unfused_attention(root):
-                self.patches.on_undo(functools.partial(model.set_attn_implementation, "eager"))
+                self.patches.on_undo(
+                    functools.partial(model.set_attn_implementation, _implementations(model.config))
+                )
                 model.set_attn_implementation(self.value)
                 self._changed = True
 

@@ -6,9 +6,9 @@ its length. Every other fix is made on a copy, so that a trainer that rebuilds t
 
 import weakref
 from collections import deque
-from typing import Any, Deque, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Deque, Dict, List, Optional, Sequence, Set, Tuple
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ...adapters.pytorch.identity import Identities, Identity, length_of, options_of, sampler_of
 from ...adapters.pytorch.loaders import Loaders
@@ -26,8 +26,8 @@ BATCHING_OPTIONS = ("batch_sampler", "batch_size")
 class BuiltLoader:
     """What the fixes keep of one of the job's loaders. It must not keep that loader alive."""
 
-    def __init__(self, identity: Identity) -> None:
-        self.identity = identity
+    def __init__(self, identity: Identity, kinds: Set[Any]) -> None:
+        self.identity, self.kinds = identity, kinds
         self.may_be_resized = False
         self.guard: Optional[DatasetGuard] = None
         self._own: Dict[str, Any] = {}  # The job's values of the options that fixes have changed.
@@ -51,6 +51,7 @@ class TrainingLoaders:
         self._identities = Identities()
         self._built = WeakMap()
         self._first_candidate: Any = None
+        self._kinds: Dict[str, Set[Any]] = {}  # By identity.
         self._latest: Deque[Any] = deque(maxlen=MOST_REMEMBERED)  # Weak references.
 
     def get(self, loader: Any) -> Optional[BuiltLoader]:
@@ -59,7 +60,8 @@ class TrainingLoaders:
     def note(self, loader: Any, arguments: Dict[str, Any], resizes: bool) -> BuiltLoader:
         """Note a loader that has just been built, and whether it looks like the training loader."""
         identity, sampler = self._identities.note(arguments), sampler_of(arguments)
-        built = self._built[loader] = BuiltLoader(identity)
+        built = self._built[loader] = BuiltLoader(identity, _kinds_of(loader.dataset))
+        self._kinds[repr(sorted(identity.items()))] = built.kinds
         self._latest.append(weakref.ref(loader))
         shuffles = identity["shuffled"] and getattr(sampler, "shuffle", True)
         if resizes and self.is_target(built) and (shuffles or self._plan.loader):
@@ -77,19 +79,16 @@ class TrainingLoaders:
             return self.is_like_training(built)
         return self._plan.loader in (None, built.identity)
 
-    def validates(self, built: BuiltLoader, loader: Any) -> bool:
-        """Whether this is another loader over the training loader's kind of dataset.
-
-        What the checks have shown of the one then holds for the other.
-        """
+    def validates(self, built: BuiltLoader) -> bool:
+        """Whether this is another loader over the same classes of dataset as the training one."""
         training = self._loaders.training_options()
         own = self._plan.loader or (training and training.identity)
-        is_alike = own and own != built.identity and own["dataset"] == built.identity["dataset"]
-        return bool(is_alike) and not isinstance(loader.dataset, IterableDataset)
+        kinds = self._kinds.get(repr(own and sorted(own.items())))
+        return own != built.identity and kinds == built.kinds and None not in built.kinds
 
     def for_validation(self) -> List[Any]:
         loaders = (each for each in (n() for n in self._latest) if each is not None)
-        return [each for each in loaders if self.validates(self._built.get(each), each)]
+        return [each for each in loaders if self.validates(self._built.get(each))]
 
     def is_like_training(self, built: BuiltLoader) -> bool:
         training = self._loaders.training_options()
@@ -101,6 +100,14 @@ class TrainingLoaders:
         if not (training and has_stepped) or self._loaders.trains_from(self._loaders.known(loader)):
             return True
         return _are_alike((training.identity, training.examples), (own.identity, own.examples))
+
+
+def _kinds_of(dataset: Any) -> Set[Any]:
+    """Return the classes that read a dataset's examples, with None for a stream."""
+    if isinstance(dataset, (Subset, ConcatDataset)):
+        parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        return {kind for each in parts for kind in _kinds_of(each)}
+    return {None if isinstance(dataset, IterableDataset) else type(dataset)}
 
 
 def _are_alike(first: Tuple[Any, Any], second: Tuple[Any, Any]) -> bool:
