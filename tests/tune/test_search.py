@@ -182,6 +182,6 @@ def test_a_ceiling_that_was_beaten_is_kept_and_said_to_be():
     tuning, first = tuning_of(search, "", [], is_final=True), search.tally.examined[0].report
     assert math.isfinite(first.ceiling.at_most) and tuning.ceiling == first.ceiling
     assert tuning.findings == first.findings
-    assert [note for note in tuning.notes if f"at most {first.ceiling.at_most:.2f}×" in note]
+    assert [note for note in tuning.notes if f"figure of {first.ceiling.at_most:.2f}×" in note]
     tuning.best.speedup = first.ceiling.at_most
     assert beaten_ceiling(first, tuning.best) == []

@@ -36,6 +36,7 @@ class Ceilings:
         assert account.ledger is not None
         self._account, self._ledger = account, account.ledger
         self._timed = TIMED_CAUSES if account.process.run else ()
+        self._shares: dict[tuple[float, float], float] = {(1, 1): 1}
 
     @cached_property
     def _replay(self) -> Replay | None:
@@ -97,6 +98,22 @@ class Ceilings:
                 1 - after_ns / max(before_ns, 1), 0
             )
         return speedup_without(saved)
+
+    @property
+    def can_replay(self) -> bool:
+        return self._replay is not None
+
+    def replayed_share(self, gpu_speed: float, host_speed: float) -> float:
+        """Return the replay's length at these speeds, as a share of its length as it was."""
+        assert self._replay is not None
+        speed, before_ns = self._baseline
+        removal = dict.fromkeys(set(HOST_CAUSES) - {Cause.SYNC}, 1 - 1 / host_speed)
+        removal[Cause.COMPUTE] = 1 - 1 / gpu_speed
+        if (key := (gpu_speed, host_speed)) not in self._shares:
+            self._shares[key] = self._replay.run(self._with_speed(removal, speed)).span_ns / max(
+                before_ns, 1
+            )
+        return self._shares[key]
 
     def busiest(self, without_latency: bool) -> float | None:
         """The share of the time that the GPU would work if the host took no time at all."""

@@ -4,15 +4,19 @@ Names only break ties. Code that was measured to be part of the training has non
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
+from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Ints
+from whyidle.model.recording import Samples
 from whyidle.model.stacks import Frame, Stacks
-from whyidle.readers.known_code import calls_back, known_purpose
+from whyidle.readers.known_code import calls_back, is_framework_itself, known_purpose
 
+MAIN_PURPOSE_SHARE = 0.2
 _BY_FUNCTION = [
     (Cause.CHECKPOINT, r"(\w*_)?(save|write|dump|store)_?(checkpoint|ckpt|model|state|weights)\w*"),
     (Cause.CHECKPOINT, r"save|save_pretrained|_?(save_)?snapshot"),
@@ -72,3 +76,25 @@ def classify_stacks(stacks: Stacks, training: Iterable[int], feeding: Iterable[i
             is_open = by_frame[number] == ABSENT
             result[node] = Cause.LOGGING if is_open and is_callback else by_frame[number]
     return np.array(result, dtype=np.int64)
+
+
+def with_whole_calls(
+    purpose: Ints, stacks: Stacks, training: Iterable[int], samples: Samples
+) -> Ints:
+    """Give a whole line of the loop the purpose that much of it has, so that it is one finding."""
+    on_the_way, calls = stacks.all_nodes(training), [ABSENT] * (len(stacks) + 1)
+    for node, parent in enumerate(stacks.node_parent):
+        if node not in on_the_way:
+            calls[node] = node if calls[parent] == ABSENT else calls[parent]
+    times_ns: dict[int, Counter[int]] = defaultdict(Counter)
+    for stack, weight_ns in sum_by(samples.stack, samples.weight_ns).items():
+        times_ns[calls[stack]][int(purpose[stack])] += weight_ns
+    result = purpose.copy()
+    is_open = [not is_framework_itself(stacks.leaf(node)) for node in range(len(stacks))]
+    for call, own in times_ns.items():
+        for cause in (Cause.LOGGING, Cause.CHECKPOINT):
+            if call != ABSENT and own[cause] >= MAIN_PURPOSE_SHARE * own.total() > 0:
+                result[
+                    (np.array(calls) == call) & (purpose == ABSENT) & np.append(is_open, False)
+                ] = cause
+    return result

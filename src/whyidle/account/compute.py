@@ -1,11 +1,12 @@
 """Divides a device's computing among modules, operators and passes."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
 from whyidle.account.lines import operators_in
-from whyidle.account.result import Account
+from whyidle.account.result import Account, LineWeights, Operators
 from whyidle.account.track import Track, sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Ints
@@ -17,7 +18,14 @@ LONGEST_NAME = 120
 PASSES = ("forward", "backward", "optimizer")
 OPTIMIZER, OUTSIDE, OTHERS = "(optimizer)", "(outside any module)", "(others)"
 
-Breakdown = tuple[list[Share], list[Share], dict[str, float] | None]
+RECOMPUTATION = "(recomputation)"
+
+
+class Breakdown(NamedTuple):
+    modules: list[Share]
+    operators: list[Share]
+    passes_ms: dict[str, float] | None
+    lines_ms: LineWeights
 
 
 def breakdown_of(account: Account, timeline: Timeline, compute_ms: float) -> Breakdown | None:
@@ -39,9 +47,9 @@ def breakdown_of(account: Account, timeline: Timeline, compute_ms: float) -> Bre
         return [Share(name, round(ns * scale, 4), kind) for (name, kind), ns in ranked]
 
     labels: list[tuple[str, str | None]] = [(_plain(each), None) for each in timeline.names]
-    labels.append((OTHERS, None))
+    labels += [(RECOMPUTATION, None), (OTHERS, None)]
     if timeline.graph_runtime:
-        return [], shares(names, labels), None
+        return Breakdown([], shares(names, labels), None, {})
     operators, host = (
         operators_in(timeline, int(at_ns.min()) - 10**10, int(at_ns.max()) + 1, None),
         timeline.host,
@@ -51,21 +59,38 @@ def breakdown_of(account: Account, timeline: Timeline, compute_ms: float) -> Bre
     owners = np.where(nodes == ABSENT, forward, np.append(operators.owners(), ABSENT)[nodes])
     names = np.where(nodes == ABSENT, names, np.append(operators.backward.name, ABSENT)[nodes])
     names = np.where(owners == ABSENT, names, np.append(operators.events.name, ABSENT)[owners])
+    is_recomputed = _recomputation(timeline, operators).at(at_ns) == 1
+    names = np.where(is_recomputed, len(labels) - 2, names)
     updates = host.take(host.kind == HostKind.OPTIMIZER)
     in_update = Track.covering(updates.start_ns, updates.end_ns).at(at_ns) == 1
     passes = np.where(nodes != ABSENT, 1, np.where(in_update, 2, 0))
     passes_ms = {PASSES[n]: round(ns * scale, 4) for n, ns in sum_by(passes, took_ns).items()}
     known_passes = passes_ms if len(operators.events) else None
+    stacks = np.array([*operators.stacks, ABSENT])[np.where(is_recomputed, ABSENT, owners)]
+    lines_ms = {n: ns * scale for n, ns in sum_by(stacks, took_ns).items() if n != ABSENT}
     if modules is None:
-        return [], shares(names, labels), known_passes
+        return Breakdown([], shares(names, labels), known_passes, lines_ms)
     running = Track.of(modules.start_ns, modules.running).at(operators.events.start_ns)
     keys = np.where(passes == 2, len(modules.names), np.append(running, ABSENT)[owners])
+    keys[is_recomputed] = len(modules.names) + 1
     described = [
         *zip(modules.names, modules.kinds, strict=True),
         (OPTIMIZER, None),
+        (RECOMPUTATION, None),
         (OUTSIDE, None),
     ]
-    return shares(keys, described), shares(names, labels), known_passes
+    return Breakdown(shares(keys, described), shares(names, labels), known_passes, lines_ms)
+
+
+def _recomputation(timeline: Timeline, operators: Operators) -> Track:
+    """Return when the backward pass ran a forward one: those operators record gradients."""
+    called_ns = np.array(timeline.modules.recomputed_ns if timeline.modules else [], np.int64)
+    rows, host = np.unique(_holding(operators.backward, called_ns)), timeline.host
+    nodes = operators.backward.take(rows[rows != ABSENT])
+    is_forward = np.array([each.startswith("aten::") for each in timeline.names])[host.name]
+    inside = Track.covering(nodes.start_ns, nodes.end_ns).at(host.start_ns) == 1
+    again = host.take(inside & is_forward & (host.sequence != ABSENT))
+    return Track.covering(again.start_ns, again.end_ns)
 
 
 def _work(

@@ -35,6 +35,8 @@ class Swing:
     low_percent: int
     high_percent: int
     coincides: dict[str, float]  # Shares of the dips, largest first.
+    dips: GpuSamples
+    causes: list[str | None]  # One for each of those readings.
 
 
 def swing_of(samples: GpuSamples, accounts: list[Account]) -> Swing | None:
@@ -56,12 +58,16 @@ def swing_of(samples: GpuSamples, accounts: list[Account]) -> Swing | None:
             overlaps[name] = overlap[dips]
     shares: dict[str, float] = {}
     open_dips = np.ones(int(dips.sum()), dtype=bool)
+    causes = np.full(len(open_dips), None)
     for name, overlap in overlaps.items():
         if (explained := open_dips & (overlap >= LEAST_OVERLAP)).any():
             shares[name] = round(float(explained.mean()), 2)
             open_dips &= ~explained
+            causes[explained] = name
     ranked = dict(sorted(shares.items(), key=lambda item: -item[1]))
-    return Swing(int(np.median(percent[dips])), round(high), ranked)
+    return Swing(
+        int(np.median(percent[dips])), round(high), ranked, samples.take(dips), causes.tolist()
+    )
 
 
 def _activities(account: Account) -> dict[str, tuple[Ints, Ints]]:

@@ -10,9 +10,10 @@ from collections import Counter
 import numpy as np
 
 from whyidle.account.apportion import Amounts, added, scaled
-from whyidle.account.classify_stacks import builds_batches, classify_stacks
+from whyidle.account.classify_stacks import builds_batches, classify_stacks, with_whole_calls
 from whyidle.account.result import LineWeights
-from whyidle.account.sampled import FEWEST_HITS, Evidence, Sampled
+from whyidle.account.sampled import FEWEST_HITS, Evidence, Sampled, fairest
+from whyidle.account.steps import in_steps
 from whyidle.account.window import Window
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT, Floats, Ints
@@ -32,6 +33,8 @@ def evidence(
     operators = window.profile.operators if window else None
     training = {*run.training_stacks, *(operators.differentiated_stacks() if operators else ())}
     purpose = classify_stacks(stacks, training, _feeding(run, stacks, window))
+    fair = fairest(run.samples, in_steps(run.steps, sampled.steady, run.samples.at_ns))
+    purpose = with_whole_calls(purpose, stacks, training, run.samples.take(fair))
     doing, hooked, lines = purpose[run.samples.stack], dict(sampled.hooked_ns), sampled.hook_lines()
     working = _not_waiting(sampled, stacks, window, doing) if window and on_gpu else 1.0
     ordinary, stalled = {}, {}

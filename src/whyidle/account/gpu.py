@@ -117,8 +117,11 @@ def _charge_syncs(timeline: Timeline, track: Track, launchers: list[int]) -> Tra
     waits, lead_ns = waits.take(lead_ns > 0), lead_ns[lead_ns > 0]
     # Any other idle time uses the lead up as well, but keeps its own cause.
     idle = track.holds(*(set(Cause) - {*WORKING, Cause.QUEUED, Cause.UNEXPLAINED}))
-    spent_ns = idle.when(idle.read(waits.end_ns) + lead_ns)
-    # A host that waits again has regained its lead.
+    # What is left of a lead at the next wait would still be there, were it not for the earlier one.
+    leads_ns = np.cumsum(lead_ns)
+    spent_ns = idle.when(
+        leads_ns + np.maximum.accumulate(idle.read(waits.end_ns) - leads_ns + lead_ns)
+    )
     until_ns = np.minimum(spent_ns, np.append(waits.start_ns[1:], spent_ns[-1:]))
     return track.paint(waits.end_ns, until_ns, Cause.SYNC, HOST_WORK)
 

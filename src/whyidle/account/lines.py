@@ -66,6 +66,17 @@ def sync_lines(timeline: Timeline, track: Track, from_ns: int, to_ns: int) -> Li
     return dict(sum_by(_stacks_of(timeline, timeline.host.take(rows)), lost_ns))
 
 
+def reads_by_line(timeline: Timeline, from_ns: int, to_ns: int) -> LineWeights:
+    """Count the single values that each line read from a GPU."""
+    host = timeline.host
+    is_read = np.array([each == "aten::_local_scalar_dense" for each in timeline.names])[host.name]
+    reads = host.take(is_read & (host.start_ns >= from_ns) & (host.end_ns <= to_ns))
+    waits_ns = np.sort(host.start_ns[is_blocking(timeline)])
+    first, last = (np.searchsorted(waits_ns, each) for each in (reads.start_ns, reads.end_ns))
+    stacks = _stacks_of(timeline, reads.take(last > first))
+    return dict(sum_by(stacks, np.ones(len(stacks), np.int64)))
+
+
 def launching_lines(timeline: Timeline, chosen: Mask) -> LineWeights:
     """The device time of these events, by the line that launched them in a forward pass."""
     work = timeline.device.take(chosen & (timeline.device.launch != ABSENT))

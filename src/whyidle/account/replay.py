@@ -116,6 +116,7 @@ class Replay:
     def run(self, removal: Removal) -> Outcome:
         work, count = self._work, len(self._work)
         kept = np.ones(len(DeviceKind))
+        kept[[DeviceKind.KERNEL, DeviceKind.FILL]] = 1 - removal.get(Cause.COMPUTE, 0)
         kept[DeviceKind.COPY] = 1 - removal.get(Cause.COPY, 0)
         kept[DeviceKind.COLLECTIVE] = 1 - removal.get(Cause.COMMUNICATION, 0)
         lengths_ns = (work.end_ns - work.start_ns) * kept[work.kind]

@@ -37,7 +37,7 @@ class Sampled:
 
     def __init__(self, run: Run, times: StepTimes) -> None:
         self.samples = samples = run.samples
-        self._run, self._times = run, times
+        self._run, self._times, self.steady = run, times, times.steady
         # A sample's weight reaches back from its time, and a call that holds the GIL delays it.
         middle_ns = samples.at_ns - np.minimum(samples.weight_ns // 2, 200_000)
         spans = run.spans.take(~np.isin(run.spans.cause, (Cause.INPUT, Cause.GC)))

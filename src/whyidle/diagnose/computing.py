@@ -1,18 +1,23 @@
 """What is left to gain where the device is busy: its computing, and its memory."""
 
+from collections import defaultdict
+
 import numpy as np
 
-from whyidle.account.compute import breakdown_of
+from whyidle.account.compute import OUTSIDE, breakdown_of
 from whyidle.account.flops import flops_in, peak_flops_per_s
+from whyidle.account.result import LineWeights
 from whyidle.account.trace import step_marks
 from whyidle.model.cause import Cause
 from whyidle.model.recording import Phase
-from whyidle.model.report import Compute
+from whyidle.model.report import Compute, Line, Place
+from whyidle.model.stacks import Frame
 from whyidle.model.timeline import Timeline
 from whyidle.rules.common.rule import DeviceContext
 
 LEAST_DOMINANT_SHARE = 0.3
 LEAST_OPTIMIZER_SHARE = 0.2
+MOST_LINES = 8
 MOST_MEMORY_SHARE = 0.45
 LOW_FLOPS_SHARE = 0.3
 
@@ -28,8 +33,9 @@ def compute_of(context: DeviceContext) -> Compute | None:
     settings, memory = context.settings, context.run and context.run.memory
     peak_bytes = int(memory.host_bytes.max()) if memory and not account.on_gpu else None
     compute = Compute(
-        *breakdown, settings.reserved_bytes or peak_bytes, settings.memory_bytes, None, None, []
+        *breakdown[:3], settings.reserved_bytes or peak_bytes, settings.memory_bytes, None, None, []
     )
+    compute.lines = _heaviest_lines(context, breakdown.lines_ms)
     if (
         account.on_gpu
         and account.throughput.step_ms
@@ -39,6 +45,20 @@ def compute_of(context: DeviceContext) -> Compute | None:
         compute.peak_flops_per_s = peak_flops_per_s(account.name)
     compute.advice = _advice(context, compute, compute_ms)
     return compute
+
+
+def _heaviest_lines(context: DeviceContext, lines_ms: LineWeights) -> list[Line]:
+    """Add up each line of the user's own with all that it calls in libraries."""
+    stacks = context.recording.stacks
+    totals: dict[Frame, float] = defaultdict(float)
+    for stack, ms in lines_ms.items():
+        frames = [each for each in stacks.walk(stack) if each.is_worth_naming]
+        for frame in ([each for each in frames if each.origin == "user"] or frames)[:1]:
+            totals[frame] += ms
+    return [
+        Line(Place(each.file, each.line, each.code, each.function, "time"), round(ms, 4))
+        for each, ms in sorted(totals.items(), key=lambda pair: -pair[1])[:MOST_LINES]
+    ]
 
 
 def _flops_per_step(context: DeviceContext, timeline: Timeline) -> float | None:
@@ -60,6 +80,8 @@ def _advice(context: DeviceContext, compute: Compute, compute_ms: float) -> list
                 f"{first.name} does {first.ms / compute_ms:.0%} of the computing, so a cheaper "
                 "one there gains most."
             )
+    for outside in (each for each in compute.modules[:1] if each.name == OUTSIDE):
+        advice.append(f"{outside.ms / compute_ms:.0%} of the computing is outside any module.")
     updating_ms = (compute.passes_ms or {}).get("optimizer", 0)
     if updating_ms >= LEAST_OPTIMIZER_SHARE * compute_ms and not settings.fused_optimizer:
         fused = context.phrase("fused_optimizer=true", "fused=True in the optimizer")

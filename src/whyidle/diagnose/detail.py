@@ -3,6 +3,7 @@
 import numpy as np
 
 from whyidle.account.classify_stacks import classify_stacks
+from whyidle.account.dips import swing_of
 from whyidle.account.machine import gpu_views
 from whyidle.account.steps import STALL_MARGIN_NS, step_at, step_times
 from whyidle.account.track import sum_by
@@ -10,7 +11,7 @@ from whyidle.diagnose.device_timeline import timeline_of
 from whyidle.diagnose.examine import Examined
 from whyidle.model.cause import Cause
 from whyidle.model.columns import ABSENT, Floats, Ints
-from whyidle.model.detail import Detail, Series, Stall
+from whyidle.model.detail import Detail, Dip, Series, Stall
 from whyidle.model.recording import Phase, Recording, Run
 from whyidle.model.report import DeviceReport, Report
 from whyidle.model.stacks import Stacks
@@ -69,6 +70,12 @@ def of_device(
                 detail.gpu_percent = _series(
                     read.at_ns - job.started_ns, read.utilization_percent.astype(float)
                 )
+                if swing := swing_of(view.samples, [account]):
+                    at_s = ((swing.dips.at_ns - job.started_ns) / 1e9).round(4).tolist()
+                    rows = zip(
+                        at_s, swing.dips.utilization_percent.tolist(), swing.causes, strict=True
+                    )
+                    detail.dips = [Dip(*each) for each in rows][:: len(at_s) // MOST_POINTS + 1]
     if account.profile.track is not None and account.process.timeline is not None:
         name = f"rank {device.rank}, " * (len({n.rank for n in report.devices}) > 1) + device.id
         count = len(devices_to_draw(report))
@@ -83,7 +90,9 @@ def _series(at_ns: Ints, values: Floats) -> Series | None:
         return None
     firsts = np.arange(0, len(values), -(-len(values) // MOST_POINTS))
     means = np.add.reduceat(values, firsts) / np.diff(np.append(firsts, len(values)))
-    return Series((at_ns[firsts] / 1e9).round(4).tolist(), means.round(3).tolist())
+    return Series(
+        (at_ns[firsts] / 1e9).round(4).tolist(), means.round(3).tolist(), len(firsts) < len(values)
+    )
 
 
 def _add_steps(detail: Detail, run: Run, started_ns: int, stacks: Stacks) -> None:
@@ -91,6 +100,10 @@ def _add_steps(detail: Detail, run: Run, started_ns: int, stacks: Stacks) -> Non
     shown = steps.phase == Phase.PLAIN
     shown[0] = False  # It holds the start-up.
     detail.step_ms = _series(steps.end_ns[shown] - started_ns, times.total_ns[shown] / 1e6)
+    ends_s = ((steps.end_ns - started_ns) / 1e9).round(4)
+    detail.startup_s = float(ends_s[0])
+    edges = np.flatnonzero(np.diff(np.concatenate(([True], shown[1:], [True])))).reshape(-1, 2)
+    detail.profiled_s = [(float(ends_s[first]), float(ends_s[last])) for first, last in edges]
     usual_ns = np.median(times.total_ns[times.steady])
     slow = np.flatnonzero(times.steady & (times.total_ns > 2 * usual_ns + STALL_MARGIN_NS))
     purposes = classify_stacks(stacks, run.training_stacks, run.feeding_stacks)[run.samples.stack]

@@ -32,6 +32,9 @@ def timeline_of(
     _, ends_ns, causes = track.pieces(from_ns, to_ns)
     if account.on_gpu and len(causes) > 1 and causes[0] == Cause.UNEXPLAINED:
         from_ns = int(ends_ns[0])  # What was launched before the profiler began is not recorded.
+    run = account.process.run
+    marks_ns = np.append(run.steps.start_ns[:1], run.steps.end_ns) if run else step_marks(timeline)
+    from_ns, to_ns = _whole_steps(marks_ns, from_ns, to_ns)
     host_track = account.profile.host_track
     tracks = {"CPU": track} if host_track is None else {"Host": host_track, "GPU": track}
     operators, most = _outermost(timeline, from_ns), MOST_PIECES // devices
@@ -41,6 +44,7 @@ def timeline_of(
     ):
         if len(ends_ns) > most and ends_ns[most - 1] < to_ns:
             to_ns, drawn.is_cut = int(ends_ns[most - 1]), True
+    from_ns, to_ns = _whole_steps(marks_ns, from_ns, to_ns)
     # The window shows input that no hook timed as plain Python. Its lines come from the samples.
     if not usual.get(Cause.PYTHON) and Cause.INPUT not in track.totals_ns(from_ns, to_ns):
         usual = usual | {Cause.PYTHON: usual.get(Cause.INPUT, [])}
@@ -95,13 +99,17 @@ def timeline_of(
             )
         )
     drawn.labels = [timeline.names[each][:LONGEST_LABEL] for each in labels]
-    run = account.process.run
-    marks_ns = np.append(run.steps.start_ns[:1], run.steps.end_ns) if run else step_marks(timeline)
     inside = np.flatnonzero((marks_ns[1:] > from_ns) & (marks_ns[:-1] < to_ns))
     if len(inside):
         drawn.first_step = int(inside[0]) + 1
         drawn.step_edges_us = in_us(marks_ns[inside[0] : inside[-1] + 2].clip(from_ns, to_ns))
     return drawn
+
+
+def _whole_steps(marks_ns: Ints, from_ns: int, to_ns: int) -> tuple[int, int]:
+    """Narrow a period to the steps that lie wholly inside it, if any do."""
+    inside = marks_ns[(marks_ns >= from_ns) & (marks_ns <= to_ns)]
+    return (int(inside[0]), int(inside[-1])) if len(inside) > 1 else (from_ns, to_ns)
 
 
 def _outermost(timeline: Timeline, from_ns: int) -> HostEvents:

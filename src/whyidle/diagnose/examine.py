@@ -8,6 +8,7 @@ from whyidle.account.machine import gpu_views
 from whyidle.account.phases import phases_of
 from whyidle.account.result import Account
 from whyidle.account.startup import startup_of
+from whyidle.account.what_if import what_if
 from whyidle.diagnose import unjudged
 from whyidle.diagnose.computing import compute_of
 from whyidle.diagnose.devices import device_reports, environment, host_report
@@ -120,10 +121,13 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
             if account.process.run and Cause.PYTHON in claim.takes and round(claim.gain[1], 2) <= 1:
                 claim.gain = None  # The window missed these stalls, so their share sizes them.
         claims.append((rule, claim))
+        context.blamed.update((n.file, n.line) for n in claim.where if n.role == "time")
         for cause, share in claim.takes.items():
             taken[cause] = taken.get(cause, 0) + share
             context.left[cause] = max(context.share(cause) - share, 0)
-    return _peer(context, _headroom(context, ceilings, claims, taken), claims), claims
+    peer = _peer(context, _headroom(context, ceilings, claims, taken), claims)
+    peer.what_if = what_if(account, ceilings, context.load)
+    return peer, claims
 
 
 def _headroom(

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from whyidle.account.ceilings import speedup_without
 from whyidle.account.result import Account
 from whyidle.diagnose.examine import PARTLY, Examined
-from whyidle.model.cause import WORKING
+from whyidle.model.cause import WORKING, Cause
 from whyidle.model.report import Finding
 from whyidle.rules import RULES
 from whyidle.rules.common.rule import Claim, Group, Peer, Rule
 
 LARGEST_SYMPTOM = 2
+HOOKED = {Cause.INPUT, Cause.CHECKPOINT, Cause.EVALUATION, Cause.ROLLOUT, Cause.COMPILE, Cause.GC}
 
 
 @dataclass
@@ -68,6 +69,18 @@ def _share(claim: Claim) -> float | None:
     return claim.estimate or sum(claim.takes.values()) or None
 
 
+def _is_timed(account: Account, claim: Claim) -> bool:
+    """Whether all of a loss was timed, where stack samples or a profiler's few steps can miss."""
+    if claim.estimate is not None or claim.later_share or account.is_sampled:
+        return False
+    run = account.process.run
+    if run is None:
+        return account.on_gpu
+    is_unhooked = Cause.INPUT in claim.takes and (run.settings.input_in_graph or not run.loaders)
+    # Beside a CPU's own computing, other work also costs it its caches and its cores.
+    return account.on_gpu and claim.takes.keys() <= HOOKED and not is_unhooked
+
+
 def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
     peer, claim = max(made, key=lambda pair: _share(pair[1]) or 0)
     share, gain = _share(claim), claim.gain
@@ -89,6 +102,7 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
         advice=claim.advice,
         fixes=claim.fixes,
         predicted=(round(gain[0], 2), round(gain[1], 2)) if gain else None,
+        is_ceiling=bool(gain and peer and _is_timed(peer.account, claim)),
     )
     is_idleness = claim.takes.keys().isdisjoint(WORKING)
     return Found(

@@ -1,5 +1,7 @@
 """Puts the findings and the accounts together as a report."""
 
+from msgspec.structs import astuple
+
 from whyidle.account.result import Account
 from whyidle.diagnose import ranks
 from whyidle.diagnose.ceiling import ceiling_of
@@ -8,7 +10,7 @@ from whyidle.diagnose.findings import Found, find
 from whyidle.diagnose.next_step import next_step
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
-from whyidle.model.report import PhaseReport, Report
+from whyidle.model.report import PhaseReport, Report, WhatIf
 from whyidle.rules.common.rule import LEAST_SHARE, Peer
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
@@ -16,6 +18,7 @@ MOST_UNEXPLAINED = 0.25
 LEAST_WORKING = 0.55
 MOST_WAITING = 0.2
 MOST_OTHER_WORK = 0.1
+STEPS_FOR_A_PROFILE = 60
 
 
 def diagnose(recording: Recording) -> Report:
@@ -79,6 +82,7 @@ def conclude(parts: list[Examined]) -> Report:
         sampled=sampled,
         environment=first.environment,
         ceiling=None if verdict == "hang" else ceiling_of(found, peers),
+        what_if=None if verdict == "hang" else _slowest_what_if(peers),
         shown_device=places.index((shown.account.process.rank, shown.account.device))
         if shown
         else None,
@@ -86,6 +90,15 @@ def conclude(parts: list[Examined]) -> Report:
         phases=phases,
         startup=first.startup,
     )
+
+
+def _slowest_what_if(peers: list[Peer]) -> WhatIf | None:
+    """Ranks step together, so the job gains what its least helped one does."""
+    known = [astuple(each.what_if) for each in peers if each.what_if]
+    if not known or len(known) < len(peers):
+        return None
+    gpu, unlimited, cpu, cores = zip(*known, strict=True)
+    return WhatIf(min(gpu), min(unlimited), min(cpu), None if None in cores else min(cores))
 
 
 def _phase(change: str | None, examined: Examined, reported: Examined) -> PhaseReport:
@@ -165,7 +178,11 @@ def _without_findings(job: Job | None, peers: list[Peer]) -> tuple[str, str]:
     if not worst.profiled:
         return "unknown", (
             "No time is lost to input, saving, evaluation or logging. Judging the rest takes a "
-            "profile, which needs about 30 steps and no --light."
+            + (
+                "profile, which needs about 30 steps and no --light."
+                if (worst.throughput.steps or 0) < STEPS_FOR_A_PROFILE
+                else "profile, and this run has none: see the notes, and leave out --light."
+            )
         )
     if worst.profile.doubts:
         return "unknown", "The trace does not show how idle the GPU really is. See the notes."

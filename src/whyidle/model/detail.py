@@ -8,6 +8,7 @@ from whyidle.model.report import Place
 class Series(msgspec.Struct):
     at_s: list[float]
     values: list[float | None]
+    is_averaged: bool = False
 
 
 class Stall(msgspec.Struct):
@@ -16,6 +17,12 @@ class Stall(msgspec.Struct):
     ms: float  # The whole step.
     lost_ms: float  # Beyond a usual one.
     cause: str
+
+
+class Dip(msgspec.Struct):
+    at_s: float
+    percent: int
+    cause: str | None  # What the job was doing, if anything stands out.
 
 
 class Lane(msgspec.Struct):
@@ -52,5 +59,8 @@ class Detail(msgspec.Struct):
     stalls: list[Stall] = []  # The longest.
     stall_count: int = 0
     gpu_percent: Series | None = None
+    dips: list[Dip] = []
+    startup_s: float | None = None
+    profiled_s: list[tuple[float, float]] = []  # When the profiler slowed the steps.
     busy_cores: Series | None = None
     timelines: list[DeviceTimeline] = []

@@ -126,6 +126,7 @@ class Settings(msgspec.Struct):
     memory_bytes: int | None = None
     has_whyidle: bool = False  # Whether the job's own Python can import it.
     compiled: bool = False
+    failed_guard: str | None = None  # Of the latest recompilation.
     optimizer: str | None = None  # The name of its class.
     fused_optimizer: bool = False
     checkpointing: bool = False  # Of gradients, by a flag on the model.
@@ -210,6 +211,7 @@ class Run(msgspec.Struct):
     evaluation_input: Spans | None = None  # The part of each evaluation that was in its loader.
     worker_cores: list[list[int]] = []  # Those that each worker may run on.
     decoded_pixels: int | None = None  # The median of the first few pictures.
+    idle_workers: float = 0  # The share of a stream's workers that get no data.
     rollouts: Rollouts | None = None
     memory: Memory | None = None
     changes: list[Change] = []

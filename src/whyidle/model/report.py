@@ -30,6 +30,7 @@ class Finding(msgspec.Struct):
     advice: list[str]
     fixes: list[str]  # The advice that is a setting, each as name=value.
     predicted: tuple[float, float] | None = None  # The speed-up with half of it gone, and with all.
+    is_ceiling: bool = False  # Whether no cure can beat `at_most`, which is otherwise an estimate.
 
 
 class Throughput(msgspec.Struct):
@@ -112,6 +113,15 @@ class Ceiling(msgspec.Struct):
     busy_at_most: float | None  # With this model and batch, if the host took no time at all.
 
 
+class WhatIf(msgspec.Struct):
+    """Speed-ups on other hardware, by replay, with the job's settings as they are."""
+
+    gpu_2x: float
+    gpu_unlimited: float
+    cpu_2x: float
+    cores_2x: float | None
+
+
 class DeviceReport(msgspec.Struct):
     id: str
     rank: int
@@ -130,6 +140,11 @@ class Share(msgspec.Struct):
     kind: str | None = None  # A module's class.
 
 
+class Line(msgspec.Struct):
+    place: Place
+    ms: float  # With the backward pass of its operators.
+
+
 class Compute(msgspec.Struct):
     """Where a step's computing goes, largest first. A module's time is without its children's."""
 
@@ -141,6 +156,7 @@ class Compute(msgspec.Struct):
     flops_per_s: float | None
     peak_flops_per_s: float | None  # Dense, in 16 bits.
     advice: list[str]
+    lines: list[Line] = []
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -157,6 +173,7 @@ class Report(msgspec.Struct, kw_only=True):
     host: HostReport | None = None
     sampled: bool = False
     ceiling: Ceiling | None = None
+    what_if: WhatIf | None = None
     shown_device: int | None = None  # The place in `devices` of the one that the summary is of.
     compute: Compute | None = None
     phases: list[PhaseReport] = []

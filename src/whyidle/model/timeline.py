@@ -69,6 +69,7 @@ class Modules(msgspec.Struct):
     kinds: list[str]
     start_ns: Ints
     running: Ints  # From each time until the next: an index into `names`, or ABSENT.
+    recomputed_ns: list[int] = []  # When a backward pass called a module, as checkpointing does.
 
 
 class Gpu(msgspec.Struct):

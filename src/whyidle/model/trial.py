@@ -1,5 +1,7 @@
 """What a job with fixes, or in a trial, says of itself beyond its times."""
 
+from typing import Literal
+
 import msgspec
 
 from whyidle.model.fingerprints import Fingerprints
@@ -116,9 +118,8 @@ class BlockResult(msgspec.Struct):
     steps_so_far: int = 0
     inference: bool = False
     ended: bool = False  # By itself, before the block did.
-    peak_bytes: int = (
-        0  # Of the GPU, in a sandboxed job that has one, and otherwise of the process.
-    )
+    peak_bytes: int = 0
+    memory_of: Literal["gpu", "process"] = "process"  # That peak.
     loader: TrainingLoader | None = None
     unswitchable: list[str] = []
     samples: float = 0  # This and the next two are for a step, and zero if they were not counted.

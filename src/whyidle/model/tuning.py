@@ -15,6 +15,7 @@ RISK_MEANINGS = {
     "optimisation": "other batches, so learning may differ",
 }
 Outcome = Literal["faster", "no-difference", "slower", "rejected", "failed"]
+SCREENED = "screened only"  # The reason of a trial that was not taken further.
 Unit = Literal["tokens", "samples", "steps"]
 
 
@@ -50,6 +51,11 @@ class Trial(msgspec.Struct):
     update_ratio: float | None = None  # That all which is counted in updates is divided by.
     run_speedup: float | None = None  # Of the whole run, with its one-off costs.
 
+    @property
+    def learns_less(self) -> bool:
+        """Whether its loss was compared, and is worse."""
+        return self.learns_as_well is False and self.plain_loss is not None
+
 
 class CurvePoint(msgspec.Struct):
     fix: str
@@ -74,6 +80,7 @@ class LossCurve(msgspec.Struct):
     label: str
     at_s: list[float]  # At the run's steady pace.
     losses: list[float | None]
+    samples: list[int] = []  # Trained on by each of those times.
 
 
 class Edit(msgspec.Struct):

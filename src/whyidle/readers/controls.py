@@ -1,9 +1,11 @@
 """Finds from the job's source where its user would change each setting."""
 
 import ast
+import itertools
 import linecache
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -44,6 +46,10 @@ def controls_of(run: Run, stacks: Stacks, configured: dict[str, int]) -> dict[st
         own = _of_loader(loader, stacks, source)
         found |= {"evaluation_workers": own["workers"]} if "workers" in own else {}
     checkpointing = _of_checkpointing(source, found.pop("checkpointing=off", None))
+    if environments := next(filter(None, map(source.flag, ("num_envs", "n_envs"))), None):
+        found["environments"] = environments
+    if shards := _given(source, "num_shards", 1):
+        found["shards"] = shards
     if attention := _given(source, "attn_implementation", "eager", '"sdpa"'):
         found["attention=sdpa"] = attention
     return found | _of_padding(source) | checkpointing
@@ -181,12 +187,12 @@ class Source:
             path = path_of(given)
             if not path:
                 break
-            found = self._override(path, now) or (self._flag(path[-1]) if path[1:] else None)
+            found = self._override(path, now) or (self.flag(path[-1]) if path[1:] else None)
             if found:
                 return found
             value, nearer, frames = self._origin(path, frames)
             if value is None:
-                return nearer or self._flag(path[-1]) or here
+                return nearer or self.flag(path[-1]) or here
             given, here = value, nearer or here
         return here
 
@@ -241,7 +247,22 @@ class Source:
         keys = [key for key in keys if key.split(".")[-2:] == path[-2:]] or keys
         return Control("override", keys[0]) if len(keys) == 1 else None
 
-    def _flag(self, destination: str) -> Control | None:
+    def flag(self, destination: str) -> Control | None:
         calls = (each for file in self.files for each in self.calls_in(file))
         flags = (flag for call in calls for flag in flag_declared_by(call, destination))
-        return next((Control("flag", each) for each in flags), None)
+        every = itertools.chain(flags, self._fields_as_flags(destination))
+        return next((Control("flag", each) for each in every), None)
+
+    def _fields_as_flags(self, name: str) -> Iterator[str]:
+        """Yield the flag that tyro makes of a dataclass's field."""
+        for file in self.files:
+            calls = (each for each in self.calls_in(file) if callee_of(each) == "tyro.cli")
+            given = {"".join(path_of(each)) for call in calls for each in call.args}
+            for owner in self.nodes_in(file):
+                fields = (
+                    owner.body if isinstance(owner, ast.ClassDef) and owner.name in given else []
+                )
+                if any(
+                    isinstance(n, ast.AnnAssign) and path_of(n.target) == [name] for n in fields
+                ):
+                    yield "--" + name.replace("_", "-")

@@ -73,6 +73,14 @@ def waits_for_worker(frame: Frame) -> bool:
     return frame.origin == "framework" and frame.function == "_try_get_data"
 
 
+def waits_for_thread(frame: Frame) -> bool:
+    return frame.file.endswith("/threading.py") and frame.function in (
+        "wait",
+        "_wait_for_tstate_lock",
+        "join",
+    )
+
+
 def meets_ranks(frame: Frame) -> bool:
     """A backward pass does too, where there are ranks."""
     return bool(

@@ -37,6 +37,8 @@ from whyidle.readers.feeding import feeding_stacks
 from whyidle.readers.journal import Edit, Journal
 from whyidle.readers.standstills import standstills_of
 
+FEWEST_WORKER_BATCHES = 8
+
 
 def read(folder: Path, job: Job, edit: Edit = iter) -> Recording:
     linecache.checkcache()
@@ -187,6 +189,7 @@ def _run(
         evaluation_input=part_of_input("evaluation input"),
         worker_cores=[each.cores for worker in workers for each in worker.all(records.WorkerCores)],
         decoded_pixels=int(statistics.median(pixels)) if pixels else None,
+        idle_workers=_idle_workers(workers),
         rollouts=Rollouts.from_rows(
             [n for n in trainer.all(records.Rollout) if n.end_ns in ends_ns]
         ),
@@ -194,6 +197,12 @@ def _run(
         changes=[Change(*each) for each in trainer.all(records.Change)],
         import_ns=None if trainer.since_ns else trainer.all(records.Imported)[0].took_ns,
     )
+
+
+def _idle_workers(workers: list[Journal]) -> float:
+    """Return the share of the workers whose first fetch found their stream at its end."""
+    counts = [count for each in workers if (count := len(each.all(records.WorkerBatch)))]
+    return counts.count(1) / len(counts) if max(counts, default=0) >= FEWEST_WORKER_BATCHES else 0
 
 
 def _spans(journal: Journal, spans: list[records.Span]) -> Spans:
@@ -225,7 +234,9 @@ def _timeline(
     later = [each for each in trainer.all(records.Modules) if each.log[0] >= window.opened_ns]
     if later and window.lines and later[0].log[0] <= window.lines[-2]:
         entries = np.array(later[0].log, dtype=np.int64)
-        timeline.modules = Modules(*later[0][:2], entries[0::2].copy(), entries[1::2].copy())
+        timeline.modules = Modules(
+            *later[0][:2], entries[0::2].copy(), entries[1::2].copy(), later[0].recomputed_ns
+        )
     is_unix = len(host) and host.start_ns[0] > window.unix_offset_ns
     shift_ns = -window.unix_offset_ns if is_unix else window.opened_ns
     marks = host.take(host.kind == HostKind.ANNOTATION)

@@ -2,8 +2,9 @@
 
 import ast
 import functools
-import linecache
 import re
+
+from whyidle.readers.feeding import parsed
 
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 # Loops over the parts of a model, or over the training itself.
@@ -19,12 +20,8 @@ _COUNTS_DATA = re.compile(r"len\(|size\(0|shape\[0|batch|\b(bsz?|B|[nN])\b|sampl
 @functools.cache
 def batchable_loops(file: str) -> list[range]:
     """The lines of each."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-    loops = []
-    for node in ast.walk(tree):
+    tree, loops = parsed(file), []
+    for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.For):
             batchable = _is_over_data(node.iter) and not _carries_state(node)
         elif isinstance(node, _COMPREHENSIONS):
@@ -34,6 +31,23 @@ def batchable_loops(file: str) -> list[range]:
         if batchable:
             loops.append(range(node.lineno, (node.end_lineno or node.lineno) + 1))
     return loops
+
+
+@functools.lru_cache(maxsize=4096)
+def loop_around(file: str, line: int) -> ast.expr | None:
+    """Return what the innermost loop around a line goes over, within the line's own function."""
+    node: ast.AST | None = parsed(file)
+    found = None
+    while node is not None:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            found = None
+        elif isinstance(node, ast.For | ast.While):
+            found = node.iter if isinstance(node, ast.For) else node.test
+        elif isinstance(node, _COMPREHENSIONS):
+            found = node.generators[0].iter
+        inner = (n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.expr))
+        node = next((n for n in inner if n.lineno <= line <= (n.end_lineno or 0)), None)
+    return found
 
 
 def _is_over_data(iterable: ast.expr) -> bool:

@@ -81,6 +81,11 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         files_text=terminal.files_text,
         trials=_in_order(tuning) if tuning else [],
         ranks=[(each, _shares(each)) for each in _compared(result)],
+        late_rank=next(
+            (n.evidence["late_rank"] for n in result.findings if "late_rank" in n.evidence), None
+        ),
+        what_if=terminal.what_if_text(result),
+        screened=tuning and trials.screened_text(tuning),
         sensors=terminal.sensor_lines(result),
         ceiling=terminal.ceiling_text(result),
         outcome_of=trials.outcome_of,
@@ -108,7 +113,7 @@ def _in_order(tuning: Tuning) -> list[Trial]:
         has_failed = trial.learns_as_well is False or trial.outcome in ("rejected", "failed")
         return trial != tuning.best, has_failed, trial.outcome != "faster"
 
-    return sorted(tuning.trials, key=standing)
+    return sorted((n for n in tuning.trials if not trials.is_only_screened(n)), key=standing)
 
 
 def _own_files(names: tuple[str, ...]) -> Markup:

@@ -1,10 +1,10 @@
 """What a step is, where its computing goes, a run's phases and its start-up, in words."""
 
-from whyidle.model.report import Compute, Report, Share
+from whyidle.model.report import Compute, Line, Report, Share
 from whyidle.reports.text import number, short_path
 
 MOST_PHASES = 6
-LONGEST_NAME = 48
+LONGEST_NAME, LONGEST_CODE = 48, 36
 LEAST_STARTUP_SHARE, LEAST_STARTUP_S, LEAST_PART_S = 0.25, 2.0, 0.05
 CHANGES = {
     "model": "a new model",
@@ -44,7 +44,15 @@ def compute_lines(report: Report) -> list[str]:
         )
         if shares
     ]
+    for title, each in zip(("Lines", ""), compute.lines, strict=False):
+        code = each.place.code or ""
+        code = code if len(code) <= LONGEST_CODE else f"{code[: LONGEST_CODE - 1]}…"
+        rows.append(f"{title:<10} {line_name(each)} {number(each.ms)} ms  {code}")
     return rows + capacity_lines(compute) + compute.advice
+
+
+def line_name(line: Line) -> str:
+    return f"{short_path(line.place.file)}:{line.place.line}"
 
 
 def share_name(share: Share) -> str:

@@ -67,6 +67,8 @@ def report_parts(report: Report, bar: str, trials: Iterable[Text] = ()) -> Itera
     ]
     if len(report.other_jobs) > MOST_OTHER_JOBS:
         footer.append(f"And {len(report.other_jobs) - MOST_OTHER_JOBS} more (see -o report.json).")
+    if what_if := what_if_text(report):
+        footer.insert(0, what_if)
     if ceiling := ceiling_text(report):
         footer.insert(0, ceiling)
     if report.would_not_help:
@@ -92,9 +94,10 @@ def ceiling_text(report: Report) -> str | None:
     busy = ceiling.busy_then if (ceiling.busy_then or 1) < NEARLY_FULL else None
     if ceiling.at_most and len(report.findings) > 1:
         with_gpu = f", with the GPU {busy:.0%} busy" if busy else ""
-        parts.append(f"Without all of these: at most {times(ceiling.at_most)} faster{with_gpu}.")
+        bound = "at most" if all(each.is_ceiling for each in report.findings) else "an estimated"
+        parts.append(f"Without all of these: {bound} {times(ceiling.at_most)} faster{with_gpu}.")
     elif busy:
-        parts.append(f"Without it, the GPU would be at most {busy:.0%} busy.")
+        parts.append(f"Without it, the GPU would be about {busy:.0%} busy.")
     if ceiling.busy_at_most and ceiling.busy_at_most < NEARLY_FULL:
         parts.append(
             "Even an infinitely fast CPU would keep the GPU only "
@@ -235,11 +238,21 @@ def _collectives(split: list[Collectives]) -> str:
 
 def gain_text(finding: Finding) -> str:
     most, likely = finding.at_most or 1, 1 / (1 - min(finding.share or 0, 0.999))
-    if finding.estimated and most < 1.05 * likely:
-        return f"an estimated {times(most)} faster without it"
+    if finding.is_ceiling:
+        return f"at most {times(most)} faster without it"
+    span = f"{times(likely)} to " * (
+        finding.estimated and times(most) != times(likely) and most > likely
+    )
+    return f"an estimated {span}{times(most)} faster without it"
+
+
+def what_if_text(report: Report) -> str | None:
+    if (gains := report.what_if) is None:
+        return None
+    cores = f"; twice the cores {gains.cores_2x:.2f}×" if gains.cores_2x else ""
     return (
-        f"at most {times(most)} faster without it"
-        + f"; perhaps {times(likely)}" * finding.estimated
+        f"What if, by replay: a GPU twice as fast {gains.gpu_2x:.2f}×, of any speed "
+        f"{times(gains.gpu_unlimited)}; a CPU twice as fast {gains.cpu_2x:.2f}×{cores}."
     )
 
 

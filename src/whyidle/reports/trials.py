@@ -1,13 +1,12 @@
 """The terminal report of tune."""
 
-import re
 import textwrap
 from collections.abc import Iterator
 
 from rich.text import Text
 
 from whyidle.model.report import Throughput
-from whyidle.model.tuning import AutoRun, BatchCurve, Edit, Trial, Tuning
+from whyidle.model.tuning import SCREENED, AutoRun, BatchCurve, Edit, Trial, Tuning
 from whyidle.reports.terminal import place_line
 from whyidle.reports.text import columns, line, number, short_path, verbatim
 
@@ -15,7 +14,6 @@ MOST_REWRITES = 2
 FASTEST = {
     "exact": "Fastest with the same results",
     "numerics": "Fastest, including changes to rounding or random draws",
-    "optimisation": "Fastest, including changes that can affect learning",
 }
 RECOMMENDED = "is the fastest that was proven, and shown to learn as well."
 
@@ -26,11 +24,18 @@ def _label(trial: Trial) -> str:
     return f"+ {added}" if added not in ("", whole) else whole
 
 
+def is_only_screened(trial: Trial) -> bool:
+    return trial.outcome == "no-difference" and trial.reason == SCREENED
+
+
 def outcome_of(trial: Trial) -> str:
-    undecided = trial.outcome == "no-difference" and trial.reason
-    text = "not yet confirmed" if undecided else trial.outcome.replace("-", " ")
-    if trial.speedup and (trial.learns_as_well is False or (text == "faster" and trial.reason)):
-        text = "not recommended, although"
+    if is_only_screened(trial):
+        return f"{trial.speedup:.2f}× in a quick test"
+    if trial.learns_less:
+        return f"rejected: {trial.reason}"
+    text = trial.outcome.replace("-", " ")
+    if trial.reason and trial.outcome in ("no-difference", "faster"):
+        text = "not proven, at" if trial.outcome == "no-difference" else "not recommended, although"
     if trial.speedup:
         text += f" {trial.speedup:.2f}×"
     if trial.interval:
@@ -38,7 +43,7 @@ def outcome_of(trial: Trial) -> str:
     if trial.one_off_s:
         repaid = f", repaid in {trial.payback_steps:,} steps" if trial.payback_steps else ""
         text += f", after {trial.one_off_s:.0f} s once{repaid}"
-    return f"{text}: {trial.reason}" if trial.reason else text
+    return f"{text}: {trial.reason}" if trial.reason not in (None, SCREENED) else text
 
 
 def trial_line(trial: Trial) -> str:
@@ -55,41 +60,48 @@ def rates_text(rates: Throughput) -> str:
 
 
 def trial_parts(tuning: Tuning) -> Iterator[Text]:
-    if tuning.trials:
-        yield Text()
-        labels = columns([[_label(trial), trial.risk.ljust(12)] for trial in tuning.trials])
-        for label, trial in zip(labels, tuning.trials, strict=True):
-            style = "green" if trial.outcome == "faster" and not trial.reason else ""
-            yield line(f"{label.ljust(max(map(len, labels)))}  {outcome_of(trial)}", style, 2)
+    if not tuning.trials:
+        return
+    yield Text()
+    shown = [each for each in tuning.trials if not is_only_screened(each)]
+    labels = columns([[_label(trial), trial.risk.ljust(12)] for trial in shown])
+    for label, trial in zip(labels, shown, strict=True):
+        style = "green" if trial.outcome == "faster" and not trial.reason else ""
+        yield line(f"{label.ljust(max(map(len, labels)))}  {outcome_of(trial)}", style, 2)
+    if screened := screened_text(tuning):
+        yield line(screened, "dim", 2)
+
+
+def screened_text(tuning: Tuning) -> str | None:
+    screened = filter(is_only_screened, tuning.trials)
+    listed = ", ".join(f"{_label(n)} {n.speedup:.1f}×" for n in screened)
+    return f"Only tested quickly: {listed}" if listed else None
 
 
 def tuning_parts(tuning: Tuning) -> Iterator[Text]:
     yield line(tuning.summary, "bold")
     yield line(f"Before: {tuning.verdict} · {rates_text(tuning.throughput)}", "dim")
+    if tuning.edits:
+        yield from (Text(), line("The change to make:", "bold"))
+        for edit in tuning.edits:
+            yield from _edit(edit)
     yield from trial_parts(tuning)
     shown, is_real_run = None, isinstance(tuning, AutoRun)
     for risk, best in tuning.best_by_risk.items():
-        if best and best is not shown and not is_real_run:
+        if best and best not in (shown, tuning.best) and not is_real_run:
             yield from [Text()] * (shown is None)
             yield line(f"{FASTEST[risk]}: {best.speedup:.2f}× with {' '.join(best.fixes)}")
             shown = best
     if tuning.batch_curve:
         yield Text()
         yield from _curve(tuning.batch_curve)
-    if tuning.edits:
-        yield from (Text(), line("The same by hand:", "bold"))
-        for edit in tuning.edits:
-            yield from _edit(edit)
     for finding in tuning.rewrites[:MOST_REWRITES]:
-        ceiling = f" · up to {finding.at_most:.1f}× more" if finding.at_most else ""
+        ceiling = f" · about {finding.at_most:.1f}× more" if finding.at_most else ""
         yield from (Text(), line(f"Left for a change by hand: {finding.rule}{ceiling}", "bold"))
         yield from map(place_line, finding.where[:2])
-        # Where there is a setting to try, that advice comes first, and has been tried.
-        advice = finding.advice[bool(finding.fixes) :][:1]
-        advice = [re.sub(r"^Or (.)", lambda first: first[1].upper(), each) for each in advice]
-        yield line(" ".join([finding.message, *advice]), indent=3)
+        yield line(" ".join([finding.message, *finding.advice[:1]]), indent=3)
     yield Text()
-    yield from [line(f"Protection: {tuning.protection}", "dim")] * (not is_real_run)
+    yield from [line(tuning.protection, "dim")] * (not is_real_run)
     yield from (line(f"Note: {note}") for note in tuning.notes)
     if tuning.next:
         yield verbatim(f"Next: {tuning.next}")

@@ -1,16 +1,21 @@
 import numpy as np
 
 from whyidle.account.host import is_blocking
-from whyidle.account.lines import lost_after_waits
+from whyidle.account.lines import lost_after_waits, reads_by_line, time_by_line
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
+from whyidle.model.columns import ABSENT
 from whyidle.model.timeline import Timeline
 from whyidle.rules.common.input_work import pinning_advice
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
+MANY_READS = 20  # By one line, in a step.
+
 
 def check(context: DeviceContext) -> Claim | None:
     share, timeline = context.share(Cause.SYNC), context.timeline
+    if timeline is not None and (claim := _of_many_reads(context, timeline)):
+        return claim
     if timeline is None or not context.loses_real_time(share):
         return None
     blocking = is_blocking(timeline)
@@ -33,6 +38,40 @@ def check(context: DeviceContext) -> Claim | None:
         option = context.phrase("loss_check=false", "")
         claim.advice.insert(0, f"The Trainer reads each loss to check it. Stop that with {option}.")
     return claim
+
+
+def _of_many_reads(context: DeviceContext, timeline: Timeline) -> Claim | None:
+    """Frequent reads leave the GPU no queue to lose, so their own time is the loss."""
+    operators, track = context.profile.operators, context.profile.host_track
+    if operators is None or track is None or not (operators.steps and len(operators.events)):
+        return None
+    period_ns = int(operators.events.start_ns[0]), int(operators.events.end_ns.max())
+    counts = {n: each / operators.steps for n, each in reads_by_line(timeline, *period_ns).items()}
+    counts = {
+        stack: each for stack, each in counts.items() if each >= MANY_READS and stack != ABSENT
+    }
+    if not counts:
+        return None
+    # The lines beside them in their loop could not run ahead either.
+    stacks = context.recording.stacks
+    bodies = {stacks.node_parent[each] for each in counts if stacks.node_parent[each] != ABSENT}
+    takes = {each: context.share(each) for each in (Cause.SYNC, Cause.COPY)}
+    for cause, lines in time_by_line(timeline, track, *period_ns).items():
+        own_ns = sum(
+            ns for n, ns in lines.items() if n in counts or stacks.node_parent[n] in bodies
+        )
+        if cause in (Cause.DISPATCH, Cause.PYTHON) and own_ns:
+            takes[cause] = context.share(cause) * own_ns / sum(lines.values())
+    if not context.loses_real_time(sum(takes.values())):
+        return None
+    return Claim(
+        f"The CPU reads {sum(counts.values()):,.0f} values from the GPU in each step, one at a "
+        "time, and waits for each.",
+        ["Keep them as tensors on the GPU. Passing one as a number, as in alpha=, reads it too."],
+        context.where(counts),
+        {"reads_per_step": round(sum(counts.values()))},
+        takes,
+    )
 
 
 def _mostly_follows_uploads(context: DeviceContext, timeline: Timeline) -> bool:
@@ -61,7 +100,7 @@ RULE = Rule(
     "queue is empty. The GPU then idles until new work is launched.",
     evidence="Idle time after a blocking call, up to the time that the call waited. The wait "
     "itself is no loss: the GPU was busy. The recorded timeline, simulated without the wait, "
-    "must be shorter.",
+    "must be shorter. Or a line reads 20 values or more in each step.",
     remedy="Read the value later, or once every many steps.",
     check=check,
     needs_replay=True,

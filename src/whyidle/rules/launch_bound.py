@@ -5,6 +5,7 @@ from whyidle.account.track import union
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.columns import ABSENT
 from whyidle.model.timeline import HostKind
+from whyidle.rules.common import small_operators
 from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext, Rule
 
 # Every job pays some dispatch, and a profiler inflates it.
@@ -30,15 +31,30 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     operators, on_gpu = context.profile.operators, context.account.on_gpu
     per_step = len(operators.events) // operators.steps if operators and operators.steps else None
+    issued = Counter(operators.stacks if operators else ())
     claim = Claim(
         "The operators are so small that launching them takes much of the step: the model, at "
         f"this batch size, is too small to fill this {'GPU' if on_gpu else 'CPU'}.",
         [],
         # The backward pass only repeats these operators, so its line would tell nothing.
-        context.where(dict(Counter(operators.stacks if operators else ()))),
+        context.where(
+            {n: count for n, count in issued.items() if not context.is_blamed(n)} or dict(issued)
+        ),
         {"forward_operators_per_step": per_step},
         {Cause.DISPATCH: share - latency} | ({Cause.QUEUED: latency} if latency else {}),
     )
+    if loop := small_operators.main_loop(context):
+        claim.message, claim.advice, claim.where = (
+            loop.message,
+            [loop.advice],
+            context.where(loop.sites),
+        )
+        # The rest of the dispatch stays when the loop has gone.
+        assert operators is not None
+        own = sum(loop.sites.values()) / (len(operators.events) + len(operators.backward))
+        claim.takes = {cause: each * own for cause, each in claim.takes.items()}
+        claim.takes[Cause.PYTHON] = context.share(Cause.PYTHON) * own
+        return claim
     if not context.is_eager:
         _advise_on_graph(context, claim)
     else:
@@ -82,7 +98,9 @@ def _advise_on_eager(context: DeviceContext, claim: Claim) -> None:
     has_graphs = bool(timeline and HostKind.GRAPH_LAUNCH in timeline.host.kind)
     is_compiled = settings.compiled or any(each.startswith("Torch-Compiled") for each in names)
     is_fused = settings.fused_optimizer or any(each.startswith("aten::_fused_") for each in names)
-    graphs = ' with mode="reduce-overhead"' * (on_gpu and not has_graphs)
+    graphs = ' with mode="reduce-overhead"' * (
+        on_gpu and not (has_graphs or small_operators.reads_on_the_host(context))
+    )
     ways = {}
     if not (is_recurrent or is_compiled):
         ways["compile=true"] = context.phrase("compile=true", f"torch.compile{graphs}")
@@ -124,8 +142,16 @@ def _advise_on_graph(context: DeviceContext, claim: Claim) -> None:
         if claim.fixes:
             options = " or ".join(claim.fixes).replace("true", "True")
             claim.advice = [f"Try {options}{at(context.setting(settings.compiled_at))}."]
+    elif (settings.framework or "").startswith("jax"):
+        claim.advice = ["Make several steps in one compiled call, with jax.lax.scan."]
     else:
-        claim.advice = ["Compile with XLA, and make several steps in one compiled call."]
+        has_xla = settings.jit_compile or any(
+            "Xla" in n for n in (context.timeline.names if context.timeline else ())
+        )
+        claim.advice = [
+            "Make several steps in one compiled call"
+            + ("." if has_xla else ", and compile that with XLA.")
+        ]
 
 
 RULE = Rule(
@@ -136,7 +162,8 @@ RULE = Rule(
     "the step; or, where it is the main reason for idleness, 20% "
     "with the Python between the operators. Short kernels alone prove nothing.",
     remedy="A larger batch, which changes learning; torch.compile; CUDA graphs; a fused optimizer; "
-    "`steps_per_execution` and `jit_compile` in Keras. A small model may never fill a large GPU: "
+    "`steps_per_execution` and `jit_compile` in Keras. For a loop over tensors, `_foreach_` "
+    "operators; for one over experts, a grouped product. A small model may never fill a large GPU: "
     "watch samples per second, not utilisation.",
     check=check,
 )

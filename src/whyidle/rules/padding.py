@@ -3,8 +3,8 @@ from whyidle.model.report import Place
 from whyidle.rules.common.input_work import building_lines, slowest_loader
 from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext, Rule
 
-# Random batches of natural sentences are nearly half padding.
-LEAST_PADDING = 0.55
+# Batches of like lengths have up to a fifth.
+LEAST_PADDING = 0.33
 # Shorter batches use the device less well: one real job gained 1.23× where 1.65× was implied.
 RECOVERABLE = 0.6
 SAMPLER = "batch_sampler=whyidle.feed.TokenBatchSampler(lengths, max_tokens)"
@@ -68,8 +68,9 @@ def _padding_lines(context: DeviceContext) -> list[Place]:
 RULE = Rule(
     "padding",
     "computing on padding",
-    problem="Most positions in a batch are padding, so the device is busy with nothing.",
-    evidence="Over 55% padding, read from a mask, from lengths or from the pad id of batches on "
+    problem="Many positions in a batch are padding, so the device is busy with nothing.",
+    evidence="Over a third is padding, read from a mask, from lengths or from the pad id "
+    "of batches on "
     "the CPU, in a model that does not pack its sequences. The loss is an estimate.",
     remedy="Pad per batch, bucket by length, or fill batches to a budget of tokens.",
     check=check,

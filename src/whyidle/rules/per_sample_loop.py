@@ -1,5 +1,6 @@
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -17,6 +18,7 @@ MANY_REPEATS = 100
 MANY_REPEATS_IN_A_TRACE = 1000
 TINY_OPERATOR_NS = 200_000
 RECOVERABLE = 0.8
+LEAST_WITH_MATRICES = 0.3  # Where each sample is a matrix, a CPU gains little from a batch.
 LEAST_SAMPLED_SHARE = 0.2
 LEAST_SHARE_OF_CALLS = 0.08
 SHARED_COMPUTING = 0.25
@@ -24,6 +26,8 @@ SHARED_COMPUTING = 0.25
 _INDEXING = ("aten::select", "aten::slice", "aten::unbind", "aten::index", "aten::narrow")
 _ON_PARAMETERS = re.compile(r"\.step\(|clip_grad|zero_grad|\.grad\b|parameters\(\)")
 _TAKES_WEIGHTS_FIRST = ("aten::embedding", "aten::t")
+
+Calls = dict[int, list[tuple[str, list[int] | None]]]  # By line: operators, and their first shapes.
 
 
 def check(context: DeviceContext) -> Claim | None:
@@ -34,7 +38,7 @@ def check(context: DeviceContext) -> Claim | None:
     operators, timeline = context.profile.operators, context.timeline
     if operators is None or timeline is None or not (len(operators.events) and len(timeline.lines)):
         return None
-    calls: dict[int, list[tuple[str, list[int] | None]]] = defaultdict(list)
+    calls: Calls = defaultdict(list)
     for stack, name, shape in zip(
         operators.stacks,
         operators.events.name.tolist(),
@@ -69,6 +73,10 @@ def check(context: DeviceContext) -> Claim | None:
     host_share = sum(takes.values())
     wasted = context.share(Cause.COMPUTE) * _wasted_computing(context, operators, loops)
     if not context.loses_real_time(host_share + wasted):
+        return None
+    shapes = _input_shapes(calls, loops)
+    has_matrices = sum(_holds_a_batch(each, 0, False) for each in shapes) > len(shapes) / 2
+    if has_matrices and not context.account.on_gpu and host_share < LEAST_WITH_MATRICES:
         return None
     per_step = round(issued / (operators.steps or 1))
     return Claim(
@@ -178,7 +186,7 @@ def _wasted_computing(context: DeviceContext, operators: Operators, loops: set[i
 
 def _loop_sites(
     context: DeviceContext,
-    calls: dict[int, list[tuple[str, list[int] | None]]],
+    calls: Calls,
     operators: Operators,
 ) -> set[int]:
     repeats = {
@@ -196,16 +204,20 @@ def _loop_sites(
             bodies[stacks.node_parent[site], stacks.leaf(site).function, matches].append(site)
     loops = set()
     for (_, _, matches), sites in bodies.items():
-        shapes = [
-            shape
-            for site in sites
-            for name, shape in calls[site]
-            if shape is not None and name not in _INDEXING + _TAKES_WEIGHTS_FIRST
-        ]
+        shapes = _input_shapes(calls, sites)
         whole = sum(_holds_a_batch(shape, batch, matches) for shape in shapes)
         if whole < len(shapes) / 2 or (not shapes and batch):
             loops.update(sites)
     return loops
+
+
+def _input_shapes(calls: Calls, sites: Iterable[int]) -> list[list[int]]:
+    return [
+        shape
+        for site in sites
+        for name, shape in calls[site]
+        if shape is not None and name not in _INDEXING + _TAKES_WEIGHTS_FIRST
+    ]
 
 
 def _matches_the_data(repeats: int, operators: Operators) -> bool:

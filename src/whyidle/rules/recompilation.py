@@ -1,3 +1,5 @@
+import re
+
 from whyidle.model.cause import Cause
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 from whyidle.rules.common.stalls import stall
@@ -12,13 +14,22 @@ GRAPH_REMEDY = (
 )
 
 
+_ON_A_NUMBER = re.compile(r"== -?\d[\d.e+-]*\s*$")
+_ON_A_RATE = re.compile(r"\blr\b|learning_rate")
+_ON_A_SHAPE = re.compile(r"size|shape|stride|\blen\(")
+
+
 def check(context: DeviceContext) -> Claim | None:
-    return stall(
-        context,
-        Cause.COMPILE,
-        "compiles after warm-up",
-        REMEDY if context.is_eager else GRAPH_REMEDY,
-    )
+    remedy, guard = REMEDY if context.is_eager else GRAPH_REMEDY, context.settings.failed_guard
+    if guard and _ON_A_RATE.search(guard):
+        remedy = "Make the learning rate a tensor, as in lr=torch.tensor(1e-3)."
+    elif guard and _ON_A_NUMBER.search(guard) and not _ON_A_SHAPE.search(guard):
+        remedy = "Pass that number as a tensor, since the compiler takes it for a constant."
+    claim = stall(context, Cause.COMPILE, "compiles after warm-up", remedy)
+    if claim and guard:
+        claim.message += f" The guard that failed: {guard.strip()}."
+        claim.evidence["failed_guard"] = guard.strip()
+    return claim
 
 
 RULE = Rule(

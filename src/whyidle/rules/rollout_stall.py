@@ -1,8 +1,10 @@
-from whyidle.account.sampled import fairest
+from whyidle.account.sampled import FEWEST_CLOSE_SAMPLES, fairest
 from whyidle.account.steps import in_steps
 from whyidle.account.track import Track, sum_by
 from whyidle.model.cause import Cause
+from whyidle.model.stacks import Stacks
 from whyidle.readers.known_code import calls_module
+from whyidle.readers.loops import loop_around
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 VECTORISE = "Run several environments at once, so that each call of the policy acts in all of them"
@@ -17,6 +19,19 @@ LIBRARY_WAYS = {
 LARGEST_SMALL_BATCH = 64
 
 
+def _call_in_loop(stacks: Stacks, stack: int) -> int:
+    """Return the node of the line in the collecting loop that leads to this call of a module."""
+    frames = ((node, stacks.leaf(node)) for node in stacks.nodes(stack))
+    return next((node for node, each in frames if loop_around(each.file, each.line)), stack)
+
+
+def _acts(stacks: Stacks, stack: int, calls_of_policy: set[int]) -> bool:
+    frames = stacks.walk(stack)
+    if any(calls_module(each) or "/torch/distributions/" in each.file for each in frames):
+        return True
+    return not calls_of_policy.isdisjoint(stacks.nodes(stack))
+
+
 def check(context: DeviceContext) -> Claim | None:
     share, run, steady = context.share(Cause.ROLLOUT), context.run, context.account.steady
     if run is None or steady is None or not run.rollouts or not context.loses_real_time(share):
@@ -27,13 +42,15 @@ def check(context: DeviceContext) -> Claim | None:
         (run.spans.cause == Cause.ROLLOUT) & in_steps(run.steps, steady, run.spans.end_ns)
     )
     calls, whole_ns = int(turns.calls.sum()), int(spans.own_ns.sum())
-    policy = min(int(turns.policy_ns.sum()) / whole_ns, 1)
     inside = Track.covering(spans.start_ns, spans.end_ns).at(run.samples.at_ns) == 1
     samples = run.samples.take(fairest(run.samples, inside))
     sampled = sum_by(samples.stack, samples.weight_ns)
-    between = {
-        n: float(ns) for n, ns in sampled.items() if not any(map(calls_module, stacks.walk(n)))
-    }
+    calls_of_policy = {_call_in_loop(stacks, each) for each in spans.stack.tolist()}
+    between = {n: float(ns) for n, ns in sampled.items() if not _acts(stacks, n, calls_of_policy)}
+    # The hook times the modules alone, and a policy also builds distributions and draws from them.
+    policy = min(int(turns.policy_ns.sum()) / whole_ns, 1)
+    if len(samples) >= FEWEST_CLOSE_SAMPLES:
+        policy = max(policy, 1 - sum(between.values()) / sum(sampled.values()))
     in_policy = context.where(context.lines(Cause.ROLLOUT))
     is_policy = policy > 0.5 or not between
     where = in_policy[:1] if is_policy else context.where(between)
@@ -44,9 +61,11 @@ def check(context: DeviceContext) -> Claim | None:
     # Starting processes pays only where a step of the environment is slow.
     is_slow = not is_policy and (1 - policy) * whole_ns / int(turns.frames.sum()) > 500_000
     way = next(ways, ("", ""))[is_slow]
+    environments = round(int(turns.frames.sum()) / calls)
+    if not is_slow:
+        way = context.phrase(f"environments={max(8, 4 * environments)}", way)
     advice = [(IN_PARALLEL if is_slow else VECTORISE) + (f": {way}." if way else ".")]
     advice[0] += " More environments change learning, so check the return."
-    environments = round(int(turns.frames.sum()) / calls)
     if context.account.on_gpu and policy > 0.3 and environments <= LARGEST_SMALL_BATCH:
         advice.append("If the policy is small, let it act on the CPU: each call waits for the GPU.")
     return Claim(

@@ -38,6 +38,8 @@ def check(context: DeviceContext) -> Claim | None:
     loader = slowest_loader(context)
     if loader and (pinned := _of_pinned_workers(context, loader, share)):
         return pinned
+    if loader and (starved := _of_idle_workers(context, loader, share)):
+        return starved
     if loader and _is_only_handling(context, loader):
         return _handling_claim(context, loader, share)
     where = context.where(building_lines(context)) or context.where(context.lines(Cause.INPUT))
@@ -87,6 +89,24 @@ def _of_pinned_workers(context: DeviceContext, loader: Loader, share: float) -> 
         {"workers": loader.workers, "worker_cores": cores, "usable_cores": usable},
         {Cause.INPUT: share},
         would_not_help=["more loader workers (they would share those cores)"],
+    )
+
+
+def _of_idle_workers(context: DeviceContext, loader: Loader, share: float) -> Claim | None:
+    assert context.run is not None
+    idle = round(context.run.idle_workers * loader.workers)
+    if not (loader.streams and 0 < idle < loader.workers):
+        return None
+    # Sharding shares out the same work, so it can gain no more than this.
+    saved = min(share, idle / loader.workers)
+    return Claim(
+        f"{idle} of the loader's {loader.workers} workers get{'s' * (idle == 1)} no data: the "
+        "stream has fewer shards than there are workers.",
+        [f"Split the stream into {loader.workers} shards or more, by its files or num_shards."],
+        context.place_of("shards") + context.setting(loader.built_at)[:1],
+        {"workers": loader.workers, "idle_workers": idle},
+        {Cause.INPUT: saved},
+        would_not_help=["more loader workers (they would get no data either)"],
     )
 
 
@@ -228,7 +248,9 @@ def _advise_on_loader(context: DeviceContext, claim: Claim, loader: Loader) -> N
     if not loader.workers_settable:
         claim.would_not_help.append("asking for more loader workers (the library fixes the number)")
     elif no_room:
-        claim.would_not_help.append("more loader workers (the job's cores are used up)")
+        is_full = load is None or load.cores_are_used_up
+        why = "the job's cores are used up" if is_full else "the job has no core for another"
+        claim.would_not_help.append(f"more loader workers ({why})")
     elif loader.workers >= most and loader.workers >= cores:
         claim.advice.insert(0, "The workers mostly wait, and already outnumber the cores.")
     else:

@@ -25,18 +25,10 @@ from whyidle.sandbox.removal import remove
 from whyidle.sandbox.revision import Revision, put_in_place
 from whyidle.sandbox.supervisor import CONFINED, NOT_CONFINED, NOT_SUPERVISED, last_word
 
-_DIVERTED = "Python's writes go to a scratch copy, as do others' to small files in this folder"
-METHODS = {
-    "overlay": "Writes in this folder and in those that the job is pointed at, and Python's "
-    "anywhere, go to a scratch copy; read-only mounts refuse the rest.",
-    "landlock": f"{_DIVERTED}; Landlock refuses the rest.",
-    "mounts": f"{_DIVERTED}; read-only mounts refuse the rest.",
-}
-UNPROTECTED = "Trials write to your files as the job does."
-CONNECTIONS = {
-    True: "Trackers are off, and connections are refused, except for HTTP reads.",
-    False: "Trackers are off, and Python's HTTP uploads are refused; other traffic goes through.",
-}
+METHODS = ("overlay", "landlock", "mounts")
+SANDBOXED = "Trials were sandboxed ({}), and changed none of your files or services."
+UNPROTECTED = "Trials were not sandboxed: they wrote to your files as the job does."
+OPEN_CONNECTIONS = " Of their connections, only Python's HTTP uploads were refused."
 
 # Programs other than Python cannot be diverted, so the small files are copied beforehand.
 MOST_ENTRIES_COPIED = 3000
@@ -78,7 +70,8 @@ class Workspace:
 
     @property
     def description(self) -> str:
-        return f"{METHODS.get(self.method, UNPROTECTED)} {CONNECTIONS[self._is_supervised]}"
+        files = SANDBOXED.format(self.method) if self.method in METHODS else UNPROTECTED
+        return files + OPEN_CONNECTIONS * (not self._is_supervised)
 
     @property
     def protection(self) -> Protection:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from whyidle.model.report import Throughput
 from whyidle.model.tuning import BatchCurve, CurvePoint, LossCurve
 from whyidle.tune.examination import Baseline, Entry
 from whyidle.tune.learning import Learning
@@ -19,15 +20,20 @@ def draw(
     entries: list[Entry],
     learning: Learning,
     winners: list[Baseline],
-    on_gpu: bool,
+    baseline: Baseline,
+    before: Throughput,
 ) -> BatchCurve | None:
     ran = [each for each in entries if not each.is_out]
     if not ran:
         return None
     plain = _point(plain_label, [pair[0] for each in ran for pair in each.screening])
     plain.loss, points, recommended = learning.plain_loss, [plain], plain_label
+    # A machine's pace drifts, so each size is drawn at its own gain over the report's one baseline.
+    _rescale(plain, baseline.gain.speedup, before)
     for each in ran:
         points.append(point := _point(" ".join(each.change.labels), [n for _, n in each.screening]))
+        gain = each.trial.speedup or each.ratio
+        _rescale(point, gain * (baseline.gain.speedup if each.trial.against else 1), before)
         if each.training:
             point.loss, point.learns_as_well = each.trial.loss, each.learns_less is None
     if won := [each.entry for each in winners if each.entry and each.entry in ran]:
@@ -38,13 +44,19 @@ def draw(
         for each in entries
         if each.is_out
     ]
-    curve = BatchCurve(points, recommended, 0, "gpu" if on_gpu else "process")
+    curve = BatchCurve(points, recommended, 0, ran[0].screening[0][0].result.memory_of)
     if learning.plain:
         stretch = learning.plain.stretch
         samples = stretch.compared_steps * (stretch.examined.diagnosis.per_step("samples") or 0)
         curve.equal_time_s = round(stretch.compared_steps * stretch.examined.rhythm.step_s, 2)
         curve.equal_samples = round(samples) or None
     return curve
+
+
+def _rescale(point: CurvePoint, speedup: float, before: Throughput) -> None:
+    if before.samples_per_s:
+        point.samples_per_s = before.samples_per_s * speedup
+        point.tokens_per_s = before.tokens_per_s and before.tokens_per_s * speedup
 
 
 def _point(label: str, blocks: list[Measurement]) -> CurvePoint:
@@ -63,8 +75,12 @@ def of_losses(plain: Training, label: str, run: Training) -> LossCurve | None:
     if losses is None:
         return None
     parts = np.array_split(losses, min(len(losses), MOST_LOSS_POINTS))
-    at_s = np.cumsum([len(each) for each in parts]) * run.trained.step_s
+    steps = np.cumsum([len(each) for each in parts])
+    at_s, samples = steps * run.trained.step_s, steps * (run.trained.per_step("samples") or 1)
     means = [float(each.mean()) for each in parts]
     return LossCurve(
-        label, at_s.round(4).tolist(), [m if math.isfinite(m) else None for m in means]
+        label,
+        at_s.round(4).tolist(),
+        [m if math.isfinite(m) else None for m in means],
+        samples.astype(int).tolist(),
     )

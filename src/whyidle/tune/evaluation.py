@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Block, Setup
-from whyidle.model.tuning import Trial, riskiest
+from whyidle.model.tuning import SCREENED, Trial, riskiest
 from whyidle.tune import caching, proof
 from whyidle.tune.blocks import calls_in_a_turn
 from whyidle.tune.checks import Checks
@@ -28,7 +28,6 @@ CLEARLY_SLOWER = 0.75
 FAR_SLOWER = 2
 LEAST_ONE_OFF_S = 1.0
 MOST_ATTEMPTS = 4
-SCREENED = "screened only"
 NEEDS_A_START = "it cannot be switched in a running job; whyidle tune can try it"
 
 

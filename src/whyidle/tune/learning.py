@@ -89,6 +89,7 @@ class Learning:
         if entry.is_judged or entry.is_out:
             return
         entry.is_judged, plain = True, self.plain
+        entry.trial.loss = entry.trial.plain_loss = None  # Those were the baseline's.
         if plain is None or not plain.repeat(entry.is_switched):
             entry.note_learning(self._obstacle or UNSEEN)
             return

@@ -12,7 +12,9 @@ USABLE_SHARE = 0.8
 def most_batch_ratio(examined: Examination, run: Measurement) -> float:
     """Return by how much the batches of this block could grow, were each as long as the longest."""
     memory_bytes, peak_bytes = examined.run.settings.memory_bytes, run.result.peak_bytes
-    if not memory_bytes:  # The host would swap, or end another process.
+    if not (
+        memory_bytes and run.result.memory_of == "gpu"
+    ):  # The host would swap, or end another process.
         return (
             1 + psutil.virtual_memory().available / 2 / max(peak_bytes, 1) / run.result.world_size
         )

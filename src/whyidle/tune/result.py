@@ -3,6 +3,7 @@
 import re
 
 import msgspec
+from msgspec.structs import replace
 
 from whyidle.account.places import script_of
 from whyidle.fixes.edits import edits_for
@@ -49,7 +50,7 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
     notes += beaten_ceiling(first.report, best.trial) if best and best.trial else []
     is_exhausted = is_final and not untried
     summary = summary_of(trials, best.trial if best else None, is_exhausted)
-    diagnosis = msgspec.structs.replace(first.report, summary=summary, notes=notes, next=None)
+    diagnosis = replace(first.report, summary=summary, notes=notes, next=None)
     rewrites, job = _uncured(search), first.recording.job
     was_varied = search.batch_curve or search.policy.varied or search.policy.only
     if job and is_exhausted and not (best or rewrites or was_varied):
@@ -58,7 +59,7 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
     return Tuning(
         **msgspec.structs.asdict(diagnosis),
         unit=best.entry.unit if best and best.entry else common_unit(work, work),
-        trials=trials,
+        trials=[replace(n, outcome="rejected") if n.learns_less else n for n in trials],
         best=best.trial if best else None,
         best_by_risk={risk: each.trial if each else None for risk, each in by_risk.items()},
         batch_curve=search.batch_curve,
@@ -106,9 +107,17 @@ def beaten_ceiling(report: Report, best: Trial) -> list[str]:
     if not most or (best.speedup or 1) <= most:
         return []
     return [
-        f"The measured {best.speedup:.2f}× is above the diagnosis's figure of at most {most:.2f}×, "
+        f"The measured {best.speedup:.2f}× is above the diagnosis's figure of {most:.2f}×, "
         "which covers only the losses that it found."
     ]
+
+
+def _without_tried_advice(finding: Finding) -> Finding:
+    """Drop the advice that is a fix: the first piece, and any later one that names a setting."""
+    if not finding.fixes:
+        return finding
+    rest = [each for each in finding.advice[1:] if not each.startswith(("Try ", "Replay "))]
+    return replace(finding, advice=[re.sub(r"^Or (.)", lambda n: n[1].upper(), n) for n in rest])
 
 
 def _uncured(search: Search) -> list[Finding]:
@@ -125,7 +134,7 @@ def _uncured(search: Search) -> list[Finding]:
         if fix not in trial.against and trial.outcome != "faster"
     }
     return [
-        finding
+        _without_tried_advice(finding)
         for finding in latest.report.findings
         if {fix.partition("=")[0] for fix in finding.fixes} <= lost
         and (not finding.fixes or best is None or latest.baseline is best)

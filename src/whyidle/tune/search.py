@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -42,16 +44,20 @@ class Search:
     earlier: list[Candidate] = field(default_factory=list)  # Tried first: they won before.
     broke: set[str] = field(default_factory=set)  # The labels of what failed or was rejected.
     awaits_second_epoch: bool = False  # Before which a real run's cache can show no gain.
-    batch_curve: BatchCurve | None = None
     loss_curves: list[LossCurve] = field(default_factory=list)
     confirmed: Baseline | None = None
     unsettled: dict[str, Candidate] = field(default_factory=dict)
+    _draw: Callable[[], BatchCurve | None] | None = None
     _checks: dict[int, Checks] = field(default_factory=dict)
     _tried: set[tuple[str, int]] = field(default_factory=set)
     _tried_at_speedup: dict[str, float] = field(default_factory=dict)
     _narrowed: set[int] = field(default_factory=set)
     _lost: set[str] = field(default_factory=set)
     _risks: dict[str, Risk] = field(default_factory=dict)
+
+    @property
+    def batch_curve(self) -> BatchCurve | None:
+        return self._draw() if self._draw else None
 
     def run(self) -> None:
         tally, runner, policy = self.tally, self.tally.runner, self.policy
@@ -311,7 +317,10 @@ class Search:
             label = " ".join(f"{n}={examined.baseline.setup.flags[n]}" for n in change.flags)
         else:
             return
-        self.batch_curve = curve.draw(label, entries, learning, self.tally.winners, examined.on_gpu)
+        before, winners = self.tally.examined[0].report.throughput, self.tally.winners
+        self._draw = functools.partial(
+            curve.draw, label, entries, learning, winners, examined.baseline, before
+        )
 
     def _confirm(self) -> None:
         tally = self.tally

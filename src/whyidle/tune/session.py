@@ -55,7 +55,6 @@ def tune(
             workspace.protect_services_only()
         else:
             workspace.choose_method(command)
-        say(f"protection: {workspace.description}")
         runner, notes = Runner(SandboxLauncher(command, workspace), budget_s), []
 
         doing = ["starting"]

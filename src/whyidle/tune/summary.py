@@ -16,7 +16,10 @@ def summary_of(trials: list[Trial], best: Trial | None, is_exhausted: bool) -> s
         (low, high), fixes = best.interval, " ".join(best.fixes)
         if best.loss is not None:
             gain = best.run_speedup or best.speedup
-            return f"About {gain:.1f}× sooner, with the same loss {_when(best)}: {fixes}."
+            once = f"after {best.one_off_s or 0:.0f} s once"
+            pace = f" Its steps are {best.speedup:.1f}× as fast, {once}."
+            pace *= f"{gain:.1f}" != f"{best.speedup:.1f}"
+            return f"About {gain:.1f}× sooner, with the same loss {_when(best)}: {fixes}.{pace}"
         whole = best.one_off_s and best.run_speedup
         return (
             f"Proven: {best.speedup:.2f}× as many {best.unit} a second ({low:.2f} to {high:.2f}) "

@@ -20,6 +20,7 @@ from .window import Window
 # counts them: it does not end the job, or try fixes on it.
 FEWEST_CALLS = 4
 PATIENCE_NS = 20000000000
+CALLS_BEFORE_A_WINDOW = 30  # A job with an optimizer may only evaluate, and end soon.
 TRAINING_NAMES = {
     "backward",
     "fit",
@@ -71,7 +72,7 @@ class Inference:
 
     @property
     def awaits_training(self) -> bool:
-        return self.is_in_doubt and self.has_optimizer
+        return self.is_in_doubt and self.has_optimizer and self._calls < CALLS_BEFORE_A_WINDOW
 
     def begin_call(self, key: int, size: int) -> bool:
         """Return whether this call is a step. Of several models, the largest makes the steps."""

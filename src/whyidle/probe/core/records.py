@@ -145,6 +145,7 @@ class Modules(NamedTuple):
     names: List[str]
     kinds: List[str]
     log: List[int]  # A time and the place of the module that runs from then on, in turn.
+    recomputed_ns: List[int]  # When a backward pass called a module.
 
 
 class Configuration(NamedTuple):

@@ -227,6 +227,7 @@ class Trial:
             "timed": {name: total - before.get(name, 0) for name, total in totals.items()},
             "whole": {name: total - self._at_order.get(name, 0) for name, total in totals.items()},
             "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "memory_of": "gpu" if "peak_bytes" in memory else "process",
             "graph_runtime": not watch.runtime.is_eager,
             "loader": self._log.facts.get("loader"),
             "fixes": [each._asdict() for each in self._fixes.read_back()],

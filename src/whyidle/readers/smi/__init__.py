@@ -20,6 +20,7 @@ LARGEST_BYTES = 64 * 2**20
 # The fullest first. Only one is read, since two forms may number the GPUs differently.
 FORMS = (xml.read, table.read, dmon.read, summaries.read_gpustat, summaries.read_rocm_smi)
 
+_MARKDOWN_ESCAPE = re.compile(r"\\(?=[#|_*+=\[\]<>-])")
 ONE_FORM = "Of several forms of nvidia-smi's output, only the one with most readings was read."
 
 LOG_COMMAND = (
@@ -86,7 +87,7 @@ def read(texts: Sequence[Text], stacks: Stacks) -> Recording:
         if earlier.log.has_header and not later.log.has_header:  # A log that was split.
             later.log.continue_from(earlier.log)
             later.rest = "".join(later.log.take(later.rest.splitlines(keepends=True)))
-    text = "\n".join(each.rest for each in texts)
+    text = _MARKDOWN_ESCAPE.sub("", "\n".join(each.rest for each in texts))
     machine = Machine([], True, top=host_tools.read_top(text), iostat=host_tools.read_iostat(text))
     found = []
     from_csv = functools.partial(query.read, [each.log for each in texts])

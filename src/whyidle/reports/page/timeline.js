@@ -96,6 +96,7 @@ function drawTimeline(holder, timeline) {
     const colours = data.causes.map(colour);
     lanes.forEach((lane, row) => drawLane(chart, lane, bbox.top + row * each + 4, each - 8, colours));
     drawSteps(chart, timeline);
+    holder.dataset.chosen = chosen?.us ?? "";
     holder.dataset.range = `${chart.scales.x.min} ${chart.scales.x.max}`;
     if (chosen) outline(chart, each);
     ctx.restore();
@@ -133,10 +134,11 @@ function drawTimeline(holder, timeline) {
   }
   function move(zoom, shift) {
     const { min, max } = chart.scales.x;
-    show((min + max) / 2 + shift * (max - min), (max - min) / zoom);
+    const isInView = chosen?.us >= min && chosen.us <= max;
+    show((isInView && !shift ? chosen.us : (min + max) / 2) + shift * (max - min), (max - min) / zoom);
   }
   function choose(row, us) {
-    chosen = { row, piece: pieceAt(lanes[row], us) };
+    chosen = { row, us, piece: pieceAt(lanes[row], us) };
     describe(lanes[row], us, timeline);
     chart.redraw(false);
   }
@@ -169,9 +171,9 @@ function drawTimeline(holder, timeline) {
     [null, ["ArrowRight"], () => move(1, 0.25)],
   ];
   for (const [id, , action] of actions) if (id) document.getElementById(id).onclick = action;
-  holder.onkeydown = (event) => {
+  holder.closest("section").onkeydown = (event) => {
     const action = actions.find(([, keys]) => keys.includes(event.key))?.[2];
-    if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (!action || event.target.matches("select") || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     action();
   };

@@ -11,7 +11,7 @@ from whyidle.account.result import Account, LineWeights, Profile
 from whyidle.model.cause import Cause
 from whyidle.model.control import Control
 from whyidle.model.recording import Recording, Run, Settings
-from whyidle.model.report import Compute, Evidence, Place
+from whyidle.model.report import Compute, Evidence, Place, WhatIf
 from whyidle.model.timeline import Timeline
 
 LEAST_SHARE = 0.05
@@ -50,6 +50,7 @@ class DeviceContext:
     left: dict[Cause, float]
     notes: list[str]
     utilization: float | None  # By the driver's readings.
+    blamed: set[tuple[str, int]] = field(default_factory=set)  # The lines of earlier claims.
 
     def share(self, *causes: Cause) -> float:
         """What no earlier rule has explained."""
@@ -65,6 +66,11 @@ class DeviceContext:
 
     def where(self, lines: LineWeights) -> list[Place]:
         return places.heaviest(self.recording.stacks, lines)
+
+    def is_blamed(self, stack: int) -> bool:
+        site = self.recording.stacks.site(stack)
+        frame = self.recording.stacks.leaf(site) if site >= 0 else None
+        return frame is not None and (frame.file, frame.line) in self.blamed
 
     def setting(self, stack: int) -> list[Place]:
         return places.setting(self.recording.stacks, stack)
@@ -154,6 +160,7 @@ class Peer:
     input_in_graph: bool
     accumulates: bool
     compute: Compute | None = None
+    what_if: WhatIf | None = None
 
     def share(self, cause: Cause) -> float:
         return self.account.share(cause)

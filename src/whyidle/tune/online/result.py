@@ -14,7 +14,7 @@ from whyidle.tune.policy import Policy
 from whyidle.tune.result import beaten_ceiling, edits_of
 from whyidle.tune.search import Search
 
-PROTECTION = "None: this was the real run."
+PROTECTION = "Trials were not sandboxed: this was the real run."
 NOTHING_TO_TRY = "--auto changed nothing: no finding called for a fix that it may try."
 TOO_SHORT = "--auto changed nothing: the job ended before it was diagnosed."
 READING_RULES = ("slow-input", "slow-storage")
@@ -32,11 +32,11 @@ class AutoState:
 
 
 def auto_run_of(state: AutoState, whole: Report, pauses: Pauses, elapsed_s: float) -> AutoRun:
-    """Build the report. Where anything was tried, its diagnosis is that of the job before."""
+    """Build the report. Where anything was kept, its diagnosis is that of the job before."""
     tally = state.searches[0].tally if state.searches else None
     trials, first = (tally.trials, tally.examined[0]) if tally and tally.examined else ([], None)
     kept, report, latest = state.kept, whole, whole
-    if first and trials:
+    if first and kept:
         steps = replace(first.report.throughput, steps=whole.throughput.steps)
         report = latest = replace(first.report, throughput=steps, exit_code=whole.exit_code)
     notes = [*dict.fromkeys([*report.notes, *whole.notes]), *state.notes]
@@ -58,7 +58,7 @@ def auto_run_of(state: AutoState, whole: Report, pauses: Pauses, elapsed_s: floa
     elif gain_by_numerics(report, state.policy) and " -- " in (next_step or ""):
         next_step = f"whyidle run --auto --allow numerics -- {str(next_step).partition(' -- ')[2]}"
     in_force = kept.setup.fixes if kept else {}
-    notes += _further(latest, state.policy, trials, has_workers="workers" in in_force)
+    notes += _further(latest, state.policy, trials, "workers" in in_force, latest is whole)
     cured = READING_RULES if "workers" in in_force else ()
     edits, patch = edits_of(kept, first, JobTerms()) if kept and first else ([], None)
     return AutoRun(
@@ -82,7 +82,7 @@ def _changes(finding: Finding) -> list[Setup]:
     return [Setup(dict([label.split("=")])) for label in finding.fixes]
 
 
-def gain_by_numerics(report: Report, policy: Policy) -> str | None:
+def gain_by_numerics(report: Report, policy: Policy, is_whole_run: bool = True) -> str | None:
     """Say what the largest finding could gain, of those whose fixes need `--allow numerics`."""
     for finding in report.findings:
         changes = [*_changes(finding), *[Setup({"workers": ""})] * (finding.rule == "slow-storage")]
@@ -90,7 +90,8 @@ def gain_by_numerics(report: Report, policy: Policy) -> str | None:
             each for each in changes if WITH_NUMERICS.allows(each) and not policy.allows(each)
         ]
         if barred:
-            gain = f"up to {finding.at_most:.1f}×" if finding.at_most else "speed"
+            # The first steps have met no evaluation or save, and would overstate it.
+            gain = f"about {finding.at_most:.1f}×" if finding.at_most and is_whole_run else "speed"
             return (
                 f"--allow numerics may gain {gain}, with {barred[0].labels[0].rstrip('=')} for "
                 f"{finding.rule}. Random draws or rounding may then differ from the plain run's."
@@ -104,12 +105,14 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _further(report: Report, policy: Policy, trials: list[Trial], has_workers: bool) -> list[str]:
-    notes = list(filter(None, [gain_by_numerics(report, policy)]))
+def _further(
+    report: Report, policy: Policy, trials: list[Trial], has_workers: bool, is_whole_run: bool
+) -> list[str]:
+    notes = list(filter(None, [gain_by_numerics(report, policy, is_whole_run)]))
     workers_lost = not has_workers and any("workers" in n for each in trials for n in each.fixes)
     for finding in report.findings:
         is_for_tune = not all(map(WITH_NUMERICS.allows, _changes(finding)))
         if is_for_tune or (workers_lost and finding.fixes and finding.rule in READING_RULES):
-            ceiling = f"up to {finding.at_most:.1f}× " if finding.at_most else ""
+            ceiling = f"about {finding.at_most:.1f}× " if finding.at_most and is_whole_run else ""
             notes.append(f"whyidle tune may gain {ceiling}more, for {finding.rule}.")
     return notes

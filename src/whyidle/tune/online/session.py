@@ -113,7 +113,7 @@ class OnlineSession:
         if trial is None:  # The plain job has just been diagnosed.
             self._counted = job.progress.steps, job.progress.stepping_s
             report = search.tally.examined[0].report
-            offer = result.gain_by_numerics(report, self._policy)
+            offer = result.gain_by_numerics(report, self._policy, is_whole_run=False)
             if offer and len(state.searches) == 1:
                 self._say(offer)
             self._begin_filling(job, search)

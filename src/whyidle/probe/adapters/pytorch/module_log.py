@@ -30,6 +30,7 @@ class ModuleLog:
         self._described: List[Tuple[int, str, str]] = []  # Its root, its path and its class.
         self._running: List[Tuple[int, int]] = []
         self._roots: List[str] = []
+        self._recomputed_ns: List[int] = []
 
     def start(self) -> None:
         if not self._hook.is_suspended:
@@ -48,11 +49,14 @@ class ModuleLog:
                 for root, path, _ in self._described
             ]
             kinds, log = [each[2] for each in self._described], [*self._log, now_ns(), NO_MODULE]
-            self._watch.journal.write(records.Modules(names, kinds, log))
+            self._watch.journal.write(records.Modules(names, kinds, log, self._recomputed_ns))
         self.reset()
 
     def _before(self, module: Any, _args: Any) -> None:
         # Activation checkpointing calls modules again in the backward pass, and breaks off in them.
+        if self._engine.in_backward:
+            self._recomputed_ns.append(now_ns())
+            del self._recomputed_ns[MOST_ENTRIES:]
         if self._engine.in_backward or not self._watch.spans.is_outermost():
             return
         if id(module) not in self._numbers and len(self._roots) < MOST_ROOTS:

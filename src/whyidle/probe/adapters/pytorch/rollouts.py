@@ -46,6 +46,11 @@ class Site:
     def is_open(self) -> bool:
         return not self.is_experience and self.checks < MOST_CHECKS
 
+    @property
+    def is_in_every_step(self) -> bool:
+        """As where an off-policy loop acts. Its replay buffer may be too large to show a match."""
+        return self.short_turns >= MOST_SHORT_TURNS
+
 
 class Rollouts(TopLevelListener):
     def __init__(
@@ -99,7 +104,7 @@ class Rollouts(TopLevelListener):
         if not 0 < rows_of(args) < self._watch.steps.batch_size or self._has_evaluation_loader():
             return False
         site = self._site_of_call()
-        if site is None or not (site.is_open or site.is_experience):
+        if site is None or not (site.is_open or site.is_experience or site.is_in_every_step):
             return False
         self._open(site, module, now_ns())
         self._top_level.listen(self, module, args)

@@ -46,6 +46,7 @@ class PyTorch(Runtime, UpdateListener):
             watch, inference, loop.evaluation, engine, hook, loaders, self._rollouts
         )
         self.forwards.on_model = self.settings.note_model
+        self._facts = loop.readings.facts
         self._module_log = ModuleLog(watch, engine, hook)
         self._graph_steps = GraphSteps(watch, window, engine, self._after_replay)
         self._device_clock = DeviceClock(watch.journal)
@@ -69,7 +70,9 @@ class PyTorch(Runtime, UpdateListener):
             self.updates.watch_again()
 
         watch = self._watch
-        watch.hooks.attempt("compile", compiler.install, watch, self.module_hook, before_compile)
+        watch.hooks.attempt(
+            "compile", compiler.install, watch, self.module_hook, self._facts, before_compile
+        )
 
     def reset(self) -> None:
         for reset in (

@@ -12,6 +12,7 @@ from ...core.watch import Watch
 
 # As transformers and diffusers call it, and as timm does.
 CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
+MOST_STRAY_ALLOCATIONS = 4
 
 
 class Settings:
@@ -24,6 +25,7 @@ class Settings:
         self._anomaly_detection = False
         self.set_at: Dict[str, int] = {}
         self._replicas = 0
+        self._first_allocations: Optional[int] = None
         self.model_facts: Dict[str, bool] = {}
 
     def note_model(self, model: Any) -> None:
@@ -81,9 +83,17 @@ class Settings:
         # Any other question would start CUDA in a job that does not use it.
         started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         is_there = weight is not None and weight.is_cuda
-        uses_gpu = is_there or (started and memory_statistics(_gpu_index(weight)))
+        uses_gpu = is_there or (started and self._goes_on_allocating(_gpu_index(weight)))
         self.gpu = _gpu_index(weight) if uses_gpu else None
         return facts if self.gpu is None else {**facts, **self._read_gpu(self.gpu)}
+
+    def _goes_on_allocating(self, gpu: int) -> bool:
+        """Whether a job whose weights are on the CPU still computes on a GPU."""
+        count = memory_statistics(gpu).get("allocation.all.allocated", 0)
+        if self._first_allocations is None:
+            self._first_allocations = count
+            return count > MOST_STRAY_ALLOCATIONS
+        return count > self._first_allocations
 
     def _read_gpu(self, index: int) -> Dict[str, Any]:
         properties, statistics = torch.cuda.get_device_properties(index), memory_statistics(index)
