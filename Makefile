@@ -52,6 +52,7 @@ gpu-sim-values:
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/sensors.py
+	$(BIN)/python benchmarks/figures.py gains
 	$(BIN)/python benchmarks/tuning.py
 	$(BIN)/python benchmarks/recipes.py --by-hand
 	$(BIN)/python benchmarks/comparing.py

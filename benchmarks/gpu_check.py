@@ -101,7 +101,7 @@ PARTS = {
     "switching": lambda _: tests("tests/gpu/test_gpu_switching.py", "tests/gpu/test_gpu_auto.py"),
     "feed": lambda _: tests("tests/gpu/test_gpu_feed.py", "tests/gpu/test_gpu_rollouts.py"),
     "compare": lambda _: tests("tests/gpu/test_gpu_compare.py"),
-    "everyday": lambda _: tests("tests/gpu/test_gpu_everyday.py"),
+    "everyday": lambda _: tests("tests/gpu/test_gpu_everyday.py", "tests/gpu/test_gpu_verdicts.py"),
     "twins": lambda _: tests("tests/gpu/test_gpu.py", "-k", "twin or tuning"),
     "compile": lambda _: tests("tests/gpu/test_gpu_fixes.py", "-k", "compile"),
     "examples": lambda _: within(

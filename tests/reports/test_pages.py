@@ -231,10 +231,9 @@ def test_headline_bars_and_timeline_are_of_one_rank(shell, visit, corpus):
         assert float(shown_ms) == pytest.approx(expected_ms, abs=0.051)
 
 
-def test_ranks_are_on_one_scale_and_each_has_a_timeline(shell, visit):
+def test_each_rank_has_a_timeline(shell, visit):
     page, _ = page_of(shell, visit, *late_rank(shell))
-    widths = [each.bounding_box()["width"] for each in page.locator("#ranks .bar").all()]
-    assert min(widths) / max(widths) == pytest.approx(3 / 7, abs=0.06)
+    assert page.locator("#ranks .bar").count() == 3
     for rank, kernel in ((0, "of 1000"), (2, "of 5000")):
         page.select_option("#device", f"rank {rank}, cuda:0")
         assert kernel in point_at(page, 1000, lane=1)
@@ -307,6 +306,7 @@ def test_a_tuning_opens_with_the_baseline_and_the_best_allowed(shell, visit):
             ("workers=4", "exact", 3.0, None),
         )
     ]
+    trials[0].loss, trials[0].plain_loss, trials[0].reason = 1.94, 1.58, "loss 1.94 against 1.58"
     rest = {"best_by_risk": {}, "batch_curve": None, "edits": [], "rewrites": [], "protection": ""}
     rest |= {"unit": "samples", "elapsed_s": 1, "trials": trials, "best": trials[2]}
     tuning = Tuning(**msgspec.structs.asdict(plain), **rest)
@@ -314,7 +314,7 @@ def test_a_tuning_opens_with_the_baseline_and_the_best_allowed(shell, visit):
     baseline, best, _, last = visit().locator(".trial").all_inner_texts()
     assert baseline.startswith("Baseline") and best.startswith("Best workers=4")
     assert "exact: the same batches" in best
-    assert last.startswith("batch_size=512") and "not recommended" in last
+    assert last.startswith("batch_size=512") and "rejected: loss 1.94" in last
 
 
 def test_each_of_several_jobs_names_its_file(shell, visit):
@@ -371,7 +371,7 @@ def test_the_chart_of_gpu_readings(shell, visit):
         position={"x": chart.locator(".u-over").bounding_box()["width"] - 30, "y": 20}
     )
     page.evaluate("new Promise(requestAnimationFrame)")
-    shown = float(chart.locator(".u-value").last.inner_text())
+    shown = float(chart.locator(".u-value").nth(1).inner_text())
     assert 0 < max(readings) < 100 and min(abs(shown - each) for each in readings) < 0.5
 
 

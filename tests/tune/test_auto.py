@@ -124,7 +124,7 @@ def test_a_job_that_ends_during_a_trial_shows_the_gain_as_unconfirmed(shell):
     (trial,) = [each for each in outcome.report["trials"] if each["rounds"]]
     assert outcome.report["best"] is None and trial["speedup"] > 1.5
     shown = outcome.stderr + outcome.stdout
-    assert shown.index("not yet confirmed") < shown.index("Next:")
+    assert shown.index("Only tested quickly") < shown.index("Next:")
 
 
 @pytest.mark.slow

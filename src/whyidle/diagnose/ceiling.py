@@ -31,7 +31,8 @@ def ceiling_of(found: list[Found], peers: list[Peer]) -> Ceiling | None:
     # Without all the findings, a job gains no less than without any one of them.
     singly = [each.finding.at_most or 1 for each in found]
     at_most = max([1 / max(left, 1 - LARGEST_SHARE), *singly])
-    if at_most == 1:
+    # Where the findings claim all the time, nothing shows how long the step would then take.
+    if at_most == 1 or left <= 1 - LARGEST_SHARE:
         return Ceiling(None, None, own.busy_at_most and round(own.busy_at_most, 3))
     # How busy the device would be is known only where its own replay gave the figure.
     is_replayed = not shared and at_most <= 1 / own.left + ROUNDING

@@ -65,6 +65,7 @@ def _of_account(account: Account, view: GpuView | None) -> DeviceReport:
         activity_span_ms=in_ms(account.profile.activity_span_ns),
         ledger=_ledger(account.ledger, account.profile.steps) if account.ledger else None,
         sensors=_sensors(view) if view else None,
+        step_ms=account.throughput.step_ms,
     )
 
 

@@ -1,5 +1,6 @@
 """Judges one recording by itself. What that leaves is small, however large the recording was."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 from whyidle.account import accounts_of
@@ -19,6 +20,7 @@ from whyidle.model.report import DeviceReport, HostReport, Startup
 from whyidle.rules import RULES
 from whyidle.rules.common.rule import Claim, DeviceContext, Headroom, MachineContext, Peer, Rule
 
+OVERHEAD = {Cause.DISPATCH, Cause.QUEUED, Cause.PYTHON, Cause.SYNC}
 # A fix seldom removes all of its cause. The low end of a prediction is for this much of it.
 PARTLY = 0.5
 PROFILED_WEIGHT = 3  # Far more can be said of a phase that had a profiler window.
@@ -111,8 +113,7 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
         if not (rule.check and (claim := rule.check(context))):
             continue
         if claim.takes and claim.estimate is None:
-            partly = {cause: PARTLY * share for cause, share in claim.takes.items()}
-            claim.gain = ceilings.speedup(partly), ceilings.speedup(claim.takes)
+            claim.gain = _gains(claim, ceilings)
             if claim.later_share:
                 later = max(claim.later_share, sum(claim.takes.values()))
                 claim.gain = speedup_without(PARTLY * later), speedup_without(later)
@@ -125,9 +126,40 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
         for cause, share in claim.takes.items():
             taken[cause] = taken.get(cause, 0) + share
             context.left[cause] = max(context.share(cause) - share, 0)
+    claims = _one_for_each_line(claims, ceilings)
     peer = _peer(context, _headroom(context, ceilings, claims, taken), claims)
     peer.what_if = what_if(account, ceilings, context.load)
     return peer, claims
+
+
+def _one_for_each_line(
+    claims: list[tuple[Rule, Claim]], ceilings: Ceilings
+) -> list[tuple[Rule, Claim]]:
+    """Join the kinds of overhead that the same lines have, since one edit takes them all away."""
+
+    def lines(claim: Claim) -> set[tuple[str, int | None]]:
+        is_sized = claim.gain and claim.takes and not claim.later_share
+        is_overhead = is_sized and claim.takes.keys() <= OVERHEAD
+        return {(n.file, n.line) for n in claim.where if is_overhead and n.role == "time"}
+
+    kept = sorted(claims, key=lambda pair: pair[1].gain or (1, 1), reverse=True)
+    for (rule, larger), (other, smaller) in itertools.combinations(list(kept), 2):
+        is_inside = lines(smaller) and lines(smaller) <= lines(larger)
+        if is_inside and (rule, larger) in kept and (other, smaller) in kept:
+            if rule.name in other.outranks:
+                rule, larger, other, smaller = other, smaller, rule, larger
+            kept.remove((other, smaller))
+            larger.takes = {
+                cause: larger.takes.get(cause, 0) + smaller.takes.get(cause, 0)
+                for cause in larger.takes | smaller.takes
+            }
+            larger.gain = _gains(larger, ceilings)
+    return [each for each in claims if each in kept]
+
+
+def _gains(claim: Claim, ceilings: Ceilings) -> tuple[float, float]:
+    partly = {cause: PARTLY * share for cause, share in claim.takes.items()}
+    return ceilings.speedup(partly), ceilings.speedup(claim.takes)
 
 
 def _headroom(

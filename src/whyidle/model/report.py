@@ -132,6 +132,7 @@ class DeviceReport(msgspec.Struct):
     ledger: LedgerReport | None
     sensors: SensorReport | None = None
     collectives: Collectives | None = None
+    step_ms: float | None = None
 
 
 class Share(msgspec.Struct):

@@ -2,8 +2,11 @@
 
 import ast
 import functools
+import linecache
 import re
 
+from whyidle.model.secrets import quoted_line
+from whyidle.model.stacks import Frame
 from whyidle.readers.feeding import parsed
 
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
@@ -34,8 +37,12 @@ def batchable_loops(file: str) -> list[range]:
 
 
 @functools.lru_cache(maxsize=4096)
-def loop_around(file: str, line: int) -> ast.expr | None:
+def loop_around(frame: Frame) -> ast.expr | None:
     """Return what the innermost loop around a line goes over, within the line's own function."""
+    file, line = frame.file, frame.line
+    # A trace holds no text, and may name any file. A saved run's file may have changed.
+    if not frame.code or frame.code != quoted_line(linecache.getline(file, line)):
+        return None
     node: ast.AST | None = parsed(file)
     found = None
     while node is not None:

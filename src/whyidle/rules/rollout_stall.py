@@ -22,7 +22,7 @@ LARGEST_SMALL_BATCH = 64
 def _call_in_loop(stacks: Stacks, stack: int) -> int:
     """Return the node of the line in the collecting loop that leads to this call of a module."""
     frames = ((node, stacks.leaf(node)) for node in stacks.nodes(stack))
-    return next((node for node, each in frames if loop_around(each.file, each.line)), stack)
+    return next((node for node, each in frames if loop_around(each)), stack)
 
 
 def _acts(stacks: Stacks, stack: int, calls_of_policy: set[int]) -> bool:

@@ -48,7 +48,7 @@ def main_loop(context: DeviceContext) -> Loop | None:
     by_loop: dict[ast.expr, Counter[int]] = {}
     for stack, count in Counter(operators.stacks).items():
         frames = [each for each in stacks.walk(stack) if each.is_worth_naming]
-        loops = filter(None, (loop_around(each.file, each.line) for each in frames))
+        loops = filter(None, (loop_around(each) for each in frames))
         # The innermost loop may be over the layers of one expert.
         for loop in loops:
             by_loop.setdefault(loop, Counter())[stack] += count
