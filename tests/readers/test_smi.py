@@ -72,6 +72,7 @@ DAMAGE = {
     "prose": lambda text: f"[me@box ~]$ Hi, why 3%?\n```\n{text}```\nThanks, 1, 2".encode(),
     "spaces collapsed": lambda text: re.sub(" +", " ", text).replace("+-", "±").encode(),
     "quoted": lambda text: re.sub("(?m)^", "> > ", text).encode(),
+    "Markdown": lambda text: re.sub("(?m)^", "> ", text.replace("#", r"\#")).encode(),
     "hard spaces": lambda text: text.replace("  ", " \xa0").encode(),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),

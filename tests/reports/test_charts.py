@@ -3,7 +3,6 @@
 import itertools
 import re
 
-import numpy as np
 import pytest
 from planted import RECORDINGS
 from traces import Trace
@@ -92,6 +91,7 @@ def test_the_late_rank_stands_out_and_the_step_time_is_a_ranks(shell, visit):
     assert page.inner_text("#ranks .late th").startswith("rank 2")
     waits = [each.bounding_box()["width"] for each in page.locator("#ranks .communication").all()]
     assert waits[0] > 10 * waits[2]
+    assert float(re.search(r"a CPU twice as fast ([\d.]+)×", page.inner_text("body"))[1]) > 1.35
     step_ms = re.search(r"([\d.]+) ms a step", page.inner_text("header"))[1]
     assert f"{step_ms} ms" in page.inner_text("#ranks")
 
@@ -117,7 +117,7 @@ def test_the_timeline_has_whole_steps_and_keeps_its_choice_and_its_keys(shell, v
     page, _ = page_of(shell, visit, SIMULATED)
     timeline = page.evaluate("data.detail.timelines[0]")
     steps = readers.read_file(SIMULATED).processes[0].run.steps
-    lengths_us = np.diff(steps.end_ns)[timeline["first_step"] - 2 :] / 1e3
+    lengths_us = (steps.end_ns - steps.start_ns)[timeline["first_step"] - 1 :] / 1e3
     drawn_us = [b - a for a, b in itertools.pairwise(timeline["step_edges_us"])]
     assert drawn_us == pytest.approx(lengths_us[: len(drawn_us)].tolist(), abs=0.2)
     page.click("#next-gap")

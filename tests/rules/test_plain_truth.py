@@ -4,6 +4,8 @@ import pytest
 from planted import BY_HAND, TINY, WITH_OPTIMIZER
 from traces import Trace
 
+from whyidle.readers.feeding import feeding_lines
+
 
 def first(outcome):
     return outcome.report["findings"][0]
@@ -179,3 +181,10 @@ def test_what_if_follows_from_the_share_of_each_side():
 def test_a_faster_gpu_gains_only_until_the_host_that_it_hid_is_the_limit():
     gains = Trace().steps(lambda t: (t.python(2000), t.launch(3000)), 40).report().what_if
     assert (gains.gpu_2x, gains.cpu_2x) == pytest.approx((1.5, 1), rel=0.04)
+
+
+def test_acting_is_no_part_of_building_the_batch(tmp_path):
+    (job := tmp_path / "job.py").write_text(
+        "action = model(state)\nstate = move(action)\nloss = model(state)\n"
+    )
+    assert feeding_lines(str(job), 3) == {2}

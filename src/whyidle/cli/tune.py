@@ -68,10 +68,13 @@ def tune(
     saved = SavedTuning(save)
     output.check_outputs(outputs or [], tunes=True)
 
+    said: list[str] = []
+
     def keep(outcome: session.Outcome, trial: "Trial | None" = None) -> None:
         tuning, setup, get_detail = outcome
-        if trial is not None:
-            output.say("     " + trial_line(trial))
+        if trial is not None and trial_line(trial) not in said[-1:]:
+            said.append(trial_line(trial))
+            output.say("     " + said[-1])
         folder = saved.ready()
         file = folder / setups.FILE_NAME
         if tuning.best is not None:

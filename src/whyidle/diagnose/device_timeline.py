@@ -45,6 +45,8 @@ def timeline_of(
         if len(ends_ns) > most and ends_ns[most - 1] < to_ns:
             to_ns, drawn.is_cut = int(ends_ns[most - 1]), True
     from_ns, to_ns = _whole_steps(marks_ns, from_ns, to_ns)
+    if run and from_ns in run.steps.end_ns[:-1]:  # The profiler's own start is no part of a step.
+        from_ns = int(run.steps.start_ns[np.searchsorted(run.steps.end_ns, from_ns) + 1])
     # The window shows input that no hook timed as plain Python. Its lines come from the samples.
     if not usual.get(Cause.PYTHON) and Cause.INPUT not in track.totals_ns(from_ns, to_ns):
         usual = usual | {Cause.PYTHON: usual.get(Cause.INPUT, [])}

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 import msgspec
 
+from whyidle.account.ceilings import LARGEST_SHARE
 from whyidle.account.lockstep import lateness
 from whyidle.account.result import Account
 from whyidle.model.cause import Cause
-from whyidle.model.report import Collectives, DeviceReport, Throughput
+from whyidle.model.report import Collectives, DeviceReport, Throughput, WhatIf
 from whyidle.rules.common.rule import Group, Peer
 
 MOST_RUNS_NAMED = 6
@@ -80,6 +81,28 @@ def split_collectives(devices: list[DeviceReport], group: Group) -> None:
         )
         device = by_place[peer.account.process.rank, peer.account.device]
         device.collectives = Collectives(round(waiting_ns / 1e6, 3), transfer_ms)
+
+
+def what_if(group: Group) -> WhatIf | None:
+    """Ranks step together, so the job then takes as long as the longest one's own work."""
+    known = [msgspec.structs.astuple(each.what_if) for each in group.peers if each.what_if]
+    if not known or len(known) < len(group.peers):
+        return None
+    # A rank's own replay keeps its waits for the others.
+    waits_ns = group.lateness.waiting_ns.tolist() if group.lateness else [0] * len(known)
+    waits = [ns / (peer.step_ns or 1) for ns, peer in zip(waits_ns, group.peers, strict=True)]
+
+    def together(gains: tuple[float, ...]) -> float:
+        longest = max(1 / gain - wait for gain, wait in zip(gains, waits, strict=True))
+        return round(1 / max(longest + min(waits), 1 - LARGEST_SHARE), 2)
+
+    gpu, unlimited, cpu, cores = zip(*known, strict=True)
+    return WhatIf(
+        together(gpu),
+        together(unlimited),
+        together(cpu),
+        None if None in cores else together(cores),
+    )
 
 
 def throughput(accounts: list[Account], was_watched: bool) -> Throughput:

@@ -1,6 +1,5 @@
 """Puts the findings and the accounts together as a report."""
 
-from msgspec.structs import astuple
 
 from whyidle.account.result import Account
 from whyidle.diagnose import ranks
@@ -10,7 +9,7 @@ from whyidle.diagnose.findings import Found, find
 from whyidle.diagnose.next_step import next_step
 from whyidle.model.cause import WORKING, Cause
 from whyidle.model.recording import Job, Recording
-from whyidle.model.report import PhaseReport, Report, WhatIf
+from whyidle.model.report import PhaseReport, Report
 from whyidle.rules.common.rule import LEAST_SHARE, Peer
 
 # With more unexplained or less work than this, the lack of a finding is no sign of health.
@@ -82,7 +81,7 @@ def conclude(parts: list[Examined]) -> Report:
         sampled=sampled,
         environment=first.environment,
         ceiling=None if verdict == "hang" else ceiling_of(found, peers),
-        what_if=None if verdict == "hang" else _slowest_what_if(peers),
+        what_if=None if verdict == "hang" else ranks.what_if(group),
         shown_device=places.index((shown.account.process.rank, shown.account.device))
         if shown
         else None,
@@ -90,15 +89,6 @@ def conclude(parts: list[Examined]) -> Report:
         phases=phases,
         startup=first.startup,
     )
-
-
-def _slowest_what_if(peers: list[Peer]) -> WhatIf | None:
-    """Ranks step together, so the job gains what its least helped one does."""
-    known = [astuple(each.what_if) for each in peers if each.what_if]
-    if not known or len(known) < len(peers):
-        return None
-    gpu, unlimited, cpu, cores = zip(*known, strict=True)
-    return WhatIf(min(gpu), min(unlimited), min(cpu), None if None in cores else min(cores))
 
 
 def _phase(change: str | None, examined: Examined, reported: Examined) -> PhaseReport:

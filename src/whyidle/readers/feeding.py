@@ -1,6 +1,7 @@
 """Finds the lines whose results reach the model, so that input is seen without a DataLoader."""
 
 import ast
+import builtins
 import linecache
 from functools import lru_cache
 
@@ -66,7 +67,17 @@ def feeding_lines(file: str, call_line: int) -> set[int]:
             # The whole of a loop that fills the batch counts, its waits included.
             lines.update(_lines(statement))
             needed |= _names_read(statement)
-    return lines
+    # To run the model, as an agent does to act, is not to build its batch.
+    model = set(_called(call).values()) - vars(builtins).keys()
+    return lines - {line for (line, _), name in _called(scope).items() if name in model}
+
+
+def _called(node: ast.AST) -> dict[tuple[int, int], str]:
+    return {
+        (call.lineno, call.col_offset): call.func.id
+        for call in ast.walk(node)
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
+    }
 
 
 def _lines(node: ast.stmt | ast.expr) -> range:
@@ -84,13 +95,7 @@ def _names(node: ast.AST) -> set[str]:
 def _names_read(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Assign | ast.AugAssign):
         node = node.value
-    called = {
-        name
-        for call in ast.walk(node)
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
-        for name in _names(call.func)
-    }
-    return _names(node) - called
+    return _names(node) - set(_called(node).values())
 
 
 def _names_written(node: ast.AST) -> set[str]:

@@ -13,7 +13,7 @@ from whyidle.model.checkup import Checkup
 from whyidle.model.comparison import CauseChange, Comparison, PhaseChange, Result
 from whyidle.model.encoding import plain_number
 from whyidle.model.report import DeviceReport, Report
-from whyidle.model.tuning import RISK_MEANINGS, AutoRun, Trial, Tuning
+from whyidle.model.tuning import RISK_MEANINGS, SCREENED, AutoRun, Trial, Tuning
 from whyidle.reports import GetDetail, comparison, run_facts, screen, terminal, text, trials
 
 PAGE = Path(__file__).with_name("page")
@@ -90,7 +90,16 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         ceiling=terminal.ceiling_text(result),
         outcome_of=trials.outcome_of,
         code_lines=trials.code_lines,
-        widest=max([2, *(max(t.interval or [t.speedup or 0]) for t in tuning.trials)])
+        widest=max(
+            [
+                2,
+                *(
+                    max(t.interval or [t.speedup or 0])
+                    for t in tuning.trials
+                    if t.reason != SCREENED
+                ),
+            ]
+        )
         if tuning
         else 2,
     )

@@ -52,6 +52,8 @@ def check(context: DeviceContext) -> Claim | None:
     calls.pop(ABSENT, None)
     for site in _over_parameters(context, operators):
         calls.pop(site, None)
+    if context.account.on_gpu:  # A line that only reads values waits for the GPU: that is its cost.
+        calls = {n: each for n, each in calls.items() if any(op != "aten::item" for op, _ in each)}
     loops = _loop_sites(context, calls, operators)
     if not loops:
         return None

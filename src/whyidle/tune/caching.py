@@ -19,8 +19,13 @@ def fills_first(setup: Setup) -> bool:
 def filling_calls(plain: Measurement) -> int:
     """Return the calls in which a trial meets all the examples that it then goes round."""
     samples = plain.work.samples / plain.result.timed.calls / plain.result.world_size
-    ahead = 2 * plain.loader.workers if plain.loader else 0
-    return math.ceil(POOL_EXAMPLES / samples) + ahead if samples else 0
+    return math.ceil(POOL_EXAMPLES / samples) + calls_ahead(plain) if samples else 0
+
+
+def calls_ahead(plain: Measurement) -> int:
+    """Return for how many calls the workers may have batches that were made before a switch."""
+    batches = 2 * plain.loader.workers if plain.loader else 0
+    return math.ceil(batches / plain.result.batches_per_step)
 
 
 def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:

@@ -61,7 +61,7 @@ class Evaluation:
             except UnswitchableError:
                 entry.is_switched, entry.spans_pauses, entry.screening = False, False, []
                 self._screen_started(entry)
-        tally.trials.append(trial)
+        tally.trials[:] = [each for each in tally.trials if not _is_redone(each, trial)] + [trial]
         if not entry.is_switched:
             self.check(entry)
         self.restate(entry)
@@ -199,6 +199,9 @@ class Evaluation:
             latest = [(arm and arm.latest) or plain, plain, *(each.latest for each in entries)]
             known = [each for each in latest if each]
             block = rhythm.switched(known, entries[0].spans_pauses)
+            if caching.fills_first(entries[0].change) and (ahead := caching.calls_ahead(plain)):
+                timed_calls = block.timed_calls * math.ceil(ahead / block.timed_calls)
+                return replace(block, settle_calls=ahead + 1, timed_calls=timed_calls)
             # In a real run, each step of a far slower arm is the user's loss.
             if self.policy.is_real_run and known[0].call_s > FAR_SLOWER * min(
                 n.call_s for n in known
@@ -239,6 +242,11 @@ class Evaluation:
         pairs = with_pauses(entry, blocks, self.tally.runner.pauses, first, has_own_pauses)
         is_of_turns = entry.takes_turns and blocks is entry.rounds
         return proof.in_rounds(pairs, proof.TURNS_IN_A_ROUND) if is_of_turns else pairs
+
+
+def _is_redone(earlier: Trial, trial: Trial) -> bool:
+    is_same = (earlier.fixes, earlier.against) == (trial.fixes, trial.against)
+    return is_same and earlier.outcome == "no-difference"
 
 
 def _has_same_steps(entry: Entry) -> bool:
