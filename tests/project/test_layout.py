@@ -70,7 +70,7 @@ def test_each_private_name_of_torch_is_listed_once_and_is_there():
     listed = [name for needs in private_names.NEEDS.values() for name in needs]
     parts = {part for name in listed for part in re.split("[.:]", name)}
     of_others = {"_getframe", "_exit", "_mgr", "_mask", "_cache", "_abc", "_fields", "_asdict"}
-    of_others.add("_thread")
+    of_others |= {"_thread", "_attn_implementation", "_supports_sdpa"}
     assert used - parts == of_others
     assert {re.split("[.:]", name)[-1] for name in listed if ":_" in name or "._" in name} <= names
     assert [each for each in private_names.NEEDS if private_names.missing(each)] == []

@@ -78,7 +78,7 @@ def test_the_trainers_options_are_advised_only_as_they_apply(
     stacks = Stacks()
     loop = Frame("/site-packages/transformers/trainer.py", 1, "train", "library")
     stack = stacks.add([Frame(str(script), 1, "<module>", "user"), loop])
-    run = SimpleNamespace(training_stacks=[stack], loaders=[], evaluation_loaders=[])
+    run = SimpleNamespace(training_stacks=[stack], loaders=[], validation_loader=None)
     run.settings = Settings(optimizer=optimizer)
     controls = controls_of(run, stacks, {})
     assert ('eval_strategy="steps"' in controls["evaluation"].caveat) == is_ignored

@@ -234,9 +234,9 @@ def test_headline_bars_and_timeline_are_of_one_rank(shell, visit, corpus):
 def test_each_rank_has_a_timeline(shell, visit):
     page, _ = page_of(shell, visit, *late_rank(shell))
     assert page.locator("#ranks .bar").count() == 3
-    for rank, kernel in ((0, "of 1000"), (2, "of 5000")):
+    for rank, python_us in ((0, 1000), (2, 5000)):
         page.select_option("#device", f"rank {rank}, cuda:0")
-        assert kernel in point_at(page, 1000, lane=1)
+        assert f"of {python_us}" in point_at(page, python_us + 1000, lane=1)
         assert page.locator("#timeline canvas").count() == 1
 
 

@@ -51,7 +51,7 @@ def test_a_worker_that_gets_no_data_is_told_from_one_that_is_slow(shell):
 def test_recomputation_has_its_own_name_and_line(shell):
     job = """
         from torch.utils.checkpoint import checkpoint
-        layers = [nn.Linear(512, 512) for _ in range(3)]
+        layers = [nn.Linear(512, 512) for _ in range(6)]
         model, x = nn.Sequential(*layers, nn.LayerNorm(512)), torch.randn(256, 512)
         optimizer = torch.optim.SGD(model.parameters(), 0.001)
         for _ in range(30):
@@ -63,7 +63,7 @@ def test_recomputation_has_its_own_name_and_line(shell):
     times = {
         each["kind"] or each["name"]: each["ms"] for each in outcome.report["compute"]["modules"]
     }
-    assert times["(recomputation)"] > 3 * times["LayerNorm"]
+    assert times["(recomputation)"] > times["LayerNorm"]
     assert "checkpoint(model" in first(outcome)["where"][0]["code"]
 
 

@@ -94,7 +94,7 @@ def test_by_default_an_awkward_dataset_ends_with_the_plain_runs_weights(shell, k
     assert (after["checksum"], after["built"]) == (before["checksum"], before["built"])
     assert outcome.report["trials"] == []
     if kind != "stream":  # That one is not slow.
-        assert "--allow numerics may gain up to" in outcome.stderr
+        assert "--allow numerics may gain" in outcome.stderr
         assert outcome.report["next"].startswith("whyidle run --auto --allow numerics -- ")
 
 

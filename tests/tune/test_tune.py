@@ -60,7 +60,7 @@ def test_a_default_tuning_proves_a_gain_and_changes_no_file_even_without_namespa
     outcome = project.execute(*REFUSE, "unshare", *TUNE, *job)
     assert outcome.code == 0, outcome.stderr
     report, best = outcome.report, outcome.report["best"]
-    assert report["verdict"] == "slow-input" and "Landlock" in report["protection"]
+    assert report["verdict"] == "slow-input" and "(landlock)" in report["protection"]
     assert best["outcome"] == "faster" and best["risk"] == "exact"
     assert 1 < best["interval"][0] <= best["speedup"] <= best["interval"][1]
     assert best["speedup"] > 2 and best == report["best_by_risk"]["exact"] in report["trials"]

@@ -1,6 +1,5 @@
 """Puts the findings and the accounts together as a report."""
 
-
 from whyidle.account.result import Account
 from whyidle.diagnose import ranks
 from whyidle.diagnose.ceiling import ceiling_of

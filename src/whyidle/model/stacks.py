@@ -16,6 +16,9 @@ class Frame(msgspec.Struct, frozen=True):
     function: str
     origin: Origin
     code: str | None = None
+    # From the source around the line, and only where a rule may need them.
+    loop_over: str | None = None
+    class_name: str | None = None
 
     @property
     def is_worth_naming(self) -> bool:

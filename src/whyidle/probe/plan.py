@@ -62,7 +62,7 @@ def load(path: str) -> Plan:
     terms["trial"] = terms["trial"] and Block(**terms["trial"])
     plan = Plan(*(terms[name] for name in Plan._fields))
     if plan.full_precision:
-        from .core import full_precision
+        from .adapters import full_precision
 
         full_precision.install()
     if terms["protection"] is not None:

@@ -92,6 +92,10 @@ def calls_module(frame: Frame) -> bool:
     return frame.origin == "framework" and frame.function == "_call_impl"
 
 
+def updates_weights(frame: Frame) -> bool:
+    return "/torch/optim/" in frame.file
+
+
 def fetches_batch(frame: Frame) -> bool:
     """Where no hook times it."""
     return bool(re.search(r"tensorflow\w*/python/data/ops/iterator_ops\.py$", frame.file))

@@ -36,6 +36,7 @@ from whyidle.readers.controls import controls_of
 from whyidle.readers.feeding import feeding_stacks
 from whyidle.readers.journal import Edit, Journal
 from whyidle.readers.standstills import standstills_of
+from whyidle.readers.surroundings import add_surroundings
 
 FEWEST_WORKER_BATCHES = 8
 
@@ -56,6 +57,7 @@ def read(folder: Path, job: Job, edit: Edit = iter) -> Recording:
     notes += _fix_notes(processes[0].run.fixes) if processes and processes[0].run else []
     obstacle = None if processes else _why_no_steps(folder)
     standstills = [] if job.exit_code == 0 else standstills_of(journals)
+    add_surroundings(stacks, processes)
     return Recording(stacks, processes, job, notes, obstacle, None, standstills, others)
 
 

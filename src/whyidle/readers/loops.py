@@ -2,14 +2,11 @@
 
 import ast
 import functools
-import linecache
 import re
 
-from whyidle.model.secrets import quoted_line
-from whyidle.model.stacks import Frame
 from whyidle.readers.feeding import parsed
 
-_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
+COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 # Loops over the parts of a model, or over the training itself.
 _NOT_DATA = re.compile(
     r"layer|block|module|child|param|head|expert|branch|stage|scale|level|model|optim|group|weight"
@@ -27,34 +24,13 @@ def batchable_loops(file: str) -> list[range]:
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.For):
             batchable = _is_over_data(node.iter) and not _carries_state(node)
-        elif isinstance(node, _COMPREHENSIONS):
+        elif isinstance(node, COMPREHENSIONS):
             batchable = _is_over_data(node.generators[0].iter)
         else:
             continue
         if batchable:
             loops.append(range(node.lineno, (node.end_lineno or node.lineno) + 1))
     return loops
-
-
-@functools.lru_cache(maxsize=4096)
-def loop_around(frame: Frame) -> ast.expr | None:
-    """Return what the innermost loop around a line goes over, within the line's own function."""
-    file, line = frame.file, frame.line
-    # A trace holds no text, and may name any file. A saved run's file may have changed.
-    if not frame.code or frame.code != quoted_line(linecache.getline(file, line)):
-        return None
-    node: ast.AST | None = parsed(file)
-    found = None
-    while node is not None:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            found = None
-        elif isinstance(node, ast.For | ast.While):
-            found = node.iter if isinstance(node, ast.For) else node.test
-        elif isinstance(node, _COMPREHENSIONS):
-            found = node.generators[0].iter
-        inner = (n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.expr))
-        node = next((n for n in inner if n.lineno <= line <= (n.end_lineno or 0)), None)
-    return found
 
 
 def _is_over_data(iterable: ast.expr) -> bool:

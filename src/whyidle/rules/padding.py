@@ -20,6 +20,8 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     padding = 1 - int(steps.tokens.sum()) / int(steps.positions.sum())
     working = context.share(Cause.COMPUTE if context.account.profiled else Cause.UNEXPLAINED)
+    if not context.account.profiled and context.settings.input_in_graph:
+        return None  # The step may only be waiting.
     if not context.account.profiled and context.account.on_gpu:
         working = min(working, context.utilization or 0)  # Only the driver saw the GPU.
     estimate = RECOVERABLE * padding * working

@@ -76,8 +76,8 @@ def check(context: DeviceContext) -> Claim | None:
     wasted = context.share(Cause.COMPUTE) * _wasted_computing(context, operators, loops)
     if not context.loses_real_time(host_share + wasted):
         return None
-    shapes = _input_shapes(calls, loops)
-    has_matrices = sum(_holds_a_batch(each, 0, False) for each in shapes) > len(shapes) / 2
+    matrices = sum(_holds_a_batch(each, 0, False) for each in _input_shapes(calls, loops))
+    has_matrices = matrices > sum(n not in _INDEXING for site in loops for n, _ in calls[site]) / 2
     if has_matrices and not context.account.on_gpu and host_share < LEAST_WITH_MATRICES:
         return None
     per_step = round(issued / (operators.steps or 1))

@@ -4,7 +4,6 @@ from whyidle.account.track import Track, sum_by
 from whyidle.model.cause import Cause
 from whyidle.model.stacks import Stacks
 from whyidle.readers.known_code import calls_module
-from whyidle.readers.loops import loop_around
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 VECTORISE = "Run several environments at once, so that each call of the policy acts in all of them"
@@ -22,7 +21,7 @@ LARGEST_SMALL_BATCH = 64
 def _call_in_loop(stacks: Stacks, stack: int) -> int:
     """Return the node of the line in the collecting loop that leads to this call of a module."""
     frames = ((node, stacks.leaf(node)) for node in stacks.nodes(stack))
-    return next((node for node, each in frames if loop_around(each)), stack)
+    return next((node for node, each in frames if each.loop_over), stack)
 
 
 def _acts(stacks: Stacks, stack: int, calls_of_policy: set[int]) -> bool:

@@ -8,6 +8,7 @@ from whyidle.fixes import FIXES
 from whyidle.fixes.entry import Candidate, Job, one_of
 from whyidle.model.report import Finding
 from whyidle.model.terms import JobTerms
+from whyidle.readers.known_code import updates_weights
 from whyidle.tune import memory
 from whyidle.tune.examination import Examination
 
@@ -67,7 +68,7 @@ def _shares(examined: Examination) -> tuple[float, float, float]:
     updating_ns = sum(
         weight
         for stack, weight in sum_by(samples.stack, samples.weight_ns).items()
-        if stack >= 0 and "/torch/optim/" in stacks.leaf(stack).file  # It may run the whole step.
+        if stack >= 0 and updates_weights(stacks.leaf(stack))  # It may run the whole step.
     )
     passes_ms = compute.passes_ms or {}
     on_device = passes_ms.get("optimizer", 0) / ledger.span_ms * ("forward" in passes_ms)

@@ -60,18 +60,12 @@ def _stage(frames: list[Frame]) -> str | None:
         frames and _OPENCV_DECODER.search(frames[0].code or "")
     ):
         return DECODING
-    classes = (_class_at(each) for each in frames[::-1] if _TRANSFORMS.search(each.file))
+    classes = (each.class_name for each in frames[::-1] if _TRANSFORMS.search(each.file))
     if transform := next((n for n in classes if n and not _CONTAINERS.search(n)), None):
         return transform
     if any(map(_READER.search, names)):
         return READING
     return COLLATING if any("collate" in each.function for each in frames) else None
-
-
-def _class_at(frame: Frame) -> str | None:
-    tree = parsed(frame.file)
-    classes = (each for each in (tree.body if tree else ()) if isinstance(each, ast.ClassDef))
-    return next((n.name for n in classes if n.lineno <= frame.line <= (n.end_lineno or 0)), None)
 
 
 def describe(stages: Stages, claim: Claim) -> None:

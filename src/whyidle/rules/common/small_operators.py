@@ -1,6 +1,5 @@
 """Tells what a job's small operators come from, since that decides what would replace them."""
 
-import ast
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -11,9 +10,7 @@ from whyidle.account.host import is_blocking
 from whyidle.account.lines import reads_by_line
 from whyidle.account.track import Track
 from whyidle.model.columns import ABSENT
-from whyidle.model.secrets import quoted_line
 from whyidle.model.timeline import HostKind
-from whyidle.readers.loops import loop_around
 from whyidle.rules.common.rule import DeviceContext
 
 LEAST_SHARE = 0.35  # Of the operators outside the backward pass.
@@ -45,23 +42,20 @@ def main_loop(context: DeviceContext) -> Loop | None:
     )
     if operators is None or timeline is None or not len(operators.events):
         return None
-    by_loop: dict[ast.expr, Counter[int]] = {}
+    by_loop: dict[tuple[str, str, str], Counter[int]] = {}
     for stack, count in Counter(operators.stacks).items():
-        frames = [each for each in stacks.walk(stack) if each.is_worth_naming]
-        loops = filter(None, (loop_around(each) for each in frames))
         # The innermost loop may be over the layers of one expert.
-        for loop in loops:
+        for loop in {(n.file, n.function, n.loop_over) for n in stacks.walk(stack) if n.loop_over}:
             by_loop.setdefault(loop, Counter())[stack] += count
     differentiated = operators.differentiated_stacks()
-    for loop, sites in sorted(by_loop.items(), key=lambda each: each[1].total()):
-        over, per_step = ast.unparse(loop), sites.total() / (operators.steps or 1)
+    for loop, sites in sorted(by_loop.items(), key=lambda each: (each[1].total(), each[0])):
+        over, per_step = loop[2], sites.total() / (operators.steps or 1)
         is_repeated = max(sites.values()) / (operators.steps or 1) >= FEWEST_ROUNDS
         if sites.total() < LEAST_SHARE * len(operators.events) or not is_repeated:
             continue
         if any(map(context.is_blamed, sites)):  # Its cure is the earlier finding's.
             return None
-        quote = (quoted_line(over) or "")[:LONGEST_QUOTE]
-        issues = f"{quote}, issues {per_step:,.0f} small operators"
+        issues = f"{over[:LONGEST_QUOTE]}, issues {per_step:,.0f} small operators"
         if "expert" in over.lower():
             return Loop(f"A loop over experts, {issues} a step.", GROUPED, dict(sites))
         if _OVER_TENSORS.search(over) and differentiated.isdisjoint(sites):

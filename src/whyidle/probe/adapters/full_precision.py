@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from .imports import after_import
-from .patches import lasting
-from .transparent import wraps
+from ..core.imports import after_import
+from ..core.patches import lasting
+from ..core.transparent import wraps
 
 
 def install() -> None:
