@@ -81,7 +81,8 @@ def test_run_and_auto_leave_the_weights_and_name_the_line(shell, whyidle, python
 
 def test_auto_keeps_workers_where_it_may(whyidle):
     best = whyidle("run", "--auto", "--allow", "numerics", job=[0.01, 12]).report["best"]
-    assert best["fixes"][0].startswith("workers=") and best["interval"][0] > 1.5
+    assert best["fixes"][0].startswith("workers=") and best["speedup"] > 1.5
+    assert best["interval"][0] > 1  # A large gain gets few pairs, and so a wide interval.
 
 
 def test_tune_proves_workers_and_its_patch_runs(shell, whyidle, python):
