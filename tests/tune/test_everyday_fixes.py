@@ -155,7 +155,7 @@ def test_the_patch_for_workers_covers_the_validation_loader(shell):
     assert done.report["patch"].count("num_workers=4") == 2, done.stdout
 
 
-@pytest.mark.parametrize("epochs", [1, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("epochs", [pytest.param(1, marks=pytest.mark.slow), 12])
 def test_auto_fills_its_cache_only_for_a_run_that_meets_its_pictures_again(shell, epochs):
     waiting = PICTURES.replace("range(COUNT)]", "range(COUNT)] * (1 + 9 // EPOCHS)")
     done = shell.script(f"EPOCHS, COUNT = {epochs}, 160", waiting, flags=["--auto"])

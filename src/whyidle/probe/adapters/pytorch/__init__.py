@@ -53,4 +53,5 @@ def _install_fixes(loop: Loop, runtime: PyTorch, empty_cache: Interceptor) -> No
     if loop.trial is not None and loop.plan.is_sandboxed:
         loop.trial.use(TrialHooks(loop.watch, loop.log, runtime, job.roots, source))
     elif loop.trial is not None:
+        runtime.loaders.reads_options = True  # The cache needs the length of an epoch.
         loop.trial.use(BlockHooks(runtime.loaders, source, loop.watch.steps))
