@@ -132,6 +132,7 @@ class Refitting(Trainer):
             if self._held_losses is None
             else {"losses": self._held_losses, "sizes": [], "is_set_aside": True}
         )
+        self._sync()
         rate = self._model.optimizer.learning_rate
         return {
             "rewound": True,
