@@ -1,5 +1,6 @@
 """The speed-up with a faster GPU, a faster CPU or more cores, by replaying what was recorded."""
 
+import functools
 import math
 
 from whyidle.account.ceilings import TIMED_CAUSES, Ceilings
@@ -19,15 +20,11 @@ def what_if(account: Account, ceilings: Ceilings, load: HostLoad | None) -> What
     if not (account.on_gpu and ceilings.can_replay):
         return None
     run = account.process.run
+    step = functools.partial(_step, account, run, ceilings) if run else ceilings.replayed_share
+    now = step(1, 1)
 
     def speedup(gpu_speed: float, host_speed: float) -> float:
-        if run is None:
-            return round(1 / ceilings.replayed_share(gpu_speed, host_speed), 2)
-        return round(
-            _step(account, run, ceilings, 1, 1)
-            / _step(account, run, ceilings, gpu_speed, host_speed),
-            2,
-        )
+        return round(now / step(gpu_speed, host_speed), 2)
 
     # With more cores, the job's threads no longer queue for one. It gets no more workers.
     queueing = load and min(1 + load.waiting_threads / max(load.busy_cores, 0.1), 2)

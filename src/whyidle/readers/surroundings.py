@@ -12,7 +12,8 @@ from whyidle.readers.loops import COMPREHENSIONS
 
 
 def add_surroundings(stacks: Stacks, processes: list[Process]) -> None:
-    """Leave out start-up, whose imports run in too many files to parse."""
+    """Note the loop and the class of each line that ran during training."""
+    # Start-up is left out, since its imports run in too many files to parse.
     seen: set[int] = set()
     for process in processes:
         for timeline in filter(None, [process.timeline, *process.earlier_timelines]):

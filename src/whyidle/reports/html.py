@@ -13,7 +13,7 @@ from whyidle.model.checkup import Checkup
 from whyidle.model.comparison import CauseChange, Comparison, PhaseChange, Result
 from whyidle.model.encoding import plain_number
 from whyidle.model.report import DeviceReport, Report
-from whyidle.model.tuning import RISK_MEANINGS, SCREENED, AutoRun, Trial, Tuning
+from whyidle.model.tuning import RISK_MEANINGS, AutoRun, Trial, Tuning
 from whyidle.reports import GetDetail, comparison, run_facts, screen, terminal, text, trials
 
 PAGE = Path(__file__).with_name("page")
@@ -65,6 +65,7 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         "curve": tuning and tuning.batch_curve,
         "losses": tuning.loss_curves if tuning else [],
     }
+    listed = _in_order(tuning) if tuning else []
     page = _template().render(
         values,
         report=result,
@@ -79,7 +80,7 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         run_facts=run_facts,
         gain_text=terminal.gain_text,
         files_text=terminal.files_text,
-        trials=_in_order(tuning) if tuning else [],
+        trials=listed,
         ranks=[(each, _shares(each)) for each in _compared(result)],
         late_rank=next(
             (n.evidence["late_rank"] for n in result.findings if "late_rank" in n.evidence), None
@@ -90,18 +91,7 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         ceiling=terminal.ceiling_text(result),
         outcome_of=trials.outcome_of,
         code_lines=trials.code_lines,
-        widest=max(
-            [
-                2,
-                *(
-                    max(t.interval or [t.speedup or 0])
-                    for t in tuning.trials
-                    if t.reason != SCREENED
-                ),
-            ]
-        )
-        if tuning
-        else 2,
+        widest=max([2, *(max(each.interval or [each.speedup or 0]) for each in listed)]),
     )
     return page.encode(errors="replace")
 

@@ -19,11 +19,10 @@ def check(context: DeviceContext) -> Claim | None:
     share = int(lengths_ns[converts[work.name]].sum()) / max(int(lengths_ns.sum()), 1)
     if not context.loses_real_time(share * computing):
         return None
-    model_calls = dict.fromkeys(context.run.training_stacks[:1] if context.run else (), 1.0)
     return Claim(
         f"{share:.0%} of kernel time converts tensors to the layout of the Tensor Cores, and back.",
         ["Give the model its pictures as x.to(memory_format=torch.channels_last)."],
-        context.where(model_calls)
+        context.model_call()
         or context.where(launching_lines(timeline, converts[timeline.device.name])),
         {"conversion_share": round(share, 3)},
         estimate=share * computing,

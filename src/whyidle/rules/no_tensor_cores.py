@@ -57,7 +57,6 @@ def check(context: DeviceContext) -> Claim | None:
         fixes = ["autocast=fp16"]
         advice = f"Try {context.phrase(fixes[0], 'autocast to fp16, with a GradScaler')}."
     lines = launching_lines(timeline, np.array(is_fp32)[timeline.device.name])
-    model_calls = dict.fromkeys(context.run.training_stacks[:1] if context.run else (), 1.0)
     sizes = ", ".join(context.settings.unaligned_sizes)
     aligning = [f"They work at any size, but are fastest at multiples of 8, unlike {sizes}."]
     return Claim(
@@ -65,7 +64,7 @@ def check(context: DeviceContext) -> Claim | None:
         [f"{advice} Rounding changes, so check the loss.", *aligning * bool(sizes)],
         context.setting(context.settings.compiled_at)
         or context.where(lines)
-        or context.where(model_calls),
+        or context.model_call(),
         {"fp32_matrix_share": round(fp32, 3), "unaligned_sizes": sizes or None},
         estimate=RECOVERABLE * fp32 * context.share(Cause.COMPUTE),
         needless_share=fp32 * context.share(Cause.COMPUTE),

@@ -31,7 +31,7 @@ def check(context: DeviceContext) -> Claim | None:
     where = _padding_lines(context)
     if loader is not None:
         where += context.setting(loader.built_at)
-    where = where or context.where(dict.fromkeys(run.training_stacks[:1], 1))
+    where = where or context.model_call()
     widths = steps.positions / steps.samples.clip(1)
     advice = [
         f"Batch sequences of like length together, with {context.phrase('bucket=true', SAMPLER)}."
@@ -71,9 +71,8 @@ RULE = Rule(
     "padding",
     "computing on padding",
     problem="Many positions in a batch are padding, so the device is busy with nothing.",
-    evidence="Over a third is padding, read from a mask, from lengths or from the pad id "
-    "of batches on "
-    "the CPU, in a model that does not pack its sequences. The loss is an estimate.",
+    evidence="Over a third is padding, read from a mask, from lengths or from the pad id of "
+    "batches on the CPU, in a model that does not pack its sequences. The loss is an estimate.",
     remedy="Pad per batch, bucket by length, or fill batches to a budget of tokens.",
     check=check,
 )

@@ -14,8 +14,7 @@ def check(context: DeviceContext) -> Claim | None:
     return Claim(
         "The model computes attention in separate operators, which write out every score.",
         [f"Unless you need the attention weights, fuse it: {how}."],
-        context.place_of("attention=sdpa")
-        or context.where(dict.fromkeys(run.training_stacks[:1], 1)),
+        context.place_of("attention=sdpa") or context.model_call(),
         {},
         estimate=USUAL_SAVING * computing,
         needless_share=MOST_SAVING * computing,

@@ -31,9 +31,7 @@ class Entry:
     latest: Measurement | None = None
     takes_turns: bool = False  # In its rounds, as a job of its own beside the other arm's.
     lines: dict[str, list[Place]] = field(default_factory=dict)
-    spans_pauses: bool = (
-        False  # Whether each of its blocks is timed with one evaluation or rollout.
-    )
+    spans_pauses: bool = False  # Whether each block is timed with one evaluation or rollout.
     is_checked: bool = False
     same_batches: bool = True
     changes_learning: bool = False

@@ -18,7 +18,7 @@ NOT_REPAID = "the run is too short to repay its one-off cost"
 
 
 class Proving:
-    """The screening, which chose the trials, is no part of their figures."""
+    """Times promising trials until each is shown to be faster or not, or its time is up."""
 
     def __init__(self, evaluation: Evaluation) -> None:
         self._evaluation, self._tally = evaluation, evaluation.tally

@@ -67,6 +67,10 @@ class DeviceContext:
     def where(self, lines: LineWeights) -> list[Place]:
         return places.heaviest(self.recording.stacks, lines)
 
+    def model_call(self) -> list[Place]:
+        """Return the line that first ran the model, which only a live run knows."""
+        return self.where(dict.fromkeys(self.run.training_stacks[:1] if self.run else (), 1))
+
     def is_blamed(self, stack: int) -> bool:
         site = self.recording.stacks.site(stack)
         frame = self.recording.stacks.leaf(site) if site >= 0 else None
