@@ -246,7 +246,8 @@ def test_a_side_that_crashes_is_named(project):
 
 MIXED = """
     import torch
-    model, rows = torch.nn.Linear(8, 8), torch.rand(64, 8)
+    model, rows = torch.nn.Linear(8, 8), torch.rand(64, 8, dtype=torch.bfloat16)
+    model.bfloat16()
     while True:
         model.zero_grad()
         with torch.autocast("cpu"):
@@ -259,7 +260,7 @@ MIXED = """
 
 
 @pytest.mark.parametrize("wrong", [0.001, pytest.param(0, marks=pytest.mark.slow)])
-def test_mixed_precision_hides_no_small_fault(shell, wrong):
+def test_16_bits_hide_no_small_fault(shell, wrong):
     shell.write("OLD, WRONG = True, 0", MIXED, name="old.py")
     shell.write(f"OLD, WRONG = False, {wrong}", MIXED, name="new.py")
     flags = ["--budget", "36s", "-o", "report.json", "--against", f"{sys.executable} old.py"]

@@ -29,7 +29,7 @@ RESULTS = {
     "close": "with the same results, but for rounding",
     None: "and the results could not be compared",
 }
-COARSELY = "with losses within 1%, which is all that its 16 bits or TF32 can show"
+COARSELY = "and the results are unconfirmed: its 16 bits or TF32 show the losses only to within 1%"
 PAUSES = (Cause.EVALUATION, Cause.CHECKPOINT, Cause.ROLLOUT)  # These are phases of their own.
 MAY_BE_MEANT = ("size", "order", "draws")
 
@@ -70,7 +70,7 @@ def conclude(
         runs=(len(turns.rounds),) * 2,
         phases=speed.phases(),
         first_finding=next(iter(reports[1].findings if reports[1] else ()), None),
-        results=found.results,
+        results=None if _is_coarse(found) else found.results,
         first_difference=found.difference,
         compared_steps=found.steps,
         learning=learning,
@@ -140,13 +140,17 @@ def _add_summary(result: Comparison, pace: str, found: Agreement) -> None:
 
 
 def _is_coarse(found: Agreement) -> bool:
-    return found.results == "close" and found.has_low_precision and not found.full_precision_steps
+    """Whether the two agree only as far as rounding to 16 bits can show, which may hide a fault."""
+    is_by_step = found.results == "close" and found.repeats is not False
+    return is_by_step and found.has_low_precision and not found.full_precision_steps
 
 
 def _result_notes(found: Agreement, learning: Learning | None) -> list[str]:
     notes = []
     if steps := found.full_precision_steps:
-        notes.append(f"With mixed precision and TF32 held off, the two agreed for {steps:,} steps.")
+        notes.append(f"With 16 bits and TF32 held off, the two agreed for {steps:,} steps.")
+    if _is_coarse(found):
+        notes.append("To confirm them, both must run in 32 bits, within the budget and the memory.")
     if found.repeats is False:
         notes.append(
             "The old job does not repeat itself, although whyidle seeds the global generators. "

@@ -79,7 +79,7 @@ class Rechecks:
         old = Start(runner, OLD.plus(FULL_PRECISION))
         until_s = runner.elapsed_s + FULL_PRECISION_SHARE * (runner.left_s - 2 * old.startup_s)
         self._follow(old, first, lambda: not old.has_low_precision and runner.elapsed_s < until_s)
-        if old.has_low_precision:  # Its weights have 16 bits.
+        if old.has_low_precision:  # Its 16 bits could not be held off.
             return
         new = self._follow(Start(runner, NEW.plus(FULL_PRECISION)), old, lambda: True)
         found = _agreement((old, new))

@@ -99,4 +99,4 @@ class Plan(msgspec.Struct):
     online: list[str] | None = None  # Under `run --auto`: the fixes that it may order.
     sources: dict[str, str] = {}  # By a file's real path: the text to run in its place.
     ports: dict[int, int] = {}  # Free ones, for those that a job beside it listens on.
-    full_precision: bool = False  # Holds mixed precision and TF32 off.
+    full_precision: bool = False  # Holds 16-bit arithmetic and TF32 off.

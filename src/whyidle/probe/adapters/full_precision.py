@@ -1,4 +1,4 @@
-"""Holds mixed precision and TF32 off, since their rounding can hide a fault from `compare`."""
+"""Holds 16-bit arithmetic and TF32 off, since their rounding can hide a fault from `compare`."""
 
 import os
 from typing import Any
@@ -12,6 +12,7 @@ def install() -> None:
     # The first overrides whatever a job asks of cuBLAS and cuDNN.
     os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
     after_import("torch", _disable_autocast)
+    after_import("torch", _widen_types)
     after_import("keras", _ignore_policies)
     after_import("tensorflow.python.framework.config", _disable_tf32)
 
@@ -27,6 +28,30 @@ def _disable_autocast(torch: Any) -> None:
             original(*args, **dict(kwargs, enabled=False))
 
     lasting.replace(torch.autocast, "__init__", initialize)
+
+
+def _widen_types(torch: Any) -> None:
+    """Give the job 32 bits wherever it asks for 16, in a cast or in a new tensor."""
+    if not hasattr(getattr(torch, "overrides", None), "TorchFunctionMode"):  # From torch 1.12.
+        return
+    tensor, set_default = torch.Tensor, torch.set_default_dtype
+
+    def widened(value: Any) -> Any:
+        return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
+
+    class Widening(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(
+            self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            kwargs = kwargs or {}
+            if function in (tensor.half, tensor.bfloat16):
+                function = tensor.float
+            elif function not in (tensor.view, torch.frombuffer):  # These read stored bytes.
+                args, kwargs = map(widened, args), {n: widened(v) for n, v in kwargs.items()}
+            return function(*args, **kwargs)
+
+    Widening().__enter__()
+    lasting.replace(torch, "set_default_dtype", lambda dtype: set_default(widened(dtype)))
 
 
 def _ignore_policies(keras: Any) -> None:
