@@ -44,7 +44,7 @@ weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters(
 print(time.monotonic() - began_s, hashlib.sha1(weights).hexdigest())
 """
 AUTO = [sys.executable, "-m", "whyidle", "run", "--auto", "--"]
-PICTURE_KIB, CACHE_SHARE = 900, 0.4
+PICTURE_KIB, CACHE_SHARE = 1200, 0.4
 # For each part: what data.py is to write, the workers, and the pictures that are used.
 PARTS = {
     "jpeg": ("pictures", 0, 600),

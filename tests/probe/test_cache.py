@@ -28,7 +28,9 @@ ANSWERS = """
     def facts(value):
         if isinstance(value, Image.Image):
             file, pixels = value.fp, value.convert("RGBA").tobytes()
-            return value.mode, value.size, value.info, pixels, value.tobytes(), file.closed
+            seen = value.mode, value.size, value.info, pixels, value.tobytes(), file.closed
+            value.paste(0, (0, 0, 9, 9))  # The next caller must not see this.
+            return seen, value.tobytes(), len(value.__arrow_c_array__())
         if isinstance(value, tuple):
             return [*map(facts, value)]
         if torch.is_tensor(value):

@@ -37,7 +37,8 @@ OTHER_OPTIONS = {
     "out",
 }
 PILLOW_CLASSES = ("PIL.JpegImagePlugin.JpegImageFile", "PIL.PngImagePlugin.PngImageFile")
-PILLOW_MODES = ("L", "LA", "P", "RGB", "RGBA", "I;16")  # Whose raw bytes are all of a picture.
+# For each mode, the raw mode in which Pillow holds its pixels.
+PILLOW_MODES = {"L": "L", "P": "P", "RGB": "RGBX", "RGBA": "RGBA", "I;16": "I;16"}
 PILLOW_DECODER = "whyidle"
 LARGEST_FILE_BYTES = 64 * 2**20
 
@@ -104,15 +105,11 @@ class Decoders:
         return decode
 
     def _wrap_pillow(self, image_file: Any) -> None:
-        class StoredDecoder(image_file.PyDecoder):  # type: ignore[misc]
+        class NoDecoder(image_file.PyDecoder):  # type: ignore[misc]
             def decode(self, _buffer: Any) -> Tuple[int, int]:
-                try:
-                    self.set_as_raw(self.args[0])
-                except TypeError:  # An old Pillow takes no view.
-                    self.set_as_raw(bytes(self.args[0]))
                 return -1, 0
 
-        image_file.Image.register_decoder(PILLOW_DECODER, StoredDecoder)
+        image_file.Image.register_decoder(PILLOW_DECODER, NoDecoder)
         original = image_file.ImageFile.load
 
         @wraps(original)
@@ -124,14 +121,25 @@ class Decoders:
                 options = (image.mode, image.size, tuple(tile), image.decoderconfig)
                 found, keep = self._look_up(read, (options, image_file.LOAD_TRUNCATED_IMAGES))
                 if found:  # Pillow still reads the file's other parts, and closes it, as ever.
-                    fields = (PILLOW_DECODER, tile[1], tile[2], (found,))
-                    image.tile = [getattr(tile, "_make", tuple)(fields)]
+                    with contextlib.suppress(TypeError):  # Pillow before 8.1 takes other arguments.
+                        image.im = image_file.Image.core.map_buffer(
+                            found, image.size, "raw", 0, (image.mode, 0, 1)
+                        )
+                        fields = (PILLOW_DECODER, tile[1], tile[2], ())
+                        image.tile = [getattr(tile, "_make", tuple)(fields)]
                 result = original(image)
                 if keep:
-                    keep(read_again, lambda: [image.tobytes()])
+                    keep(read_again, lambda: [image.tobytes("raw", PILLOW_MODES[image.mode])])
                 return result
 
+        def export_to_arrow(image: Any, *args: Any, **kwargs: Any) -> Any:
+            image.load()
+            image.im = image.im.copy()  # Pillow 11 crashes on pixels that it did not allocate.
+            return image_file.Image.Image.__arrow_c_array__(image, *args, **kwargs)
+
         lasting.replace(image_file.ImageFile, "load", load)
+        if hasattr(image_file.ImageFile, "__arrow_c_array__"):
+            lasting.replace(image_file.ImageFile, "__arrow_c_array__", export_to_arrow)
 
 
 def _key_of(options: Any, read: Reader) -> bytes:

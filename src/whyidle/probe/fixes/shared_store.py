@@ -18,6 +18,8 @@ MOST_SHARE, STOP_SHARE, RELEASE_SHARE = 0.4, 0.4, 0.15
 LOOK_EVERY_S, SHORTEST_LOOK_S = 0.5, 0.004
 FASTEST_BYTES_PER_S = 2e10  # At which a machine's processes can fault in new memory.
 KEY_BYTES, SLOTS, SLOTS_TRIED = 20, 2**21, 8
+# Some processors copy several times slower to a neighbour that is a whole number of pages away.
+SPARE_BYTES = 2048
 _SLOT = struct.Struct("<%dsQI" % KEY_BYTES)  # A key, and where its bytes are.
 _EMPTY = bytes(KEY_BYTES)
 _STATE_AT, _TALLY_AT, _REPEATED_AT, _INDEX_AT = 0, 8, 64, 4096
@@ -50,7 +52,6 @@ class SharedStore:
         self._file = descriptor
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._next_look_s, self._has_room = 0.0, True
-        self._buffers = threading.local()
 
     @classmethod
     def open(cls, link: str) -> "Optional[SharedStore]":
@@ -99,7 +100,7 @@ class SharedStore:
         return int.from_bytes(os.pread(self._file, 8, _REPEATED_AT), "little")
 
     def get(self, key: bytes, wants_bytes: bool = True) -> Optional[memoryview]:
-        """Return a key's bytes, which last until this thread's next call. None if it is unknown."""
+        """Return a copy of a key's bytes, or None if it is unknown."""
         slots = os.pread(self._file, SLOTS_TRIED * _SLOT.size, _first_slot_at(key))
         place = slots.find(key)
         if place < 0 or place % _SLOT.size:
@@ -107,9 +108,7 @@ class SharedStore:
         _, start, size = _SLOT.unpack_from(slots, place)
         os.pwrite(self._file, (self.repeats() + 1).to_bytes(8, "little"), _REPEATED_AT)
         size *= wants_bytes
-        if len(getattr(self._buffers, "own", b"")) <= size:
-            self._buffers.own = memoryview(bytearray(size + 1))
-        content: memoryview = self._buffers.own[:size]
+        content = memoryview(bytearray(size + SPARE_BYTES))[:size]
         is_whole = os.preadv(self._file, [content], start) == size
         return content if is_whole and self.state != RELEASED else None
 
