@@ -14,6 +14,7 @@ from tune.test_tune import REFUSE, TUNE
 
 from sandbox.test_shadow import confinement, places  # noqa: F401
 from whyidle.probe.protect.hosts import Endpoint, parse_endpoint
+from whyidle.sandbox.workspace import open_workspace
 
 
 @pytest.fixture
@@ -241,6 +242,15 @@ def test_one_message_gives_what_to_type_with_no_privilege(shell, flags):
         assert typed == ["--allow-host", url.partition("://")[2]]
         shell.execute(*REFUSE, "unshare", *TUNE, *flags, *typed, *job)
         assert seen == ["DELETE /old"]
+
+
+@pytest.mark.parametrize("allowed", [[], [parse_endpoint("5432")]])
+def test_services_are_called_unchanged_only_if_none_was_allowed(tmp_path, monkeypatch, allowed):
+    monkeypatch.chdir(tmp_path)
+    with open_workspace(allowed) as workspace:
+        workspace.choose_method(["true"])
+    assert ("none of your files or services" in workspace.description) != bool(allowed)
+    assert ("--allow-host" in workspace.description) == bool(allowed)
 
 
 def test_a_kernel_that_cannot_refuse_connections_runs_no_trial_by_default(shell):

@@ -195,9 +195,7 @@ def _peer(
         built = [
             place for each in context.run.loaders[:1] for place in context.setting(each.built_at)
         ]
-        places[Cause.COMPUTE] = built or context.where(
-            dict.fromkeys(context.run.training_stacks[:1], 1)
-        )
+        places[Cause.COMPUTE] = built or context.model_call()
     for _, claim in claims[::-1]:  # A rule knows its cause's lines better, as those in a worker.
         places |= dict.fromkeys(claim.takes if claim.where else (), claim.where)
     operators = context.profile.operators

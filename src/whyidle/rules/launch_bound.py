@@ -128,8 +128,7 @@ def _advise_on_eager(context: DeviceContext, claim: Claim) -> None:
 def _advise_on_graph(context: DeviceContext, claim: Claim) -> None:
     settings = context.settings
     claim.evidence, claim.fixes, claim.advice = {}, [], []
-    training = context.run.training_stacks[:1] if context.run else []
-    claim.where = context.where(context.lines(Cause.DISPATCH) or dict.fromkeys(training, 1))
+    claim.where = context.where(context.lines(Cause.DISPATCH)) or context.model_call()
     if not settings.compiles_step:
         wrapper = "jax.jit" if (settings.framework or "").startswith("jax") else "tf.function"
         claim.message = "The step is not compiled, so Python starts each operation by itself."

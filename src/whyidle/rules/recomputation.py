@@ -52,7 +52,8 @@ def check(context: DeviceContext) -> Claim | None:
         f"Gradient checkpointing runs each forward pass twice to save memory{memory}.",
         [f"Switch it off if memory allows: {how}."],
         context.place_of("checkpointing=off")
-        or context.where(_checkpointed_lines(context) or dict.fromkeys(run.training_stacks[:1], 1)),
+        or context.where(_checkpointed_lines(context))
+        or context.model_call(),
         {"reserved_bytes": used_bytes, "memory_bytes": total_bytes},
         estimate=estimate,
         needless_share=recomputed * context.share(Cause.COMPUTE),

@@ -26,8 +26,9 @@ from whyidle.sandbox.revision import Revision, put_in_place
 from whyidle.sandbox.supervisor import CONFINED, NOT_CONFINED, NOT_SUPERVISED, last_word
 
 METHODS = ("overlay", "landlock", "mounts")
-SANDBOXED = "Trials were sandboxed ({}), and changed none of your files or services."
+SANDBOXED = "Trials were sandboxed ({}), and changed none of your files{}."
 UNPROTECTED = "Trials were not sandboxed: they wrote to your files as the job does."
+ALLOWED_HOSTS = " They could change the services that --allow-host named."
 OPEN_CONNECTIONS = " Of their connections, only Python's HTTP uploads were refused."
 
 # Programs other than Python cannot be diverted, so the small files are copied beforehand.
@@ -70,8 +71,10 @@ class Workspace:
 
     @property
     def description(self) -> str:
-        files = SANDBOXED.format(self.method) if self.method in METHODS else UNPROTECTED
-        return files + OPEN_CONNECTIONS * (not self._is_supervised)
+        others = ALLOWED_HOSTS * bool(self._allowed_hosts)
+        others += OPEN_CONNECTIONS * (not self._is_supervised)
+        files = SANDBOXED.format(self.method, "" if others else " or services")
+        return (files if self.method in METHODS else UNPROTECTED) + others
 
     @property
     def protection(self) -> Protection:
