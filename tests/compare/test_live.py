@@ -263,7 +263,7 @@ MIXED = """
 def test_16_bits_hide_no_small_fault(shell, wrong):
     shell.write("OLD, WRONG = True, 0", MIXED, name="old.py")
     shell.write(f"OLD, WRONG = False, {wrong}", MIXED, name="new.py")
-    flags = ["--budget", "36s", "-o", "report.json", "--against", f"{sys.executable} old.py"]
+    flags = ["--budget", "30s", "-o", "report.json", "--against", f"{sys.executable} old.py"]
     done = shell.whyidle("compare", *flags, "--", sys.executable, "new.py")
     assert done.report["results"] == ("different" if wrong else "close"), done
     assert "in 32 bits" in done.stderr and ("held off" in done.stdout) != bool(wrong), done

@@ -82,13 +82,13 @@ class Rechecks:
         if old.has_low_precision:  # Its 16 bits could not be held off.
             return
         new = self._follow(Start(runner, NEW.plus(FULL_PRECISION)), old, lambda: True)
-        found = _agreement((old, new))
+        coarse, found = self.found, _agreement((old, new))
         if found.difference:
+            self.found = found  # It stands if there is no time for the repeat.
             found = _agreement((old, new), self._repeated(old, found.difference.step, []))
-        if found.difference:
-            self.found = found
-        elif found.repeats is not False and not found.has_low_precision:
-            self.found.full_precision_steps = found.steps
+        self.found = found if found.difference else coarse
+        if not (found.difference or found.repeats is False or found.has_low_precision):
+            coarse.full_precision_steps = found.steps
 
     def _time_startup_again(self) -> None:
         """The first start of anything may have read its libraries from a cold disk."""

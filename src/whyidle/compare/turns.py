@@ -27,6 +27,7 @@ DIAGNOSIS_CALLS, DIAGNOSIS_S = 45, 2.5
 PAST_AN_EPOCH = 1.2
 SAME_SIZE = 0.05
 LOOK_EVERY_S = 1.0
+RECHECK_IN_STARTS = 1.3  # A pair of starts in 32 bits with some steps, over the first pair alone.
 
 
 @dataclass
@@ -60,10 +61,21 @@ class Turns:
         return not (self.diagnoses and self._is_settled())
 
     def _turns_left_s(self) -> float:
-        call_s = sum(each.latest.call_s for each in self.rounds[-1])
-        diagnoses_s = min(2 * DIAGNOSIS_S + DIAGNOSIS_CALLS * call_s, self.budget_s / 3)
         share = MOST_SHARE if self.runner.most_jobs == 1 else self._share
-        return share * self.budget_s - self.runner.elapsed_s - diagnoses_s * (not self.diagnoses)
+        until_s = min(share * self.budget_s, MOST_SHARE * self.budget_s - self._recheck_s())
+        return until_s - self.runner.elapsed_s - self._diagnoses_s() * (not self.diagnoses)
+
+    def _diagnoses_s(self) -> float:
+        call_s = sum(each.latest.call_s for each in self.rounds[-1])
+        return min(2 * DIAGNOSIS_S + DIAGNOSIS_CALLS * call_s, self.budget_s / 3)
+
+    def _recheck_s(self) -> float:
+        """Return the time to keep for running both in 32 bits, if their results call for that."""
+        old, new = (each.ranks[0] for each in self.rounds[0])
+        starts_s = sum(each.startup_s for each in self.rounds[0])
+        may_fit = (old.has_low_precision or new.has_low_precision) and self.runner.left_s > starts_s
+        is_due = may_fit and results.agreement(old, new).results == "close"
+        return RECHECK_IN_STARTS * starts_s * is_due
 
     def _run_round(self) -> None:
         self.say("starting both versions" + " again" * bool(self.rounds))
@@ -81,7 +93,7 @@ class Turns:
         look_s, calls = 0.0, 1
         while not (old.has_ended or new.has_ended) and old.steps < self._last_step():
             if self.runner.elapsed_s >= look_s:
-                if old.turns and self._has_seen_enough(old):
+                if len(old.turns) >= FEWEST_PAIRS and self._has_seen_enough(old):
                     break
                 look_s = self.runner.elapsed_s + LOOK_EVERY_S
             calls = self._calls_in_a_turn(old, new, calls)
@@ -93,8 +105,11 @@ class Turns:
         if old.has_ended or new.has_ended:  # The other may be at its last step, or have far to go.
             for start in (old, new):
                 start.take_turn(2)
-        for start in (old, new):
-            self._diagnose(start)
+        # Whether the results are right matters more than which lines moved.
+        recheck_s = self._recheck_s()
+        if not recheck_s or self.runner.left_s > recheck_s + self._diagnoses_s():
+            for start in (old, new):
+                self._diagnose(start)
         return None
 
     def _run_one_after_the_other(self, old: Start) -> None:
@@ -126,7 +141,7 @@ class Turns:
     def _note_work(self, old: Start, new: Start) -> None:
         """Choose the unit. Steps with the same results are the same work, whatever is counted."""
         found, has_losses = results.agreement(old.ranks[0], new.ranks[0]), old.ranks[0].losses
-        if found.results == "different" or (found.results == "close" and found.has_low_precision):
+        if found.results == "different":
             self._share = MOST_SHARE_BEFORE_RECHECKS if has_losses else MOST_SHARE
         if self.rounds or (has_losses and found.results != "different"):
             return
