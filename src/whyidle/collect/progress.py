@@ -11,6 +11,7 @@ from whyidle.probe.core.steps import MODEL_CALL
 
 RANK_PATIENCE_S = 10.0
 STEPS_WITHOUT_WINDOW = 40
+LATE_INPUT_SHARE = 0.3
 PAUSES = ("evaluation", "checkpoint")
 
 
@@ -28,6 +29,7 @@ class Progress:
         self._steps: Counter[Path] = Counter()
         self._steps_ns: Counter[Path] = Counter()
         self._pauses_ns: Counter[Path] = Counter()
+        self.steps_late_for_input = 0  # Of all ranks.
         self._pause_in_step_ns: Counter[Path] = Counter()
         self._stop_by_s = float("inf")
 
@@ -48,6 +50,8 @@ class Progress:
                     self._steps_ns[path] += record.end_ns - record.start_ns
                     self._pauses_ns[path] += self._pause_in_step_ns.pop(path, 0)
                     self.is_paused, self.active_s = False, record.end_ns / 1e9
+                    is_late = record.input_ns > LATE_INPUT_SHARE * (record.end_ns - record.start_ns)
+                    self.steps_late_for_input += is_late
                     self.is_training = record.inferred != MODEL_CALL
                 elif isinstance(record, records.Span) and record.cause in PAUSES:
                     self._pause_in_step_ns[path] += record.own_ns

@@ -69,6 +69,10 @@ class Search:
                 self._read_terms(first)
         tally.on_result(None)
         tally.on_run(budget.plan(runner, self.untried(), first.rhythm))
+        self.try_candidates()
+
+    def try_candidates(self) -> None:
+        runner, policy = self.tally.runner, self.policy
         # The lower levels then get what was proven only on top of a riskier fix.
         ceilings = RISKS[RISKS.index(policy.allowed) :: -1]
         with contextlib.suppress(OutOfTimeError):

@@ -14,7 +14,7 @@ from whyidle.model.recording import Job
 from whyidle.model.report import Place
 from whyidle.model.trial import BatchRead, BlockResult
 from whyidle.probe.core import records
-from whyidle.probe.fixes.shared_store import RELEASED
+from whyidle.probe.fixes.shared_store import OFF, RELEASED
 from whyidle.readers import live
 from whyidle.tune.examination import Baseline, Examination, examination_of
 from whyidle.tune.failure import JobError, OutOfTimeError
@@ -24,6 +24,7 @@ from whyidle.tune.measurement import Measurement
 CACHE = "cache=true"
 POLL_S = 0.02
 WARM_SHARE = 0.1  # A data set may hold a few files twice.
+LATE_STEPS_BEFORE_FILLING = 3
 UNDIAGNOSED_POLL_S = 0.2  # The job may take minutes to start, and may never train.
 
 
@@ -90,10 +91,15 @@ class OnlineJob:
     def is_cache_unproven(self) -> bool:
         return self.caches and CACHE not in Setup(self.kept).labels
 
-    def release_cache(self) -> None:
-        self.caches = False
-        if self.progress.cache.store is not None:
-            self.progress.cache.store.set_state(RELEASED)
+    @property
+    def can_cache(self) -> bool:
+        store = self.progress.cache.store
+        return store is None or store.state != RELEASED
+
+    def stop_caching(self, may_resume: bool = False) -> None:
+        self.caches, store = False, self.progress.cache.store
+        if store is not None:
+            store.set_state(OFF if may_resume else RELEASED)
 
     def train_on(self) -> None:
         """Have the job go on with the proven fixes, and free what the others hold."""
@@ -110,6 +116,9 @@ class OnlineJob:
                 if len(results) >= results[0].world_size or time.monotonic() > give_up_s:
                     self.calls = results[0].calls_so_far
                     return results, []
+            # A first diagnosis can take all of a short epoch, whose files the next one wants.
+            if not self._number and self.progress.steps_late_for_input >= LATE_STEPS_BEFORE_FILLING:
+                self.progress.cache.begin_filling()
             self.wait(POLL_S if self._number else UNDIAGNOSED_POLL_S)
 
     def examine(self, baseline: Baseline, diagnosis: Measurement) -> Examination:

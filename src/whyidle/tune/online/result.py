@@ -8,7 +8,7 @@ from whyidle.model.plan import Setup
 from whyidle.model.report import Finding, Report
 from whyidle.model.terms import JobTerms
 from whyidle.model.tuning import RISKS, AutoRun, Trial, within
-from whyidle.tune.examination import Baseline
+from whyidle.tune.examination import Baseline, Examination
 from whyidle.tune.pauses import Pauses, gain_with_pauses
 from whyidle.tune.policy import Policy
 from whyidle.tune.result import beaten_ceiling, edits_of
@@ -31,13 +31,28 @@ class AutoState:
     notes: list[str] = field(default_factory=list)
 
 
+def _plain_throughput(first: Examination, kept: Baseline) -> Throughput:
+    """Take the pace from the plain blocks of the first proof: a cache filled in the diagnosis."""
+    while kept.parent and kept.parent.entry:
+        kept = kept.parent
+    rates, entry = first.report.throughput, kept.entry
+    if kept.parent is not first.baseline or not (entry and rates.step_ms):
+        return rates
+    step_s = entry.plain_call_s * entry.step_s / entry.call_s
+    step_ms = max(rates.step_ms - 1e3 * first.rhythm.step_s, 0) + 1e3 * step_s
+    samples, tokens = (
+        n and n * rates.step_ms / step_ms for n in (rates.samples_per_s, rates.tokens_per_s)
+    )
+    return replace(rates, step_ms=step_ms, samples_per_s=samples, tokens_per_s=tokens)
+
+
 def auto_run_of(state: AutoState, whole: Report, pauses: Pauses, elapsed_s: float) -> AutoRun:
     """Build the report. Where anything was kept, its diagnosis is that of the job before."""
     tally = state.searches[0].tally if state.searches else None
     trials, first = (tally.trials, tally.examined[0]) if tally and tally.examined else ([], None)
     kept, report, latest = state.kept, whole, whole
     if first and kept:
-        steps = replace(first.report.throughput, steps=whole.throughput.steps)
+        steps = replace(_plain_throughput(first, kept), steps=whole.throughput.steps)
         report = latest = replace(first.report, throughput=steps, exit_code=whole.exit_code)
     notes = [*dict.fromkeys([*report.notes, *whole.notes]), *state.notes]
     if not (trials or state.notes):

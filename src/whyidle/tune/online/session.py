@@ -83,18 +83,23 @@ class OnlineSession:
             job.caches = False
             with contextlib.suppress(OSError):  # A fix that was on trial must not stay on.
                 job.train_on()
+        if "cache" not in job.kept:
+            job.stop_caching()
 
     def _tune(self, job: OnlineJob) -> None:
         """Search, and train with what was kept, in turn until the job ends."""
         state, runner, rest_s = self._state, Runner(job, NO_BUDGET_S), FIRST_REST_S
         search = Search(Tally(runner, lambda _: None, self._note_result), self._policy)
         while True:
-            state.searches.append(search)
             state.is_searching = True
             search.awaits_second_epoch = not job.has_warm_cache
-            search.run()
+            if search.tally.examined:
+                search.try_candidates()
+            else:
+                state.searches.append(search)
+                search.run()
             if not search.awaits_second_epoch and job.is_cache_unproven:
-                job.release_cache()
+                job.stop_caching()
             job.wait(0)
             self._count_saving(job)
             state.is_searching = False
@@ -102,9 +107,10 @@ class OnlineSession:
                 self._say(f"{' '.join(state.kept.setup.labels)} is off again: it no longer gains")
             self._keep(search.best())
             job.train_on()
-            self._await_change(job, search, rest_s)
+            has_changed = self._await_change(job, search, rest_s)
             self._count_saving(job)
-            search, rest_s = search.anew(), min(2 * rest_s, LONGEST_REST_S)
+            if has_changed:
+                search, rest_s = search.anew(), min(2 * rest_s, LONGEST_REST_S)
 
     def _note_result(self, trial: Trial | None) -> None:
         state, job = self._state, self._job
@@ -130,13 +136,16 @@ class OnlineSession:
         """Start the cache if it is called for, and the job will meet its examples again."""
         first, epochs = search.tally.examined[0], search.tally.epochs
         labels = [each for finding in first.report.findings for each in finding.fixes]
-        if epochs is None:  # A job that has begun a second epoch is likely to run a third.
-            epochs = 1 + (job.progress.steps > (first.diagnosis.epoch_steps or math.inf))
-        is_new = not job.caches and job.progress.cache.store is None
-        if is_due := is_new and CACHE in labels and epochs >= caching.FEWEST_EPOCHS:
-            job.caches = True
+        if job.caches or not job.can_cache:
+            return False
+        # A job that has begun a second epoch is likely to run a third.
+        so_far = 1 + (job.progress.steps > (first.diagnosis.epoch_steps or math.inf))
+        job.caches = CACHE in labels and (epochs or so_far) >= caching.FEWEST_EPOCHS
+        if job.caches:
             self._say(f"{CACHE} is filling, and is judged in the next epoch")
-        return is_due
+        elif store := job.progress.cache.store:
+            job.stop_caching(may_resume=not store.tally.entries or (CACHE in labels and not epochs))
+        return job.caches
 
     def _keep(self, best: Baseline | None) -> None:
         assert self._job is not None
@@ -155,8 +164,8 @@ class OnlineSession:
         plain_s = steps * plain_step_s if state.is_searching else took_s * speedup
         state.saved_s += plain_s - took_s
 
-    def _await_change(self, job: OnlineJob, search: Search, rest_s: float) -> None:
-        """Return once the pace has changed for good, or a fix has given up on any rank."""
+    def _await_change(self, job: OnlineJob, search: Search, rest_s: float) -> bool:
+        """Wait for a new pace or a fix that gives up. Return False if the cache is warm first."""
         progress, until_s, kept = job.progress, time.monotonic() + rest_s, search.best()
         usual_s, unusual = search.latest().rhythm.step_s, 0
         while unusual < TIMES_SEEN or time.monotonic() < until_s:
@@ -164,12 +173,13 @@ class OnlineSession:
             while progress.steps < steps + PACE_STEPS or time.monotonic() < began_s + PACE_S:
                 job.wait(CACHE_POLL_S if job.is_cache_unproven else PACE_POLL_S)
                 if job.caches and search.awaits_second_epoch and job.has_warm_cache:
-                    return
+                    return False
             if self._begin_filling(job, search):
                 job.train_on()
             if kept and search.tally.runner.why_given_up(kept.setup):
                 self._count_saving(job)
                 search.withdraw_what_gave_up()
-                return
+                return True
             step_s = (progress.stepping_s - stepping_s) / (progress.steps - steps)
             unusual = 0 if usual_s / NEW_PACE < step_s < usual_s * NEW_PACE else unusual + 1
+        return True
