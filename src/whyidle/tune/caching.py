@@ -10,6 +10,7 @@ from whyidle.tune.measurement import Measurement
 from whyidle.tune.proof import Pair
 
 FEWEST_EPOCHS = 1.5  # That repay the filling.
+LEAST_WAITING_SHARE = 0.25
 
 
 def fills_first(setup: Setup) -> bool:
@@ -26,6 +27,12 @@ def calls_ahead(plain: Measurement) -> int:
     """Return for how many calls the workers may have batches that were made before a switch."""
     batches = 2 * plain.loader.workers if plain.loader else 0
     return math.ceil(batches / plain.result.batches_per_step)
+
+
+def draining_calls(plain: Measurement) -> int:
+    """Return the calls after which workers that were ahead are as late as in the plain job."""
+    waiting_share = plain.result.timed.input_ns / plain.result.took_ns
+    return 1 + math.ceil(calls_ahead(plain) / max(waiting_share, LEAST_WAITING_SHARE))
 
 
 def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:

@@ -71,11 +71,9 @@ class Evaluation:
         runner = self.tally.runner
         settle_calls = self.examined.rhythm.settle_calls
         first = Block(settle_calls, 2 * settle_calls, begins_comparison=True)
+        if caching.fills_first(entry.change) and not self.policy.is_real_run:
+            runner.filling_calls = caching.filling_calls(self.examined.diagnosis)
         entry.latest = runner.run(entry.setup, first)
-        if caching.fills_first(entry.change) and not (
-            self.policy.is_real_run or entry.latest.obstacles
-        ):
-            runner.run(entry.setup, Block(caching.filling_calls(entry.latest), 1))
         if entry.latest.one_off_s >= LEAST_ONE_OFF_S + entry.latest.result.restart_ns / 1e9:
             entry.trial.one_off_s = round(entry.latest.one_off_s, 1)
         if not any(fix.gave_up for fix in entry.latest.result.fixes):
@@ -200,8 +198,9 @@ class Evaluation:
             known = [each for each in latest if each]
             block = rhythm.switched(known, entries[0].spans_pauses)
             if caching.fills_first(entries[0].change) and (ahead := caching.calls_ahead(plain)):
-                timed_calls = block.timed_calls * math.ceil(ahead / block.timed_calls)
-                return replace(block, settle_calls=ahead + 1, timed_calls=timed_calls)
+                timed_calls = block.timed_calls * math.ceil(2 * ahead / block.timed_calls)
+                settle_calls = ahead + 1 if arm else caching.draining_calls(self.examined.diagnosis)
+                return replace(block, settle_calls=settle_calls, timed_calls=timed_calls)
             # In a real run, each step of a far slower arm is the user's loss.
             if self.policy.is_real_run and known[0].call_s > FAR_SLOWER * min(
                 n.call_s for n in known

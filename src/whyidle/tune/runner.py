@@ -58,6 +58,7 @@ class Runner:
         self.setup = Setup()  # That the latest block was to run with.
         self.most_jobs = math.inf  # That can be alive at once, as far as is known.
         self.least_patience_s = LEAST_PATIENCE_S
+        self.filling_calls = 0  # That a cache needs in each start, before it shows its gain.
         self._waiting: list[RunningJob] = []  # For their turn; the latest is the last.
         self._numbers: dict[RunningJob, int] = {}  # Of their starts.
         self._launcher = launcher
@@ -182,6 +183,9 @@ class Runner:
                 break
             is_new = bool(switched) and not self._uses[key] and not block.replay
             settle_calls = block.settle_calls + FIRST_USE_CALLS * is_new
+            if any(FIXES[name].fills_first for name in switched) and not block.replay:
+                settle_calls += self.filling_calls * (not self._uses["filling"])
+                self._uses["filling"] += 1
             order = replace(block, fixes=switched, settle_calls=settle_calls)
             self._uses[key] += 1
             began_s, order = self._launcher.now_s(), self._fitted(order, setup)

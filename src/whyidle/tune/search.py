@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -51,6 +51,7 @@ class Search:
     _checks: dict[int, Checks] = field(default_factory=dict)
     _tried: set[tuple[str, int]] = field(default_factory=set)
     _tried_at_speedup: dict[str, float] = field(default_factory=dict)
+    _unfinished: dict[tuple[str, int], list[Entry]] = field(default_factory=dict)
     _narrowed: set[int] = field(default_factory=set)
     _lost: set[str] = field(default_factory=set)
     _risks: dict[str, Risk] = field(default_factory=dict)
@@ -255,21 +256,13 @@ class Search:
         tally, baseline = self.tally, examined.baseline
         checks = Checks(tally.runner, examined, self.policy)
         checks = self._checks.setdefault(id(examined), checks)
-        evaluation, entries = Evaluation(tally, self.policy, examined, checks, candidate), []
-        cost_s = budget.cost_s(tally.runner, candidate, examined.rhythm)
+        evaluation = Evaluation(tally, self.policy, examined, checks, candidate)
+        entries = self._unfinished.pop((candidate.name, id(baseline)), [])
         self.unsettled[candidate.name] = candidate
         if budget.compares_losses(candidate):  # Its last run, from the start, is a confirmation.
             tally.runner.reserve_s = 0
         try:
-            for change in candidate.changes:
-                entries.append(evaluation.screen(change))
-            while candidate.doubles and tally.runner.left_s > LEAST_SHARE_OF_COST * cost_s:
-                if not (doubled := series.doubled(candidate.doubles, entries, examined)):
-                    break
-                entries.append(evaluation.screen(doubled))
-            if joined := series.with_partner(candidate, entries):
-                entries.append(evaluation.screen(joined))
-            for chosen in series.shortlists(evaluation, entries):
+            for chosen in [entries] if entries else self._shortlists(evaluation, entries):
                 Proving(evaluation).prove(chosen, allowed_s, gives_way)
                 if not all(each.is_out or each.learns_less for each in chosen):
                     break
@@ -279,11 +272,28 @@ class Search:
             candidate.saving = 1 - 1 / max([1, *gains])
             if max([1, *gains]) < LEAST_GAIN:
                 del self.unsettled[candidate.name]
+            # A later try goes on from the pairs that these have.
+            unfinished = [n for n in entries if n.trial.reason == UNSETTLED and n.is_switched]
+            self._unfinished[candidate.name, id(baseline)] = unfinished
         finally:
             tally.runner.close_waiting()
             if entries:
                 self._draw_curves(examined, entries)
             self._note_outcome(candidate, baseline, entries)
+
+    def _shortlists(self, evaluation: Evaluation, entries: list[Entry]) -> Iterator[list[Entry]]:
+        """Screen a candidate's values, adding each to `entries`, and return those to prove."""
+        runner, candidate, examined = self.tally.runner, evaluation.candidate, evaluation.examined
+        cost_s = budget.cost_s(runner, candidate, examined.rhythm)
+        for change in candidate.changes:
+            entries.append(evaluation.screen(change))
+        while candidate.doubles and runner.left_s > LEAST_SHARE_OF_COST * cost_s:
+            if not (doubled := series.doubled(candidate.doubles, entries, examined)):
+                break
+            entries.append(evaluation.screen(doubled))
+        if joined := series.with_partner(candidate, entries):
+            entries.append(evaluation.screen(joined))
+        return series.shortlists(evaluation, entries)
 
     def _note_outcome(self, candidate: Candidate, baseline: Baseline, entries: list[Entry]) -> None:
         name, runner = candidate.name, self.tally.runner

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import asdict, replace
 
 from whyidle.model.plan import Setup
-from whyidle.model.report import Finding, Report
+from whyidle.model.report import Finding, Report, Throughput
 from whyidle.model.terms import JobTerms
 from whyidle.model.tuning import RISKS, AutoRun, Trial, within
 from whyidle.tune.examination import Baseline, Examination
