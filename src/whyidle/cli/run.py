@@ -124,7 +124,8 @@ def watch(
                 output.write_whole(saved.ready() / setups.FILE_NAME, setups.encode(kept))
             if kept.fixes:
                 applied = ["whyidle", "run", "--apply", str(save), "--", *command]
-                report.next = command_line(applied) if saved else "make that edit, or keep --auto"
+                by_hand = f"make the change for {' '.join(kept.labels)}, or keep --auto"
+                report.next = command_line(applied) if saved else by_hand
             output.tell_of_patch(report, outputs)
         with contextlib.suppress(OSError, SystemExit):  # Rich exits when its pipe is closed.
             print(file=sys.stderr)

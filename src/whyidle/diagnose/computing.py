@@ -76,10 +76,9 @@ def _advice(context: DeviceContext, compute: Compute, compute_ms: float) -> list
     advice, settings = [], context.settings
     for first in [each for each in compute.modules[:1] if each.kind]:
         if first.ms >= LEAST_DOMINANT_SHARE * compute_ms:
-            advice.append(
-                f"{first.name} does {first.ms / compute_ms:.0%} of the computing, so a cheaper "
-                "one there gains most."
-            )
+            is_the_limit = context.account.share(Cause.COMPUTE) > 1 / 2
+            so = ", so a cheaper one there gains most" * is_the_limit
+            advice.append(f"{first.name} does {first.ms / compute_ms:.0%} of the computing{so}.")
     for outside in (each for each in compute.modules[:1] if each.name == OUTSIDE):
         advice.append(f"{outside.ms / compute_ms:.0%} of the computing is outside any module.")
     updating_ms = (compute.passes_ms or {}).get("optimizer", 0)

@@ -22,7 +22,8 @@ class Frame(msgspec.Struct, frozen=True):
 
     @property
     def is_worth_naming(self) -> bool:
-        return self.origin in ("user", "library")
+        # Pillow's lines tell as little as a framework's. The line that calls it can be changed.
+        return self.origin == "user" or (self.origin == "library" and "/PIL/" not in self.file)
 
 
 class Stacks(msgspec.Struct, dict=True):

@@ -90,7 +90,7 @@ def render(result: Result, get_detail: GetDetail) -> bytes:
         sensors=terminal.sensor_lines(result),
         ceiling=terminal.ceiling_text(result),
         outcome_of=trials.outcome_of,
-        code_lines=trials.code_lines,
+        diff_lines=trials.diff_lines,
         widest=max([2, *(max(each.interval or [each.speedup or 0]) for each in listed)]),
     )
     return page.encode(errors="replace")

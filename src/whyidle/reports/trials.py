@@ -1,5 +1,6 @@
 """The terminal report of tune."""
 
+import difflib
 import textwrap
 from collections.abc import Iterator
 
@@ -124,7 +125,13 @@ def _curve(curve: BatchCurve) -> Iterator[Text]:
     yield from (line(f"{p.fix}  {p.failure}", indent=2) for p in curve.points if p.failure)
 
 
-def code_lines(text: str | None) -> list[str]:
+def diff_lines(edit: Edit) -> list[str]:
+    """Return an edit's lines, each behind its mark: a minus, a plus, or a space if it stays."""
+    before, after = _code_lines(edit.before), _code_lines(edit.after or edit.before)
+    return [each for each in difflib.ndiff(before, after) if not each.startswith("?")]
+
+
+def _code_lines(text: str | None) -> list[str]:
     first, _, rest = (text or "").partition("\n")  # Only the first has lost its indentation.
     return f"{first}\n{textwrap.dedent(rest)}".strip().splitlines()
 
@@ -132,9 +139,5 @@ def code_lines(text: str | None) -> list[str]:
 def _edit(edit: Edit) -> Iterator[Text]:
     where = f"{short_path(edit.file)}:{edit.line}  " if edit.file else ""
     yield line(where + edit.advice, indent=2)
-    for mark, text, style in (
-        ("-" if edit.after else " ", edit.before, "red"),
-        ("+", edit.after, "green"),
-    ):
-        for each in code_lines(text):
-            yield line(f"{mark} {each}", style if edit.after else "dim", 4)
+    for each in diff_lines(edit):
+        yield line(each, {"-": "red", "+": "green"}.get(each[0], "dim"), 4)

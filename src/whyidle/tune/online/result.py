@@ -1,11 +1,12 @@
 """What `run --auto` changed, what that saved, and what is left to gain."""
 
+import copy
 from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
 from whyidle.model.plan import Setup
-from whyidle.model.report import Finding, Report, Throughput
+from whyidle.model.report import Finding, Report
 from whyidle.model.terms import JobTerms
 from whyidle.model.tuning import RISKS, AutoRun, Trial, within
 from whyidle.tune.examination import Baseline, Examination
@@ -27,23 +28,31 @@ class AutoState:
     searches: list[Search] = field(default_factory=list)  # One for each pace that the job has had.
     is_searching: bool = True
     kept: Baseline | None = None
+    has_filled_early: bool = False  # The cache, in the first diagnosis.
     saved_s: float = 0
     notes: list[str] = field(default_factory=list)
 
 
-def _plain_throughput(first: Examination, kept: Baseline) -> Throughput:
-    """Take the pace from the plain blocks of the first proof: a cache filled in the diagnosis."""
+def _without_filling(first: Examination, kept: Baseline) -> Report:
+    """Take the cache's filling out of a diagnosis, by the plain blocks of the first proof."""
     while kept.parent and kept.parent.entry:
         kept = kept.parent
-    rates, entry = first.report.throughput, kept.entry
+    report, rates, entry = first.report, first.report.throughput, kept.entry
     if kept.parent is not first.baseline or not (entry and rates.step_ms):
-        return rates
-    step_s = entry.plain_call_s * entry.step_s / entry.call_s
-    step_ms = max(rates.step_ms - 1e3 * first.rhythm.step_s, 0) + 1e3 * step_s
+        return report
+    plain_step_s = entry.plain_call_s * entry.step_s / entry.call_s
+    ledgers = [each.ledger for each in report.devices if each.ledger]
+    waits_ms = (each.causes_ms.get("input", 0) for each in ledgers)
+    filling_ms = min([max(1e3 * (first.rhythm.step_s - plain_step_s), 0), *waits_ms])
+    step_ms, devices = rates.step_ms - filling_ms, copy.deepcopy(report.devices)
+    for ledger in (each.ledger for each in devices if each.ledger and filling_ms):
+        ledger.span_ms -= filling_ms
+        ledger.causes_ms["input"] -= filling_ms
     samples, tokens = (
         n and n * rates.step_ms / step_ms for n in (rates.samples_per_s, rates.tokens_per_s)
     )
-    return replace(rates, step_ms=step_ms, samples_per_s=samples, tokens_per_s=tokens)
+    rates = replace(rates, step_ms=step_ms, samples_per_s=samples, tokens_per_s=tokens)
+    return replace(report, throughput=rates, devices=devices)
 
 
 def auto_run_of(state: AutoState, whole: Report, pauses: Pauses, elapsed_s: float) -> AutoRun:
@@ -52,8 +61,9 @@ def auto_run_of(state: AutoState, whole: Report, pauses: Pauses, elapsed_s: floa
     trials, first = (tally.trials, tally.examined[0]) if tally and tally.examined else ([], None)
     kept, report, latest = state.kept, whole, whole
     if first and kept:
-        steps = replace(_plain_throughput(first, kept), steps=whole.throughput.steps)
-        report = latest = replace(first.report, throughput=steps, exit_code=whole.exit_code)
+        before = _without_filling(first, kept) if state.has_filled_early else first.report
+        steps = replace(before.throughput, steps=whole.throughput.steps)
+        report = latest = replace(before, throughput=steps, exit_code=whole.exit_code)
     notes = [*dict.fromkeys([*report.notes, *whole.notes]), *state.notes]
     if not (trials or state.notes):
         notes.append(NOTHING_TO_TRY if first else TOO_SHORT)

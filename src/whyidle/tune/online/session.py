@@ -122,6 +122,8 @@ class OnlineSession:
             offer = result.gain_by_numerics(report, self._policy, is_whole_run=False)
             if offer and len(state.searches) == 1:
                 self._say(offer)
+            if len(state.searches) == 1 and (store := job.progress.cache.store):
+                state.has_filled_early = store.tally.entries > 0
             self._begin_filling(job, search)
         elif (best := search.best()) and best.entry and trial is best.trial and best is not kept:
             if not (kept and kept.setup.fixes == best.setup.fixes):
