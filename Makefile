@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 SIMGPU := simgpu/simgpu
 
-.PHONY: demo test test-slow test-installs test-stacks test-versions lint gpu-check gpu-sim gpu-sim-values bench docs
+.PHONY: demo test test-long test-slow test-installs test-stacks test-versions lint gpu-check gpu-sim gpu-sim-values bench docs
 
 demo: $(VENV)/.demo
 	$(BIN)/whyidle demo --tune
@@ -12,6 +12,9 @@ demo: $(VENV)/.demo
 test: $(READY)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-long: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'long and not slow'
 
 # Everything that needs no GPU, with each process started afresh.
 test-slow: $(READY)

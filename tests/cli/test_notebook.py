@@ -54,6 +54,7 @@ def cell(tmp_path):
     manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.long
 def test_in_a_real_kernel(cell, tmp_path):
     assert "error" not in cell(SETUP + HOOKS + "%load_ext whyidle\nimport whyidle")
     shown = cell("%%whyidle -o report.md\ntrain(optimizer)\nkept = 7")["display_data"]["data"]

@@ -56,6 +56,7 @@ def test_a_full_disk(shell):
     assert list((shell.folder / "saved").iterdir()) == []
 
 
+@pytest.mark.long
 def test_no_folder_that_can_be_written(shell):
     """Python tries each temporary folder by writing a few bytes there."""
     job = shell.write(BY_HAND, TRAIN.replace("3000", "3"), "raise SystemExit(3)")

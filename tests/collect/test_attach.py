@@ -51,6 +51,7 @@ def attach(shell, job, *prefix, seconds=3):
 @pytest.mark.parametrize(
     "name", ["slow_input", "slow_input__workers", "slow_input__no_loader", "per_sample_loop"]
 )
+@pytest.mark.long
 def test_the_slow_line_of_a_running_job(shell, name):
     script = JOBS / "faults" / f"{name}.py"
     with running(shell, script) as job:
@@ -86,6 +87,7 @@ def test_a_wait_for_input_counts_only_while_the_gpu_is_idle(shell, driver, busy,
         assert attach(shell, job, seconds=2).report["verdict"] == verdict
 
 
+@pytest.mark.long
 def test_without_permission_the_sensors_still_report(shell, driver):
     refuse = [sys.executable, Path(__file__).parents[1] / "refuse.py", "unshare"]
     # Only a process with the ptrace capability may read one that is not dumpable.

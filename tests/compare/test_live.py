@@ -260,6 +260,7 @@ MIXED = """
 
 
 @pytest.mark.parametrize("wrong", [0.001, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_16_bits_hide_no_small_fault(shell, wrong):
     shell.write("OLD, WRONG = True, 0", MIXED, name="old.py")
     shell.write(f"OLD, WRONG = False, {wrong}", MIXED, name="new.py")

@@ -196,6 +196,7 @@ def test_lightning(shell):
     assert "evaluation" in outcome.report["devices"][0]["ledger"]["causes_ms"]
 
 
+@pytest.mark.long
 def test_hugging_face_trainer(shell):
     outcome = shell.script("""
         import torch

@@ -61,6 +61,7 @@ def compare(shell):
 
 
 @pytest.mark.parametrize("name", AWKWARD_JOBS)
+@pytest.mark.long
 def test_a_job_cannot_tell_that_it_is_watched(shell, compare, name):
     plain, report = compare(sys.executable, shell.write(APART, PRELUDE, AWKWARD_JOBS[name]))
     assert plain["stdout"] and report["throughput"]["steps"] >= 12
@@ -69,6 +70,7 @@ def test_a_job_cannot_tell_that_it_is_watched(shell, compare, name):
 
 @pytest.mark.parametrize("python", pythons(), ids=lambda path: path.parents[1].name)
 @pytest.mark.cold
+@pytest.mark.long
 def test_a_framework_that_fails_to_import_has_its_own_traceback(shell, compare, python):
     shell.write("raise OSError('libcudart.so: cannot open')", name="torch.py")
     plain, _ = compare(python, shell.write(APART, "import torch"))

@@ -80,6 +80,7 @@ def test_compile_makes_no_extra_graph(shell):
     assert has_window(watched)
 
 
+@pytest.mark.long
 def test_compiled_step_under_the_window_makes_no_extra_graph(shell):
     watched, _ = same_output(
         shell,

@@ -151,6 +151,7 @@ def test_a_jax_function_that_takes_no_gradients(shell):
         (Setup(flags={"flag": "other"}), "its outputs differ"),
     ],
 )
+@pytest.mark.long
 def test_trials_of_inference_compare_outputs(evaluation, change, said):
     job = """
         data = torch.randint(99, (400, 5))

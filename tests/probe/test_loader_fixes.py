@@ -54,6 +54,7 @@ def compared(shell, cases, blocks):
         yield case.split(",")[0], share, reasons[after["pid"]].strip()
 
 
+@pytest.mark.long
 def test_workers_that_go_on_and_off_give_each_batch_once_or_say_why_not(shell):
     choice = random.Random(0)
     kinds = [*loaders.STEADY, *loaders.CHANGED, *loaders.UNCOPYABLE]

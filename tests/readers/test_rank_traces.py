@@ -107,6 +107,7 @@ def test_the_corpus_ranks(corpus):
         (b'{"traceEvents": [{}, {}, {"x":', b"[", "nested|times as large"),
     ],
 )
+@pytest.mark.long
 def test_bombs_are_refused(tmp_path, start, filler, message):
     packed = gzip.compress(filler * (2**24 // len(filler)))
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(start) + 1000 * packed)

@@ -74,6 +74,7 @@ def said_once_it_hangs(log):
     return log.read_text()
 
 
+@pytest.mark.long
 def test_each_stuck_line_is_named_and_a_long_evaluation_is_no_hang(shell):
     shell.env["GLOO_SOCKET_IFNAME"] = "lo"
     tuning = ("tune", "--try", "gc=freeze", "--save", shell.folder / "tuned")

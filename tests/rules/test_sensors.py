@@ -70,6 +70,7 @@ def test_gpus_that_hold_the_jobs_memory_and_rest(shell, driver):
     assert saved == outcome.report
 
 
+@pytest.mark.long
 def test_heat_a_rival_and_full_memory(shell, driver):
     outcome = watch(shell, driver, f"100 15950 64 0 ME {OTHER}")
     assert set(outcome.rules) == {"throttled", "shared-gpu", "memory-pressure"}

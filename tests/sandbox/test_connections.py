@@ -117,6 +117,7 @@ CLIENTS = """
 
 
 @pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.long
 def test_no_client_can_upload_and_each_of_pythons_can_read(trial, tls):
     with services.web_server(tls) as (url, seen):
         said, refused = trial(f"\n    url = {url!r}{CLIENTS}", "allowed.localhost")

@@ -59,6 +59,7 @@ def plain_output(shell, outcome, *command):
     return shell.execute(sys.executable, *command).stdout
 
 
+@pytest.mark.long
 def test_a_slow_dataset_gets_workers_and_the_report_says_how_to_keep_that(shell):
     flags = ["--auto", "--allow", "numerics", "--save", "saved", "-o", "page.html", "-o", "post.md"]
     outcome = shell.script(START, LOOP, flags=flags)

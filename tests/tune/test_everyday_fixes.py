@@ -178,6 +178,7 @@ UNFUSED = """
 """
 
 
+@pytest.mark.long
 def test_eager_attention_is_named_at_its_line_and_fused(shell):
     plain = shell.script(UNFUSED)
     findings = {each["rule"]: each for each in plain.report["findings"]}

@@ -90,6 +90,7 @@ REJECTED = {
 
 
 @pytest.mark.parametrize("reason", REJECTED)
+@pytest.mark.long
 def test_workers_that_spoil_the_data_are_rejected(screen, reason):
     (trial,) = screen(REJECTED[reason], WORKERS)
     assert trial.outcome == "rejected" and reason in trial.reason and trial.speedup is None
@@ -118,6 +119,7 @@ ACCEPTED = {
 
 
 @pytest.mark.parametrize("dataset", ACCEPTED)
+@pytest.mark.long
 def test_the_class_of_workers_is_measured(screen, dataset):
     risk, source = ACCEPTED[dataset]
     (trial,) = screen(source, WORKERS)
@@ -171,6 +173,7 @@ def test_lasting_workers_that_would_miss_a_change_and_a_fix_without_effect(scree
     assert "changes the dataset" in lasting.reason and "no effect" in same.reason
 
 
+@pytest.mark.long
 def test_a_change_that_harms_learning_is_rejected(screen):
     source = """
         Data, rate = Rows, {"plain": 0.05, "frozen": 0, "slow": 1e-4, "wild": 1e9}[flag]

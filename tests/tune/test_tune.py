@@ -51,6 +51,7 @@ def project(shell):
 
 
 @pytest.mark.skipif(not kernel_offers("landlock"), reason="this kernel has no Landlock")
+@pytest.mark.long
 def test_a_default_tuning_proves_a_gain_and_changes_no_file_even_without_namespaces(project):
     # With batches of its own, the job has no batch size to guess at for minutes.
     source = JOB.replace(
@@ -93,6 +94,7 @@ def test_vary_draws_the_curve_and_survives_a_lack_of_memory(project):
     assert "cannot be read back" in outcome.stdout and "was not seen" in outcome.stdout
 
 
+@pytest.mark.long
 def test_ctrl_c_keeps_the_trials_and_an_earlier_result_and_leaves_no_process(project):
     (project.folder / "tuned").mkdir()
     earlier = setups.encode(setups.Setup({"workers": "2"}))

@@ -88,7 +88,7 @@ def check(context: DeviceContext) -> Claim | None:
         context.where(weights),
         {"operators": per_step, "samples": operators.samples},
         takes,
-        estimate=host_share + wasted if wasted > host_share / 2 else None,
+        estimate=host_share + wasted if wasted > min(host_share, 1 - host_share) / 4 else None,
         would_not_help=["a larger batch (the cost is per sample)"],
     )
 
@@ -183,7 +183,10 @@ def _wasted_computing(context: DeviceContext, operators: Operators, loops: set[i
     in_loop = np.isin(sites, tiny)
     looped = np.append(in_loop, False)[operators.owners()]
     loop_ns = int(forward_ns[in_loop].sum() + backward_ns[looped].sum())
-    return RECOVERABLE * loop_ns / max(int(forward_ns.sum() + backward_ns.sum()), 1)
+    # One operator on the batch costs more than one on a sample, and far less than all of those.
+    repeats = max(int(in_loop.sum()) / len(tiny) / (operators.steps or 1), 1)
+    spared = max(1 - repeats**-0.5, RECOVERABLE)
+    return spared * loop_ns / max(int(forward_ns.sum() + backward_ns.sum()), 1)
 
 
 def _loop_sites(

@@ -132,6 +132,8 @@ class Sampler:
             frames, places = look_after(partial(halt.acquire, True, wait_s), target)
             if not places or self._journal.broken:
                 return
+            # A frame keeps its variables alive, so it must go before anything here can block.
+            is_waiting = _is_waiting(frames.pop(target))
             timed, gc_ns = self._status()
             after = (now_ns(), cpu_ns(), gc_ns)
             self.on_waking()
@@ -149,19 +151,19 @@ class Sampler:
             fields = (after[0], weight_ns, ran_ns, after[0] - due_ns, stack, timed, close)
             self._journal.write_numbers(records.Sample, fields)
             folders = self.helper_folders()
-            if not self.is_starting and (_is_waiting(frames[target]) or (timed and folders)):
-                self._sample_helpers(frames, target, weight_ns, folders)
+            if not self.is_starting and (is_waiting or (timed and folders)):
+                self._sample_helpers(frames, weight_ns, folders)
             # A frame that is held keeps its tensors alive.
             frames.clear()
             self.close_left -= close
             before = after
 
     def _sample_helpers(
-        self, frames: Dict[int, FrameType], target: int, weight_ns: int, folders: Tuple[str, ...]
+        self, frames: Dict[int, FrameType], weight_ns: int, folders: Tuple[str, ...]
     ) -> None:
         """Sample the job's other threads, since the training thread may be waiting for one."""
-        for thread, frame in frames.items():
-            if thread != target and not _is_waiting(frame) and _runs_the_job(frame, folders):
+        for frame in frames.values():
+            if not _is_waiting(frame) and _runs_the_job(frame, folders):
                 stack = self._stacks.number_of(walk_other(frame))
                 fields = (now_ns(), weight_ns, -1, 0, stack, 1, 1)
                 self._journal.write_numbers(records.HelperSample, fields)
