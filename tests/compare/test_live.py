@@ -1,5 +1,6 @@
 """Two real jobs that take turns."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import pytest
 from conftest import WHYIDLE, kernel_offers
+
+from whyidle.compare.conclusion import is_coarse
+from whyidle.compare.results import Agreement
 
 REFUSE = [sys.executable, Path(__file__).parents[1] / "refuse.py", "unshare"]
 # It updates by hand, since an optimizer's imports take seconds.
@@ -242,6 +246,12 @@ def test_a_side_that_crashes_is_named(project):
     )
     last = done.stderr.splitlines()[-1]
     assert done.code == 2 and "since HEAD (" in last and "exit code 3" in last
+
+
+def test_agreement_within_16_bits_is_unconfirmed_until_it_is_rechecked():
+    coarse = Agreement("close", 20, has_low_precision=True)
+    assert is_coarse(coarse) and not is_coarse(dataclasses.replace(coarse, full_precision_steps=9))
+    assert not is_coarse(dataclasses.replace(coarse, results="identical"))
 
 
 MIXED = """

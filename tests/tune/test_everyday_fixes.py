@@ -161,6 +161,9 @@ def test_auto_fills_its_cache_only_for_a_run_that_meets_its_pictures_again(shell
     done = shell.script(f"EPOCHS, COUNT = {epochs}, 160", waiting, flags=["--auto"])
     assert "cache=true" in done.report["findings"][0]["fixes"]
     assert ("is filling" in done.stderr) == (epochs > 1) == bool(done.report["best"]), done.stderr
+    span_ms = done.report["devices"][0]["ledger"]["span_ms"]
+    assert span_ms == pytest.approx(done.report["throughput"]["step_ms"], rel=0.01)
+    assert not [n for n in done.report["findings"][0]["where"] if "/PIL/" in n["file"]]
 
 
 UNFUSED = """

@@ -70,7 +70,7 @@ def conclude(
         runs=(len(turns.rounds),) * 2,
         phases=speed.phases(),
         first_finding=next(iter(reports[1].findings if reports[1] else ()), None),
-        results=None if _is_coarse(found) else found.results,
+        results=None if is_coarse(found) else found.results,
         first_difference=found.difference,
         compared_steps=found.steps,
         learning=learning,
@@ -123,7 +123,7 @@ def _add_summary(result: Comparison, pace: str, found: Agreement) -> None:
             "with losses inside the old job's own spread"
             if found.repeats is False and found.results
             else COARSELY
-            if _is_coarse(found)
+            if is_coarse(found)
             else RESULTS[found.results]
         )
         result.summary = f"{pace}, {same}."
@@ -139,7 +139,7 @@ def _add_summary(result: Comparison, pace: str, found: Agreement) -> None:
         result.outcome = "rejected"
 
 
-def _is_coarse(found: Agreement) -> bool:
+def is_coarse(found: Agreement) -> bool:
     """Whether the two agree only as far as rounding to 16 bits can show, which may hide a fault."""
     is_by_step = found.results == "close" and found.repeats is not False
     return is_by_step and found.has_low_precision and not found.full_precision_steps
@@ -149,7 +149,7 @@ def _result_notes(found: Agreement, learning: Learning | None) -> list[str]:
     notes = []
     if steps := found.full_precision_steps:
         notes.append(f"With 16 bits and TF32 held off, the two agreed for {steps:,} steps.")
-    if _is_coarse(found):
+    if is_coarse(found):
         notes.append("To confirm them, both must run in 32 bits, within the budget and the memory.")
     if found.repeats is False:
         notes.append(
