@@ -1,7 +1,7 @@
 """What `run --auto` switches in a job on a GPU."""
 
 import pytest
-from probe.test_loader_fixes import both
+from probe.real_runs import both
 
 from whyidle.model.plan import Block
 

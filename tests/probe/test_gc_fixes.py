@@ -1,6 +1,6 @@
 """The fixes for garbage collection still free what the job needs freed."""
 
-from probe.test_loader_fixes import EPOCHS, LOOP
+from probe.real_runs import EPOCHS, LOOP
 from whyidle.probe.core import heap
 
 

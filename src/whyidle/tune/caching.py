@@ -30,7 +30,7 @@ def calls_ahead(plain: Measurement) -> int:
 
 
 def draining_calls(plain: Measurement) -> int:
-    """Return the calls after which workers that were ahead are as late as in the plain job."""
+    """Return how many steps use up the batches that workers prefetched with the cache on."""
     waiting_share = plain.result.timed.input_ns / plain.result.took_ns
     return 1 + math.ceil(calls_ahead(plain) / max(waiting_share, LEAST_WAITING_SHARE))
 

@@ -12,6 +12,7 @@ from whyidle.model.plan import Block, Setup
 from whyidle.model.terms import JobTerms
 from whyidle.model.trial import BlockResult
 from whyidle.probe.protect import incidents
+from whyidle.tune.caching import fills_first
 from whyidle.tune.failure import (
     KILLED,
     OUT_OF_MEMORY,
@@ -183,7 +184,7 @@ class Runner:
                 break
             is_new = bool(switched) and not self._uses[key] and not block.replay
             settle_calls = block.settle_calls + FIRST_USE_CALLS * is_new
-            if any(FIXES[name].fills_first for name in switched) and not block.replay:
+            if fills_first(Setup(switched)) and not block.replay:
                 settle_calls += self.filling_calls * (not self._uses["filling"])
                 self._uses["filling"] += 1
             order = replace(block, fixes=switched, settle_calls=settle_calls)

@@ -34,7 +34,7 @@ class AutoState:
 
 
 def _without_filling(first: Examination, kept: Baseline) -> Report:
-    """Take the cache's filling out of a diagnosis, by the plain blocks of the first proof."""
+    """Return the first diagnosis, less the time that its steps spent filling the cache."""
     while kept.parent and kept.parent.entry:
         kept = kept.parent
     report, rates, entry = first.report, first.report.throughput, kept.entry

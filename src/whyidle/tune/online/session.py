@@ -136,10 +136,10 @@ class OnlineSession:
 
     def _begin_filling(self, job: OnlineJob, search: Search) -> bool:
         """Start the cache if it is called for, and the job will meet its examples again."""
-        first, epochs = search.tally.examined[0], search.tally.epochs
-        labels = [each for finding in first.report.findings for each in finding.fixes]
         if job.caches or not job.can_cache:
             return False
+        first, epochs = search.tally.examined[0], search.tally.epochs
+        labels = [each for finding in first.report.findings for each in finding.fixes]
         # A job that has begun a second epoch is likely to run a third.
         so_far = 1 + (job.progress.steps > (first.diagnosis.epoch_steps or math.inf))
         job.caches = CACHE in labels and (epochs or so_far) >= caching.FEWEST_EPOCHS
@@ -167,7 +167,7 @@ class OnlineSession:
         state.saved_s += plain_s - took_s
 
     def _await_change(self, job: OnlineJob, search: Search, rest_s: float) -> bool:
-        """Wait for a new pace or a fix that gives up. Return False if the cache is warm first."""
+        """Return True once the pace changes or a fix gives up, or False once the cache has hits."""
         progress, until_s, kept = job.progress, time.monotonic() + rest_s, search.best()
         usual_s, unusual = search.latest().rhythm.step_s, 0
         while unusual < TIMES_SEEN or time.monotonic() < until_s:
