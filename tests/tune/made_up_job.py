@@ -45,6 +45,7 @@ class Learner:
     exponent: float = 1  # The rate that it needs is the ratio to this power.
     lag_samples: float = 0  # That a larger batch wastes at first.
     floor_per_ratio: float = 0  # A larger batch leads at first, and ends this much higher.
+    examples: int = 10**6
     sample_share: float = 0.03  # Of the plain step's time, which grows with the batch.
 
     def progress(self, samples, ratio, scale):
@@ -56,6 +57,10 @@ class Learner:
         return usual + self.floor_per_ratio * (ratio - 1) * math.log2(
             (1 + abs(progress)) / 7 / self.steps
         )
+
+    @property
+    def epoch_batches(self):
+        return self.examples // 8 if self.examples < 10**6 else None
 
     @property
     def wanted(self):
@@ -229,7 +234,10 @@ class MadeUpJob:
             ended=self.is_over,
             unswitchable=[each.partition("=")[0] for each in needs_a_start],
             samples=size,
-            loader=learner and TrainingLoader(0, False, size, 10**6),
+            loader=learner
+            and TrainingLoader(
+                0, False, size, learner.examples, epoch_batches=learner.epoch_batches
+            ),
             checked=checked if block.checks else None,
         )
 

@@ -163,6 +163,8 @@ def test_auto_fills_its_cache_only_for_a_run_that_meets_its_pictures_again(shell
     assert ("is filling" in done.stderr) == (epochs > 1) == bool(done.report["best"]), done.stderr
     span_ms = done.report["devices"][0]["ledger"]["span_ms"]
     assert span_ms == pytest.approx(done.report["throughput"]["step_ms"], rel=0.01)
+    input_ms = done.report["devices"][0]["ledger"]["causes_ms"]["input"]
+    assert done.report["findings"][0]["share"] == pytest.approx(input_ms / span_ms, abs=0.01)
     assert not [n for n in done.report["findings"][0]["where"] if "/PIL/" in n["file"]]
 
 

@@ -17,10 +17,14 @@ def fills_first(setup: Setup) -> bool:
     return any(FIXES[name].fills_first for name in setup.fixes)
 
 
+def _pool_calls(plain: Measurement) -> int:
+    samples = plain.work.samples / plain.result.timed.calls / plain.result.world_size
+    return math.ceil(POOL_EXAMPLES / samples) if samples else 0
+
+
 def filling_calls(plain: Measurement) -> int:
     """Return the calls in which a trial meets all the examples that it then goes round."""
-    samples = plain.work.samples / plain.result.timed.calls / plain.result.world_size
-    return math.ceil(POOL_EXAMPLES / samples) + calls_ahead(plain) if samples else 0
+    return _pool_calls(plain) and _pool_calls(plain) + calls_ahead(plain)
 
 
 def calls_ahead(plain: Measurement) -> int:
@@ -35,13 +39,16 @@ def draining_calls(plain: Measurement) -> int:
     return 1 + math.ceil(calls_ahead(plain) / max(waiting_share, LEAST_WAITING_SHARE))
 
 
-def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:
-    """Reduce the pairs' gain to the share of the data set that the cache has room for."""
+def _share_that_fits(entry: Entry) -> float:
     latest = entry.latest
     capacity = latest.result.cache_capacity if latest and fills_first(entry.change) else None
-    if not (capacity and latest and latest.loader and latest.loader.examples):
-        return pairs
-    share = min(capacity / latest.loader.examples, 1)
+    examples = latest.loader.examples if latest and latest.loader else None
+    return min(capacity / examples, 1) if capacity and examples else 1
+
+
+def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:
+    """Reduce the pairs' gain to the share of the data set that the cache has room for."""
+    share = _share_that_fits(entry)
     return [
         each._replace(
             seconds=share * each.seconds + (1 - share) * each.plain_s * each.work / each.plain_work
@@ -50,7 +57,14 @@ def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:
     ]
 
 
-def first_epoch_s(entry: Entry, speedup: float) -> float | None:
-    """Return how much longer the first epoch takes than the later ones."""
-    steps = entry.screening[0][0].epoch_steps
-    return round(steps * entry.plain_call_s * (1 - 1 / speedup), 1) if steps else None
+def first_epoch_s(entry: Entry) -> float | None:
+    """Return how much longer the first epoch's steps take, which decode and store each example."""
+    plain, filling = entry.screening[0][0], entry.first
+    if not (filling and plain.epoch_steps):
+        return None
+    took_s = filling.one_off_s + filling.call_s * filling.result.whole.calls
+    extra_s = took_s - filling.result.restart_ns / 1e9 - entry.call_s * filling.result.whole.calls
+    filled_calls = min(_pool_calls(plain) or math.inf, plain.epoch_steps)
+    # An earlier try, or a job that reads few files, may have left nothing to fill.
+    call_s = max(extra_s / filled_calls, entry.plain_call_s - entry.call_s)
+    return call_s * plain.epoch_steps * _share_that_fits(entry)

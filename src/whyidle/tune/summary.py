@@ -16,11 +16,11 @@ def summary_of(trials: list[Trial], best: Trial | None, is_exhausted: bool) -> s
         (low, high), fixes = best.interval, " ".join(best.fixes)
         if best.loss is not None:
             gain = best.run_speedup or best.speedup
-            once = f"after {best.one_off_s or 0:.0f} s once"
-            pace = f" Its steps are {best.speedup:.1f}× as fast, {once}."
+            once = f", after {best.one_off_s:.0f} s once" if best.one_off_s else ""
+            pace = f" Its steps are {best.speedup:.1f}× as fast{once}."
             pace *= f"{gain:.1f}" != f"{best.speedup:.1f}"
             return f"About {gain:.1f}× sooner, with the same loss {_when(best)}: {fixes}.{pace}"
-        whole = best.one_off_s and best.run_speedup
+        whole = best.run_speedup if (best.run_speedup or 0) < 0.99 * best.speedup else None
         return (
             f"Proven: {best.speedup:.2f}× as many {best.unit} a second ({low:.2f} to {high:.2f}) "
             f"with {fixes}" + (f"; {whole:.2f}× over your whole run." if whole else ".")

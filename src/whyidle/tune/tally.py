@@ -25,12 +25,19 @@ class Tally:
     shuffler: random.Random = field(default_factory=random.SystemRandom)
 
     @property
+    def step_s(self) -> float:
+        """The plain job's time for a step, with its share of evaluation and saves."""
+        first = self.examined[0]
+        return first.rhythm.step_s + self.runner.pauses.step_s(
+            first.baseline.setup, first.diagnosis
+        )
+
+    @property
     def run_s(self) -> float:
         """How long the plain job trains for. It is infinite where that is not known."""
         first, runner = self.examined[0], self.runner
         steps = runner.terms.length.steps or runner.calls_in_a_start(first.baseline.setup)
-        step_s = first.rhythm.step_s + runner.pauses.step_s(first.baseline.setup, first.diagnosis)
-        return steps * step_s if steps > 0 else math.inf
+        return steps * self.step_s if steps > 0 else math.inf
 
     @property
     def epochs(self) -> float | None:
@@ -46,7 +53,10 @@ class Tally:
         ):
             trial.payback_steps = math.ceil(trial.one_off_s / saved_s)
         if (run_s := self.run_s) < math.inf:
-            trial.run_speedup = round(run_s / (run_s / gain.speedup + (trial.one_off_s or 0)), 3)
+            startup = self.examined[0].report.startup
+            compiling_s = startup.parts_s.get("compile", 0) if startup else 0
+            own_s = compiling_s + run_s / gain.speedup + (trial.one_off_s or 0)
+            trial.run_speedup = round((compiling_s + run_s) / own_s, 3)
 
     @functools.cached_property
     def learning(self) -> Learning:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
+from whyidle.account.ceilings import speedup_without
 from whyidle.model.plan import Setup
 from whyidle.model.report import Finding, Report
 from whyidle.model.terms import JobTerms
 from whyidle.model.tuning import RISKS, AutoRun, Trial, within
 from whyidle.tune.examination import Baseline, Examination
+from whyidle.tune.online.job import CACHE
 from whyidle.tune.pauses import Pauses, gain_with_pauses
 from whyidle.tune.policy import Policy
 from whyidle.tune.result import beaten_ceiling, edits_of
@@ -52,7 +54,28 @@ def _without_filling(first: Examination, kept: Baseline) -> Report:
         n and n * rates.step_ms / step_ms for n in (rates.samples_per_s, rates.tokens_per_s)
     )
     rates = replace(rates, step_ms=step_ms, samples_per_s=samples, tokens_per_s=tokens)
-    return replace(report, throughput=rates, devices=devices)
+    filling_share = filling_ms / (step_ms + filling_ms)
+    findings = [_resized(each, filling_share) for each in report.findings]
+    return replace(report, throughput=rates, devices=devices, findings=findings)
+
+
+def _resized(finding: Finding, filling_share: float) -> Finding:
+    """Restate a finding's figures for a step without the share that filling the cache took."""
+    own_share = filling_share * (CACHE in finding.fixes)
+
+    def share(old: float) -> float:
+        return max(old - own_share, 0) / (1 - filling_share)
+
+    def gain(old: float) -> float:
+        return round(speedup_without(share(1 - 1 / old)), 2)
+
+    low, high = finding.predicted or (0, 0)
+    return replace(
+        finding,
+        share=finding.share and round(share(finding.share), 4),
+        at_most=finding.at_most and gain(finding.at_most),
+        predicted=finding.predicted and (gain(low), gain(high)),
+    )
 
 
 def auto_run_of(state: AutoState, whole: Report, pauses: Pauses, elapsed_s: float) -> AutoRun:
