@@ -7,10 +7,13 @@ what-if   `what_if` against runs with a device twice as fast, and with two cores
 
 import argparse
 import json
+import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -37,30 +40,35 @@ def gain(before: dict, after: dict) -> float:
     return rates[0]["step_ms"] / rates[1]["step_ms"]
 
 
-def gains(only: list[str]) -> None:
+def median(figures: Iterable[float | None]) -> float:
+    return statistics.median([*filter(None, figures)] or [math.nan])
+
+
+def gains(only: list[str], rounds: int) -> None:
     for job in sorted((JOBS / "faults").glob("*.py")):
         if only and job.stem not in only:
             continue
-        faulty, cured = report(job), report(job, "--fixed", flags=("--light",))
-        stated, true = next((n["at_most"] for n in faulty["findings"]), None), gain(faulty, cured)
-        ratio = f"{true / stated:.2f}" if stated else "none"
-        print(f"{job.stem}: stated {stated}, true {true:.2f}, ratio {ratio}", flush=True)
+        pairs = [(report(job), report(job, "--fixed", flags=("--light",))) for _ in range(rounds)]
+        stated = median(n["findings"] and n["findings"][0]["at_most"] for n, _ in pairs)
+        true = median(gain(*each) for each in pairs)
+        print(
+            f"{job.stem}: stated {stated}, true {true:.2f}, ratio {true / stated:.2f}", flush=True
+        )
 
 
-def what_if(only: list[str]) -> None:
+def what_if(only: list[str], rounds: int) -> None:
     os.environ["SIMGPU_PACED"], steps = "1", ("--steps", "50")
     for name in only or SIMULATED:
         job, light = WORKLOADS / f"{name}.py", (*steps, "--light")
-        plain, one_core = report(job, flags=steps), report(job, flags=steps, cores="0")
-        faster = report(job, flags=light, SIMGPU_SPEED="2")
-        said = [
-            (n["what_if"] or {}).get(key) for n, key in ((plain, "gpu_2x"), (one_core, "cores_2x"))
-        ]
-        print(
-            f"{name}: gpu_2x {said[0]} against {gain(plain, faster):.2f}; "
-            f"cores_2x {said[1]} against {gain(one_core, plain):.2f}",
-            flush=True,
-        )
+        pairs = {"gpu_2x": [], "cores_2x": []}
+        for _ in range(rounds):
+            one_core, plain = report(job, flags=steps, cores="0"), report(job, flags=steps)
+            pairs["gpu_2x"].append((plain, report(job, flags=light, SIMGPU_SPEED="2")))
+            pairs["cores_2x"].append((one_core, plain))
+        for key, own in pairs.items():
+            said = median((before["what_if"] or {}).get(key) for before, _ in own)
+            true = median(gain(*each) for each in own)
+            print(f"{name}: {key} {said:.2f} against {true:.2f}", flush=True)
 
 
 if __name__ == "__main__":
@@ -69,5 +77,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("part", choices=["gains", "what-if"])
     parser.add_argument("only", nargs="*", metavar="JOB")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    {"gains": gains, "what-if": what_if}[options.part](options.only)
+    {"gains": gains, "what-if": what_if}[options.part](options.only, options.rounds)

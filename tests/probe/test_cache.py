@@ -132,22 +132,30 @@ def key(number):
     return hashlib.sha1(bytes([number])).digest()
 
 
+def content_of(store, number):
+    found = store.find(key(number))
+    return found and found.read()
+
+
 def test_it_fills_its_share_and_never_evicts(store):
     for number in range(10):
         store.put(key(number), bytes([number]) * 1000)
     for number, content in ((0, bytes(1000)), (3, b"\3" * 1000), (4, None)):
-        assert store.get(key(number)) == content
+        assert content_of(store, number) == content
     assert not store.has_room() and store.tally.capacity == 4
 
 
 def test_it_gives_way_for_good(store):
     store.put(key(0), b"kept")
     store.free[0] = 3000
-    assert not store.has_room() and store.get(key(0)) == b"kept"
+    assert not store.has_room() and content_of(store, 0) == b"kept"
+    found = store.find(key(0))
     store.free[0] = 1000
     store.give_way(threading.Event())
     store.set_state(ON), store.put(key(1), b"late")
-    assert (store.state, store.get(key(0)), store.get(key(1))) == (RELEASED, None, None)
+    assert (store.state, store.find(key(0)), store.find(key(1))) == (RELEASED, None, None)
+    with pytest.raises(OSError):
+        found.read()
 
 
 def test_the_less_memory_is_left_the_sooner_it_is_read_again(store, monkeypatch):

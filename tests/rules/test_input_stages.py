@@ -20,7 +20,9 @@ PICTURES = """
 
 
 def test_a_transform_before_the_crop_is_named_at_its_line(shell):
-    finding = shell.script(PICTURES).report["findings"][0]
+    finding = shell.script(PICTURES, flags=["--save", "saved"]).report["findings"][0]
+    shell.write("# The source has changed since.")
+    assert shell.whyidle("explain", "saved", "-o", "report.json").report["findings"][0] == finding
     advice = " ".join(finding["advice"])
     assert finding["where"][0]["code"] == "T.ColorJitter(0.2, 0.2, 0.2)"
     assert "ColorJitter runs before RandomCrop" in advice and "CFG.num_workers = " in advice

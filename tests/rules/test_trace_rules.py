@@ -24,6 +24,17 @@ def test_pinning_is_not_advised_for_pinned_copies():
     assert copying("Pinned").findings == []
 
 
+@pytest.mark.parametrize(("converting_us", "found"), [(300, ["layout-conversion"]), (10, [])])
+def test_layout_conversion(converting_us, found):
+    def step(trace):
+        trace.launch(converting_us, "cudnn::ops::nchwToNhwcKernel<__half>")
+        trace.launch(1000 - converting_us, "sm80_xmma_fprop_implicit_gemm_f16f16")
+
+    report = Trace().steps(step).report()
+    assert rules(report) == found and ("channels_last=true" in advice(report)) == bool(found)
+    assert [each.share for each in report.findings] == pytest.approx([0.3] * len(found), abs=0.01)
+
+
 def test_allocator_churn():
     def step(trace):
         for _ in range(3):

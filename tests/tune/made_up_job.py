@@ -31,6 +31,7 @@ class Effect:
     fault: str | None = None
     after_calls: int = 0  # With the fix on, before it crashes or gives up.
     one_off_s: float = 0
+    filling_calls: int = 0  # With the fix on in one start, before it gains.
     predicted: float = 1.1  # By its finding.
 
 
@@ -161,7 +162,7 @@ class MadeUpJob:
     def results(self, block, patience_s, until_s):
         world, labels = self.world, [*self.applied.labels, *Setup(block.fixes).labels]
         world.orders.append((labels, block))
-        call_s = world.call_s([each for each in labels if each not in self.switched_off])
+        call_s = world.call_s([each for each in labels if self.gains(each, block)])
         call_s *= world.checks_slowdown if block.replay else 1
         least = max(block.least_s / call_s, min(block.least_calls, block.most_s / call_s), 1)
         timed = min(
@@ -178,6 +179,11 @@ class MadeUpJob:
             raise OutOfTimeError
         faults = self.faults_of(labels, block.settle_calls + timed)
         return [self.result(block, labels, faults, timed, call_s)] * (timed > 0), []
+
+    def gains(self, label, block):
+        calls = self.calls_with.get(label, 0) + block.settle_calls
+        is_filled = calls >= self.world.effects.get(label, Effect()).filling_calls
+        return is_filled and label not in self.switched_off
 
     def faults_of(self, labels, calls):
         faults = {}

@@ -108,7 +108,22 @@ def test_filling_the_cache_is_charged_for_every_example(epochs, is_repaid):
     assert (tuning.best is trial) == is_repaid
 
 
+def test_each_new_start_fills_the_cache_before_it_is_timed():
+    effects = {"cache=true": Effect(2, filling_calls=32)}
+    world = World(effects, step_s=0.05, learner=Learner(sample_share=1), length_calls=70)
+    search = world.search(600, "exact")
+    assert search.tally.runner.starts > 3
+    assert search.best().gain.speedup == pytest.approx(2, rel=0.08)
+
+
 @pytest.mark.parametrize("budget_s", [15, 30, 45, 60, 90])
 def test_a_short_budget_recommends_no_batch_whose_loss_was_not_seen(budget_s):
     _, tuning = tuned(Learner(10**6, critical_ratio=2), budget_s)
     assert tuning.best is None or tuning.best.fixes == ["batch_size=16", "lr_scale=2"]
+
+
+def test_with_little_time_a_smaller_batch_comes_before_other_rates():
+    learner = Learner(4000, exponent=0.5, critical_ratio=4)
+    for budget_s in (170, 180, 190):
+        world = World({}, step_s=0.005, start_s=12, learner=learner)
+        assert world.search(budget_s, "optimisation").best().setup.update_ratio >= 2

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from tune.made_up_job import Effect, World
+from whyidle.fixes.entry import Candidate
 from whyidle.model.plan import Setup
 from whyidle.tune.evaluation import NEEDS_A_START
 from whyidle.tune.result import beaten_ceiling, tuning_of
@@ -185,3 +186,23 @@ def test_a_ceiling_that_was_beaten_is_kept_and_said_to_be():
     assert [note for note in tuning.notes if f"figure of {first.ceiling.at_most:.2f}×" in note]
     tuning.best.speedup = first.ceiling.at_most
     assert beaten_ceiling(first, tuning.best) == []
+
+
+def test_a_small_gain_gives_way_and_then_goes_on_from_its_pairs():
+    effects = {"gc=rare": Effect(1.07, predicted=1.5), "debug=off": Effect(1)}
+    world = World(effects, noise=0.07)
+    assert world.search().best().setup.labels == ["gc=rare"]
+    tried = [labels for labels, _ in world.orders]
+    assert ["gc=rare"] in tried[tried.index(["debug=off"]) :]
+    screenings = [n for n, block in world.orders if block.begins_comparison and n == ["gc=rare"]]
+    assert len(screenings) == 1
+
+
+def test_a_fix_that_is_advised_is_not_also_said_to_be_left():
+    world = World({"threads=1": Effect(3, predicted=3), "gc=rare": Effect(1.5, predicted=1.5)})
+    search = world.search()
+    search.unsettled["gc=rare"] = Candidate(
+        [Setup({"gc": "rare"})]
+    )  # Alone, for the level `exact`.
+    tuning = tuning_of(search, "", [], is_final=True)
+    assert "gc=rare" in tuning.best.fixes and not tuning.untried

@@ -114,9 +114,9 @@ def _check(context: DeviceContext) -> tuple[Peer, list[tuple[Rule, Claim]]]:
             continue
         if claim.takes and claim.estimate is None:
             claim.gain = _gains(claim, ceilings)
-            if claim.later_share:
-                later = max(claim.later_share, sum(claim.takes.values()))
-                claim.gain = speedup_without(PARTLY * later), speedup_without(later)
+            if claim.curable_share:
+                share = max(claim.curable_share, sum(claim.takes.values()))
+                claim.gain = speedup_without(PARTLY * share), speedup_without(share)
             if rule.needs_replay and claim.gain[1] < LEAST_REPLAYED_GAIN:
                 continue
             if account.process.run and Cause.PYTHON in claim.takes and round(claim.gain[1], 2) <= 1:
@@ -138,7 +138,7 @@ def _one_for_each_line(
     """Join the kinds of overhead that the same lines have, since one edit takes them all away."""
 
     def lines(claim: Claim) -> set[tuple[str, int | None]]:
-        is_sized = claim.gain and claim.takes and not claim.later_share
+        is_sized = claim.gain and claim.takes and not claim.curable_share
         is_overhead = is_sized and claim.takes.keys() <= OVERHEAD
         return {(n.file, n.line) for n in claim.where if is_overhead and n.role == "time"}
 

@@ -71,7 +71,7 @@ def _share(claim: Claim) -> float | None:
 
 def _is_timed(account: Account, claim: Claim) -> bool:
     """Whether all of a loss was timed, where stack samples or a profiler's few steps can miss."""
-    if claim.estimate is not None or claim.later_share or account.is_sampled:
+    if claim.estimate is not None or claim.curable_share or account.is_sampled:
         return False
     run = account.process.run
     if run is None:

@@ -17,6 +17,7 @@ LEAST_WORKING = 0.55
 MOST_WAITING = 0.2
 MOST_OTHER_WORK = 0.1
 STEPS_FOR_A_PROFILE = 60
+MOSTLY = 0.6  # An estimate above this is surely over half.
 
 
 def diagnose(recording: Recording) -> Report:
@@ -132,7 +133,7 @@ def _summary(first: Found) -> str:
     if account is None:
         return f"Time may be lost {headline}." if first.rule.check else f"{headline}."
     assert account.ledger is not None
-    loses = f"time is lost {headline}"
+    loses = f"{'most of the ' * ((share or 0) > MOSTLY)}time is lost {headline}"
     if share and not first.finding.estimated:
         loses = f"{share:.0%} of the time is spent {headline}"
     if share and first.rule.name == "straggler":

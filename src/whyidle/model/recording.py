@@ -7,7 +7,7 @@ import msgspec
 from whyidle.model.columns import ABSENT, Ints, Table
 from whyidle.model.control import Control
 from whyidle.model.sensors import Machine
-from whyidle.model.stacks import Stacks
+from whyidle.model.stacks import Frame, Stacks
 from whyidle.model.timeline import Timeline
 from whyidle.model.trial import FixState
 
@@ -217,6 +217,7 @@ class Run(msgspec.Struct):
     changes: list[Change] = []
     import_ns: int | None = None  # Before the first stack sample.
     controls: dict[str, Control] = {}  # By a fix's name, or its name=value.
+    transform_lists: list[list[Frame]] = []  # In the user's source. A function is a class's name.
     judged: tuple[int, int] | None = None  # The steps of one phase. A stored run has none.
 
     @property

@@ -92,6 +92,10 @@ def calls_module(frame: Frame) -> bool:
     return frame.origin == "framework" and frame.function == "_call_impl"
 
 
+def is_transform(frame: Frame) -> bool:
+    return bool(re.search(r"/(torch(vision|audio)/transforms|albumentations|kornia)/", frame.file))
+
+
 def updates_weights(frame: Frame) -> bool:
     return "/torch/optim/" in frame.file
 

@@ -1,6 +1,7 @@
-"""Notes the loop and the class that a line is in, so that a saved run needs no source."""
+"""Notes what the source around the sampled lines shows, so that a saved run needs no source."""
 
 import ast
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -8,7 +9,9 @@ from whyidle.model.recording import Process
 from whyidle.model.secrets import quoted_line
 from whyidle.model.stacks import Frame, Stacks
 from whyidle.readers.feeding import parsed
+from whyidle.readers.known_code import is_transform
 from whyidle.readers.loops import COMPREHENSIONS
+from whyidle.readers.syntax import callee_of
 
 
 def add_surroundings(stacks: Stacks, processes: list[Process]) -> None:
@@ -26,6 +29,23 @@ def add_surroundings(stacks: Stacks, processes: list[Process]) -> None:
     for number in {stacks.node_frame[node] for node in stacks.all_nodes(seen)}:
         if stacks.frames[number].is_worth_naming:
             stacks.frames[number] = _with_surroundings(stacks.frames[number])
+    transform_lists = list(_transform_lists(stacks.frames))
+    for run in filter(None, (each.run for each in processes)):
+        run.transform_lists = transform_lists
+
+
+def _transform_lists(frames: list[Frame]) -> Iterator[list[Frame]]:
+    """Yield the calls of each list in the user's files that builds a transform that has run."""
+    classes = {each.class_name for each in frames if is_transform(each)}
+    for file in dict.fromkeys(each.file for each in frames if each.origin == "user" and classes):
+        tree = parsed(file)
+        for items in (n.elts for n in (ast.walk(tree) if tree else ()) if isinstance(n, ast.List)):
+            calls = [(callee_of(n).rpartition(".")[2], n) for n in items if isinstance(n, ast.Call)]
+            if any(name in classes for name, _ in calls):
+                yield [
+                    Frame(file, call.lineno, name, "user", quoted_line(ast.unparse(call)))
+                    for name, call in calls
+                ]
 
 
 def _with_surroundings(frame: Frame) -> Frame:

@@ -55,7 +55,8 @@ def check(context: DeviceContext) -> Claim | None:
             "threads": threads,
             "workers": workers,
         },
-        estimate=0.5 * queued * slowed,
+        # An operator's threads wait for each other, at a cost that the queue does not show.
+        estimate=None if threads > limit else 0.5 * queued * slowed,
         fixes=fixes,
     )
 
@@ -65,7 +66,8 @@ RULE = Rule(
     "queueing for CPU cores",
     problem="The job runs many more threads than it has cores, and they queue for them.",
     evidence="Over 2.5 threads for each core that affinity and the container's quota allow, and "
-    "the job's own threads measured waiting for one. The loss is an estimate. It needs a live job.",
+    "the job's own threads measured waiting for one. The loss is an estimate, and has no figure "
+    "where PyTorch's own threads are too many. It needs a live job.",
     remedy="Cap the threads or the workers, or ask for more cores.",
     check=check,
     outranks=("launch-bound", "python-overhead", "slow-input"),

@@ -180,13 +180,13 @@ def _wasted_computing(context: DeviceContext, operators: Operators, loops: set[i
     tiny = [site for site in loops if forward_ns[sites == site].mean() < TINY_OPERATOR_NS]
     if context.account.on_gpu or not tiny:
         return 0
-    in_loop = np.isin(sites, tiny)
-    looped = np.append(in_loop, False)[operators.owners()]
-    loop_ns = int(forward_ns[in_loop].sum() + backward_ns[looped].sum())
-    # One operator on the batch costs more than one on a sample, and far less than all of those.
-    repeats = max(int(in_loop.sum()) / len(tiny) / (operators.steps or 1), 1)
-    spared = max(1 - repeats**-0.5, RECOVERABLE)
-    return spared * loop_ns / max(int(forward_ns.sum() + backward_ns.sum()), 1)
+    spared = np.zeros(len(sites) + 1)  # The last is for nodes with no known operator.
+    for rows in (np.flatnonzero(sites == site) for site in tiny):
+        # One operator on the batch costs more than one on a sample, and far less than all of those.
+        repeats = np.bincount(forward.name[rows]).max() / (operators.steps or 1)
+        spared[rows] = max(1 - repeats ** (-2 / 3), RECOVERABLE)
+    spared_ns = spared[:-1] @ forward_ns + spared[operators.owners()] @ backward_ns
+    return float(spared_ns) / max(int(forward_ns.sum() + backward_ns.sum()), 1)
 
 
 def _loop_sites(

@@ -48,8 +48,15 @@ def check(context: DeviceContext) -> Claim | None:
     between = {n: float(ns) for n, ns in sampled.items() if not _acts(stacks, n, calls_of_policy)}
     # The hook times the modules alone, and a policy also builds distributions and draws from them.
     policy = min(int(turns.policy_ns.sum()) / whole_ns, 1)
+    split = f"The policy takes at least {policy:.0%} of that time."
+    shares = {}
     if len(samples) >= FEWEST_CLOSE_SAMPLES:
         policy = max(policy, 1 - sum(between.values()) / sum(sampled.values()))
+        split = (
+            f"The policy takes {policy:.0%} of that time, and the environment and its bookkeeping "
+            f"{1 - policy:.0%}."
+        )
+        shares = {"policy_share": round(policy, 3), "environment_share": round(1 - policy, 3)}
     in_policy = context.where(context.lines(Cause.ROLLOUT))
     is_policy = policy > 0.5 or not between
     where = in_policy[:1] if is_policy else context.where(between)
@@ -69,17 +76,10 @@ def check(context: DeviceContext) -> Claim | None:
         advice.append("If the policy is small, let it act on the CPU: each call waits for the GPU.")
     return Claim(
         f"Updates wait while experience is collected: {calls / len(turns):,.0f} calls of the "
-        f"policy a rollout, for {environments} environment{'s' * (environments != 1)}. The policy "
-        f"takes {policy:.0%} of that time, and the environment and its bookkeeping "
-        f"{1 - policy:.0%}.",
+        f"policy a rollout, for {environments} environment{'s' * (environments != 1)}. {split}",
         advice,
         where,
-        {
-            "environments": environments,
-            "calls_per_turn": round(calls / len(turns), 1),
-            "policy_share": round(policy, 3),
-            "environment_share": round(1 - policy, 3),
-        },
+        {"environments": environments, "calls_per_turn": round(calls / len(turns), 1), **shares},
         {Cause.ROLLOUT: share},
     )
 

@@ -48,7 +48,7 @@ def _of_time(context: DeviceContext, drift: Drift) -> Claim:
             "share_at_end": round(drift.last_share, 3),
         },
         takes,
-        later_share=drift.last_share,
+        curable_share=drift.last_share,
     )
 
 

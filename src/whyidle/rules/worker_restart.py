@@ -4,6 +4,7 @@ from whyidle.account.track import sum_by
 from whyidle.model.cause import Cause
 from whyidle.rules.common.input_work import slowest_loader
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
+from whyidle.rules.common.stalls import with_slower_steps
 
 FIX = "persistent_workers=true"
 CAVEAT = "Changes that the loop makes to the dataset will then no longer reach the workers."
@@ -34,6 +35,7 @@ def check(context: DeviceContext) -> Claim | None:
         where,
         {"restarts": len(restarts), "restart_ms": round(each_ms, 1), "workers": loader.workers},
         {Cause.INPUT: share},
+        curable_share=with_slower_steps(context, restarts.end_ns, lost_ns),
         fixes=[FIX],
     )
 

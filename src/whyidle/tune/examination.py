@@ -39,6 +39,7 @@ class Entry:
     is_judged: bool = False
     is_confirmed: bool = False
     is_below_one_that_kept_up: bool = False  # Among the sizes of a batch.
+    has_smaller_size: bool = False  # To fall back on, while no size has kept up.
     training: Training | None = None  # The run that its learning was judged by.
     from_start: Training | None = None  # Its latest run as the user would make it.
     learns_less: str | None = None

@@ -103,7 +103,9 @@ class Learning:
             is_past_a_worse = any((n - best) * (exponent - n) > 0 for n in tried)
             if is_past_a_worse or (exponent and not self._can_scale):
                 continue
-            if not plain.stretch.has_time_for(2, self._gain_of(entry, plain.stretch)):
+            # A smaller batch is likelier to keep up than another rate, so it keeps its time.
+            runs = 4 if tried and entry.has_smaller_size else 2
+            if not plain.stretch.has_time_for(runs, self._gain_of(entry, plain.stretch)):
                 break
             reason, run = UNSEEN, self._train(entry, exponent, plain)
             if run and (found := plain.losses_with(run)):

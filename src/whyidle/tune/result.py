@@ -36,8 +36,11 @@ def tuning_of(search: Search, protection: str, notes: list[str], is_final: bool)
     first, best = search.tally.examined[0], search.best()
     by_risk = {risk: search.best(risk) for risk in RISKS}
     edits, patch = edits_of(best, first, runner.terms) if best else ([], None)
+    in_force = best.setup.labels if best else []
     untried = {
-        each.name: each for each in (*search.unsettled.values(), *search.untried()) if is_final
+        each.name: each
+        for each in (*search.unsettled.values(), *search.untried())
+        if is_final and each.name not in in_force  # It may have been tried alone as well.
     }
     notes = [*first.report.notes, *notes]
     if untried:
@@ -131,7 +134,7 @@ def _uncured(search: Search) -> list[Finding]:
         fix.partition("=")[0]
         for trial in search.tally.trials
         for fix in trial.fixes
-        if fix not in trial.against and trial.outcome != "faster"
+        if fix not in (*trial.against, *in_force) and trial.outcome != "faster"
     }
     return [
         _without_tried_advice(finding)

@@ -105,7 +105,14 @@ def _sizes_that_learn(evaluation: Evaluation, sizes: list[Entry]) -> list[Entry]
     if not sizes:
         return []
     evaluation.tally.learning.prepare(evaluation.examined.baseline, sizes)
-    end = bisect.bisect(sizes, False, key=lambda n: not evaluation.learns(n, confirms=False))
+
+    def learns_less(entry: Entry) -> bool:
+        entry.has_smaller_size = entry is not sizes[0] and not any(
+            each.trial.learns_as_well for each in sizes if each.is_judged
+        )
+        return not evaluation.learns(entry, confirms=False)
+
+    end = bisect.bisect(sizes, False, key=learns_less)
     for each in sizes[:end]:
         each.is_below_one_that_kept_up = True
     return sizes[:end]

@@ -3,23 +3,29 @@
 Later arithmetic can depend on that layout.
 """
 
+import ctypes
 import pickle
 import sys
 from typing import Any, List
 
-SIZE_BYTES = 8  # Of the number at the end, which tells where the description begins.
+from .shared_store import Stored
+
+SIZE_BYTES = 8  # Of the first number, which is the length of the description.
 
 
 def stored(answer: Any) -> List[Any]:
-    """Return each array's bytes, and then a description of the whole answer."""
+    """Return a description of the whole answer, and then each array's bytes."""
     parts: List[Any] = []
     description = pickle.dumps(_described(answer, parts))
-    return [*parts, description, sum(map(len, parts)).to_bytes(SIZE_BYTES, "little")]
+    return [len(description).to_bytes(SIZE_BYTES, "little"), description, *parts]
 
 
-def restored(content: memoryview) -> Any:
-    start = int.from_bytes(content[-SIZE_BYTES:], "little")
-    return _built(pickle.loads(content[start:]), content)
+def restored(content: Stored) -> Any:
+    size = int.from_bytes(content.read(0, SIZE_BYTES), "little")
+    parts: List[Any] = []
+    answer = _allocated(pickle.loads(content.read(SIZE_BYTES, size)), parts)
+    content.store.read_into(parts, content.start + SIZE_BYTES + size)
+    return answer
 
 
 def _described(value: Any, parts: List[Any]) -> Any:
@@ -28,24 +34,35 @@ def _described(value: Any, parts: List[Any]) -> Any:
     if type(value) in (int, float):
         return value
     is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-    array, numpy = value.numpy() if is_tensor else value, sys.modules["numpy"]
-    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-    if type(array) is not numpy.ndarray or not array.transpose(order).flags.c_contiguous:
-        raise TypeError
-    layout = {"shape": array.shape, "dtype": array.dtype.str, "strides": array.strides}
-    layout["offset"] = sum(map(len, parts))
-    parts.append(array.transpose(order).reshape(-1).view("uint8"))
-    return {"layout": layout, "is_tensor": is_tensor}
+    array = value.numpy() if is_tensor else value
+    parts.append(_bytes_of(array))
+    return [array.shape, array.dtype.str, array.strides, is_tensor]
 
 
-def _built(value: Any, content: memoryview) -> Any:
+def _allocated(value: Any, parts: List[Any]) -> Any:
+    """Return an answer whose arrays are still empty, and add their bytes to `parts`."""
     if type(value) is tuple:
-        return tuple(_built(each, content) for each in value)
-    if type(value) is not dict:
+        return tuple(_allocated(each, parts) for each in value)
+    if type(value) is not list:
         return value
-    array = sys.modules["numpy"].ndarray(buffer=content, **value["layout"])
-    if not value["is_tensor"]:
-        return array.copy("K")
-    torch, strides = sys.modules["torch"], [each // array.itemsize for each in array.strides]
-    view = torch.from_numpy(array)
-    return torch.empty_strided(array.shape, strides, dtype=view.dtype, device="cpu").copy_(view)
+    shape, dtype, strides, is_tensor = value
+    answer = array = sys.modules["numpy"].ndarray(shape, dtype, strides=strides)
+    if is_tensor:
+        torch, strides = sys.modules["torch"], [each // array.itemsize for each in strides]
+        answer = torch.empty_strided(
+            shape, strides, dtype=torch.from_numpy(array).dtype, device="cpu"
+        )
+        # A tensor that NumPy has seen can no longer be resized.
+        parts.append((ctypes.c_char * array.nbytes).from_address(answer.data_ptr()))
+    else:
+        parts.append(_bytes_of(array))
+    return answer
+
+
+def _bytes_of(array: Any) -> Any:
+    """Return a view of an array's memory, which must have no gaps."""
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    is_plain = type(array) is sys.modules["numpy"].ndarray
+    if not (is_plain and array.transpose(order).flags.c_contiguous):
+        raise TypeError
+    return array.transpose(order).reshape(-1).view("uint8")

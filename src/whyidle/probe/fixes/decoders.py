@@ -15,7 +15,7 @@ from ..core.imports import after_import
 from ..core.patches import lasting
 from ..core.transparent import wraps
 from . import answers
-from .shared_store import FILLING, ON, SharedStore
+from .shared_store import FILLING, ON, SharedStore, Stored
 
 LINK_NAME = "decoded"  # In the journals' folder.
 FUNCTIONS = {
@@ -67,16 +67,18 @@ class Decoders:
         state = self.store.state if self.store else None
         return state if state in (FILLING, ON) else None
 
-    def _look_up(self, read: Optional[Reader], options: Any) -> Tuple[Optional[memoryview], Any]:
+    def _look_up(
+        self, read: Optional[Reader], options: Any, restore: Callable[[Stored], Any]
+    ) -> Tuple[Any, Any]:
         """Return the stored answer, if there is one to use, and what stores a new one if needed."""
         with contextlib.suppress(Exception):  # The decoder will meet the same trouble.
             state, store = self._state(), self.store
             if state and store and read:
                 key = _key_of(options, read)
-                found = store.get(key, wants_bytes=state == ON)
+                found = store.find(key)
                 if found is None and store.has_room():
                     return None, functools.partial(_keep, store, key, options)
-                return found or None, None
+                return restore(found) if found and state == ON else None, None
         return None, None
 
     def _wrap_functions(self, names: Tuple[str, ...], module: Any) -> None:
@@ -94,9 +96,10 @@ class Decoders:
             options = [*args[1:], *kwargs.values()]
             is_plain = args and all(map(_is_option, options)) and not OTHER_OPTIONS & set(kwargs)
             read = _reader_of(args[0]) if is_plain and self._state() else None
-            found, keep = self._look_up(read, (name, args[1:], sorted(kwargs.items())))
-            if found:
-                return answers.restored(found)
+            call = (name, args[1:], sorted(kwargs.items()))
+            found, keep = self._look_up(read, call, answers.restored)
+            if found is not None:
+                return found
             result = original(*args, **kwargs)
             if keep:
                 keep(read, functools.partial(answers.stored, result))
@@ -119,7 +122,8 @@ class Decoders:
             with contextlib.ExitStack() as cleanup:
                 tile, read, read_again = image.tile[0], *_readers_of(image.fp, cleanup)
                 options = (image.mode, image.size, tuple(tile), image.decoderconfig)
-                found, keep = self._look_up(read, (options, image_file.LOAD_TRUNCATED_IMAGES))
+                call = (options, image_file.LOAD_TRUNCATED_IMAGES)
+                found, keep = self._look_up(read, call, Stored.read)
                 if found:  # Pillow still reads the file's other parts, and closes it, as ever.
                     with contextlib.suppress(TypeError):  # Pillow before 8.1 takes other arguments.
                         image.im = image_file.Image.core.map_buffer(

@@ -7,7 +7,7 @@ import os
 import struct
 import threading
 import time
-from typing import Iterator, NamedTuple, Optional
+from typing import Any, Iterator, List, NamedTuple, Optional
 
 from ..core.heap import available_bytes
 
@@ -99,18 +99,19 @@ class SharedStore:
         """Return about how often a key that it holds has been asked for."""
         return int.from_bytes(os.pread(self._file, 8, _REPEATED_AT), "little")
 
-    def get(self, key: bytes, wants_bytes: bool = True) -> Optional[memoryview]:
-        """Return a copy of a key's bytes, or None if it is unknown."""
+    def find(self, key: bytes) -> "Optional[Stored]":
         slots = os.pread(self._file, SLOTS_TRIED * _SLOT.size, _first_slot_at(key))
         place = slots.find(key)
         if place < 0 or place % _SLOT.size:
             return None
-        _, start, size = _SLOT.unpack_from(slots, place)
         os.pwrite(self._file, (self.repeats() + 1).to_bytes(8, "little"), _REPEATED_AT)
-        size *= wants_bytes
-        content = memoryview(bytearray(size + SPARE_BYTES))[:size]
-        is_whole = os.preadv(self._file, [content], start) == size
-        return content if is_whole and self.state != RELEASED else None
+        return Stored(self, *_SLOT.unpack_from(slots, place)[1:])
+
+    def read_into(self, buffers: List[Any], start: int) -> None:
+        """Fill buffers of bytes, or raise OSError if the store has been released."""
+        is_whole = os.preadv(self._file, buffers, start) == sum(map(len, buffers))
+        if not is_whole or self.state == RELEASED:
+            raise OSError
 
     def has_room(self) -> bool:
         if time.monotonic() >= self._next_look_s:
@@ -158,6 +159,20 @@ class SharedStore:
                 yield
             finally:
                 fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+
+class Stored(NamedTuple):
+    """Where a key's bytes are."""
+
+    store: SharedStore
+    start: int
+    size: int
+
+    def read(self, offset: int = 0, size: Optional[int] = None) -> memoryview:
+        size = self.size if size is None else size
+        content = memoryview(bytearray(size + SPARE_BYTES))[:size]
+        self.store.read_into([content], self.start + offset)
+        return content
 
 
 def _first_slot_at(key: bytes) -> int:

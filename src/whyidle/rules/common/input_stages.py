@@ -1,16 +1,13 @@
 """Divides the building of batches into the stages that the user knows, such as each transform."""
 
-import ast
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
 from whyidle.account.places import at
 from whyidle.model.report import Place
-from whyidle.model.secrets import quoted_line
 from whyidle.model.stacks import Frame
-from whyidle.readers.feeding import parsed
-from whyidle.readers.syntax import callee_of
+from whyidle.readers.known_code import is_transform
 from whyidle.rules.common.input_work import building_lines, slowest_loader
 from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext
 
@@ -25,7 +22,6 @@ _DECODER = re.compile(
 # OpenCV is compiled, so its caller's line is the innermost frame.
 _OPENCV_DECODER = re.compile(r"\bim(read|decode)\(")
 _READER = re.compile(r"/PIL/Image\.py:open$|/numpy/lib/_?npyio(_impl)?\.py:load$|:pil_loader$")
-_TRANSFORMS = re.compile(r"/(torchvision/transforms|torchaudio/transforms|albumentations|kornia)/")
 _CONTAINERS = re.compile(r"Compose|Sequential|OneOf|SomeOf|Random(Apply|Choice|Order)|Transform$")
 _SHRINKS = re.compile(r"Crop$|^Resize$")
 
@@ -33,6 +29,7 @@ _SHRINKS = re.compile(r"Crop$|^Resize$")
 class Stages(NamedTuple):
     shares: dict[str, float]  # Largest first.
     files: list[str]  # The user's own.
+    transform_lists: list[list[Frame]]
     pixel_ratio: float  # Of the pictures as they are decoded, to those in a batch. Zero if unknown.
 
     @property
@@ -50,7 +47,8 @@ def stages_of(context: DeviceContext) -> Stages:
     files = {n.file: None for stack in seen for n in stacks.walk(stack) if n.origin == "user"}
     used = (loader := slowest_loader(context)) and loader.picture_pixels
     ratio = run.decoded_pixels / used if run and run.decoded_pixels and used else 0
-    return Stages(dict(sorted(shares.items(), key=lambda each: -each[1])), list(files), ratio)
+    ranked = dict(sorted(shares.items(), key=lambda each: -each[1]))
+    return Stages(ranked, list(files), run.transform_lists if run else [], ratio)
 
 
 def _stage(frames: list[Frame]) -> str | None:
@@ -60,7 +58,7 @@ def _stage(frames: list[Frame]) -> str | None:
         frames and _OPENCV_DECODER.search(frames[0].code or "")
     ):
         return DECODING
-    classes = (each.class_name for each in frames[::-1] if _TRANSFORMS.search(each.file))
+    classes = (each.class_name for each in frames[::-1] if is_transform(each))
     if transform := next((n for n in classes if n and not _CONTAINERS.search(n)), None):
         return transform
     if any(map(_READER.search, names)):
@@ -81,7 +79,7 @@ def describe(stages: Stages, claim: Claim) -> None:
         claim.evidence["decoded_pixel_ratio"] = round(stages.pixel_ratio, 1)
         claim.advice.append(f"Or store them smaller, if the crops allow. {CHANGES_LEARNING}")
     for name in (each for each in named if each not in (DECODING, READING, COLLATING)):
-        if found := _listed(name, stages.files):
+        if found := _listed(name, stages):
             place, later = found
             own = [each for each in claim.where if each.file in stages.files]
             claim.where = [place, *(each for each in own if each.line != place.line)]
@@ -94,15 +92,11 @@ def describe(stages: Stages, claim: Claim) -> None:
             return
 
 
-def _listed(name: str, files: list[str]) -> tuple[Place, list[str]] | None:
+def _listed(name: str, stages: Stages) -> tuple[Place, list[str]] | None:
     """Return where a list of transforms has this one, and the names of those after it."""
-    for file in files:
-        tree = parsed(file)
-        for items in (n.elts for n in (ast.walk(tree) if tree else ()) if isinstance(n, ast.List)):
-            calls = [each for each in items if isinstance(each, ast.Call)]
-            names = [callee_of(each).rpartition(".")[2] for each in calls]
-            if name in names:
-                call = calls[names.index(name)]
-                place = Place(file, call.lineno, quoted_line(ast.unparse(call)), "", "time")
-                return place, names[names.index(name) + 1 :]
+    for calls in stages.transform_lists:
+        names = [each.function for each in calls]
+        if name in names:
+            call, later = calls[names.index(name)], names[names.index(name) + 1 :]
+            return Place(call.file, call.line, call.code or "", "", "time"), later
     return None

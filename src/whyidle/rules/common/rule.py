@@ -39,7 +39,8 @@ class Claim:
     devices: list[str] = field(default_factory=list)  # For a claim about the machine.
     ranks: list[int] = field(default_factory=list)  # Likewise.
     summary: str | None = None  # In place of the rule's headline.
-    later_share: float | None = None  # Of a loss that grows: what it has come to.
+    # Where a cure saves more than `takes`: the loss has since grown, or slows other work too.
+    curable_share: float | None = None
     gain: tuple[float, float] | None = None  # With part of it gone, and with all.
 
 
