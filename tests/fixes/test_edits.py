@@ -28,7 +28,15 @@ CASES = [
         "o = optim.Adam(m.parameters(), fused=True)",
     ),
     ("torch.set_num_threads(32)", {"threads": "2"}, 1, "torch.set_num_threads(2)"),
-    ("x = DataLoader(data, **options)", {"workers": "4"}, 1, None),
+    (
+        "x = DataLoader(data, **options)",
+        {"workers": "4", "persistent_workers": "true"},
+        1,
+        "x = DataLoader(data, **{**options, 'num_workers': 4, 'persistent_workers': True})",
+    ),
+    ("x = DataLoader(data, **options)", {"workers": "0"}, 1, None),
+    ("x = DataLoader(data, **some, **others)", {"workers": "4"}, 1, None),
+    ("x = DataLoader(*given, **options)", {"workers": "4"}, 1, None),
     (
         "o = Adam(w for w in ws if w.requires_grad)",
         {"fused_optimizer": "true"},

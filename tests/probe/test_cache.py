@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from whyidle.probe.core.clock import now_ns
 from whyidle.probe.fixes import shared_store
 from whyidle.probe.fixes.shared_store import ON, RELEASED, SharedStore
 
@@ -139,20 +140,21 @@ def content_of(store, number):
 
 def test_it_fills_its_share_and_never_evicts(store):
     for number in range(10):
-        store.put(key(number), bytes([number]) * 1000)
+        store.put(key(number), [bytes([number]) * 1000], now_ns() - 10**9)
     for number, content in ((0, bytes(1000)), (3, b"\3" * 1000), (4, None)):
         assert content_of(store, number) == content
     assert not store.has_room() and store.tally.capacity == 4
+    assert store.tally.storing_ns // 10**9 == 4
 
 
 def test_it_gives_way_for_good(store):
-    store.put(key(0), b"kept")
+    store.put(key(0), [b"kept"], 0)
     store.free[0] = 3000
     assert not store.has_room() and content_of(store, 0) == b"kept"
     found = store.find(key(0))
     store.free[0] = 1000
     store.give_way(threading.Event())
-    store.set_state(ON), store.put(key(1), b"late")
+    store.set_state(ON), store.put(key(1), [b"late"], 0)
     assert (store.state, store.find(key(0)), store.find(key(1))) == (RELEASED, None, None)
     with pytest.raises(OSError):
         found.read()

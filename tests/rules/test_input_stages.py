@@ -1,5 +1,7 @@
 """Slow input, in the stages that the user wrote."""
 
+import pytest
+
 PICTURES = """
     import numpy as np, torch
     from PIL import Image
@@ -27,3 +29,22 @@ def test_a_transform_before_the_crop_is_named_at_its_line(shell):
     assert finding["where"][0]["code"] == "T.ColorJitter(0.2, 0.2, 0.2)"
     assert "ColorJitter runs before RandomCrop" in advice and "CFG.num_workers = " in advice
     assert finding["evidence"]["decoding_share"] > 0.1 and "cache=true" in finding["fixes"]
+
+
+@pytest.mark.parametrize("other", ["T.Normalize(0.5, 0.5)", "T.RandomHorizontalFlip()"])
+def test_samples_are_to_be_built_once_only_if_no_transform_is_random(shell, other):
+    source = f"""
+        import torch
+        from PIL import Image
+        from torchvision import transforms as T
+        convert = T.Compose([T.ToTensor(), {other}])
+        class Digits(list):
+            def __getitem__(self, index):
+                return convert(Image.new("L", (28, 28)))
+        model = torch.nn.Linear(28, 1, bias=False)
+        for batch in torch.utils.data.DataLoader(Digits(range(12000)), 300):
+            model(batch).sum().backward()
+            model.weight.data -= 0.001
+    """
+    advice = " ".join(shell.script(source).report["findings"][0]["advice"])
+    assert ("3 kB each, build them once: pass list(dataset)" in advice) == ("Random" not in other)

@@ -99,6 +99,7 @@ class World:
     length_calls: float = math.inf
     learner: Learner | None = None
     checks_slowdown: float = 1
+    storing_ns: int = 0
     most_jobs: float = math.inf  # That fit in memory.
     jobs: list = field(default_factory=list)
     clock_s: float = 0
@@ -240,6 +241,7 @@ class MadeUpJob:
             ended=self.is_over,
             unswitchable=[each.partition("=")[0] for each in needs_a_start],
             samples=size,
+            storing_ns=self.world.storing_ns,
             loader=learner
             and TrainingLoader(
                 0, False, size, learner.examples, epoch_batches=learner.epoch_batches

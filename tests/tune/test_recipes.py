@@ -99,12 +99,12 @@ def test_a_one_off_cost_is_charged_to_the_run(steps, is_repaid):
 
 @pytest.mark.parametrize(("epochs", "is_repaid"), [(3, False), (20, True)])
 def test_filling_the_cache_is_charged_for_every_example(epochs, is_repaid):
-    # Filling takes 0.5 s for the trial's 256 examples, and so 50 s for the job's.
     learner = Learner(3200 * epochs, examples=25600, sample_share=1)
-    _, tuning = tuned(learner, 600, {"cache=true": Effect(2, one_off_s=0.5)})
+    _, tuning = tuned(learner, 600, {"cache=true": Effect(2)}, storing_ns=2 * 10**6)
     trial = next(each for each in tuning.trials if each.fixes == ["cache=true"])
     run_s = 0.005 * learner.steps
-    assert math.isclose(trial.run_speedup, run_s / (run_s / 2 + 50), rel_tol=0.1)
+    first_epoch_s = 3200 * 0.005 / 2 + 25600 * 0.002
+    assert math.isclose(trial.run_speedup, run_s / (run_s / 2 + first_epoch_s), rel_tol=0.1)
     assert (tuning.best is trial) == is_repaid
 
 

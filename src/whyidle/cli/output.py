@@ -62,7 +62,7 @@ def tell_of_patch(tuning: "Tuning", outputs: Sequence[Path]) -> None:
     for path in filter(is_patch, outputs):
         if tuning.patch:
             tuning.next = command_line(["git", "apply", str(path)])
-            rest = [fix for each in tuning.edits if not each.in_patch for fix in each.fixes]
+            rest = {fix: None for each in tuning.edits if not each.in_patch for fix in each.fixes}
             tuning.notes += [f"{path} leaves out {', '.join(rest)}: do that by hand."] * bool(rest)
         else:
             tuning.notes.append(f"{path} holds no patch: {why_no_patch(tuning).rstrip('.')}.")

@@ -35,21 +35,32 @@ def with_arguments(
     given = {keyword.arg: keyword.value for keyword in call.keywords}
     wanted, splices = copy.deepcopy(call), []
     last = max([*call.args, *given.values()], key=_start, default=None)
+    spread = [each.value for each in call.keywords if each.arg is None]
+    can_override = len(spread) == 1 and not any(isinstance(n, ast.Starred) for n in call.args)
+    merged = ast.Dict([None], spread[:1])
     for text, how, clashing in arguments:
         new = ast.parse(text, mode="eval").body
         wanted.keywords = [each for each in wanted.keywords if each.arg not in clashing]
         if how.keyword in given:
             next(each for each in wanted.keywords if each.arg == how.keyword).value = new
             splices.append((_start(given[how.keyword]), _end(given[how.keyword]), text))
-        elif is_open(call) or ("batch_sampler" in given and how.keyword == "batch_size"):
+        elif (is_open(call) and (clashing or not can_override)) or (
+            "batch_sampler" in given and how.keyword == "batch_size"
+        ):
             return None
         elif how.position is not None and how.position < len(call.args):
             wanted.args[how.position] = new
             splices.append((_start(call.args[how.position]), _end(call.args[how.position]), text))
+        elif spread:  # It may hold this argument, as on a GPU only.
+            merged.keys.append(ast.Constant(how.keyword))
+            merged.values.append(new)
         else:
             wanted.keywords.append(ast.keyword(how.keyword, new))
             added = f"{_separator(source, call)}{how.keyword}={text}"
             splices.append((_end(last or call), _end(last or call), added))
+    if len(merged.keys) > 1:
+        next(each for each in wanted.keywords if each.arg is None).value = merged
+        splices.append((_start(spread[0]), _end(spread[0]), ast.unparse(merged)))
     # Splicing keeps the layout and comments. Where it goes wrong, the call is written anew.
     for attempt in (splices, [(_start(call), _end(call), ast.unparse(wanted))]):
         rewrite = _spliced(source, attempt)

@@ -133,6 +133,7 @@ class BlockResult(msgspec.Struct):
     cuts_epochs: bool = False  # So that the job no longer meets its pauses as often as it would.
     profiler_lingers: bool = False
     cache_capacity: float | None = None  # In examples. Only a sandboxed job gives it.
+    storing_ns: int = 0  # That it takes to put one of them in the cache.
     allocated_bytes: int | None = None  # On the GPU, at the block's end.
     scheduler_steps: int = 0  # So far, of the learning rate's scheduler that has made the most.
     frames: list[FrameValues] = []  # Innermost first.

@@ -61,12 +61,19 @@ def check(context: DeviceContext) -> Claim | None:
 
 
 def _advise_on_stages(context: DeviceContext, claim: Claim) -> None:
-    stages = input_stages.stages_of(context)
+    stages, loader, cached = input_stages.stages_of(context), slowest_loader(context), CHEAPER
     if stages.is_worth_caching:
         claim.fixes.append("cache=true")
         how = context.phrase("cache=true", "whyidle.feed.cache_decoding(), or whyidle run --auto")
         cached = f"Decode each file only once, with {how}. That gains from the second epoch."
-        claim.advice = [cached if each == CHEAPER else each for each in claim.advice]
+    elif stages.only_converts and loader and loader.batch_size and not loader.streams:
+        sample_kb = (loader.batch_bytes or 0) / loader.batch_size / 1e3
+        cached = (
+            "If each sample is the same in every epoch, and they fit in memory"
+            + f" at {sample_kb:,.0f} kB each" * (sample_kb >= 1)
+            + f", build them once: pass list(dataset){at(context.setting(loader.built_at)[:1])}."
+        )
+    claim.advice = [cached if each == CHEAPER else each for each in claim.advice]
     input_stages.describe(stages, claim)
 
 

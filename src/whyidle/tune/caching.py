@@ -17,14 +17,10 @@ def fills_first(setup: Setup) -> bool:
     return any(FIXES[name].fills_first for name in setup.fixes)
 
 
-def _pool_calls(plain: Measurement) -> int:
-    samples = plain.work.samples / plain.result.timed.calls / plain.result.world_size
-    return math.ceil(POOL_EXAMPLES / samples) if samples else 0
-
-
 def filling_calls(plain: Measurement) -> int:
     """Return the calls in which a trial meets all the examples that it then goes round."""
-    return _pool_calls(plain) and _pool_calls(plain) + calls_ahead(plain)
+    samples = plain.work.samples / plain.result.timed.calls / plain.result.world_size
+    return math.ceil(POOL_EXAMPLES / samples) + calls_ahead(plain) if samples else 0
 
 
 def calls_ahead(plain: Measurement) -> int:
@@ -57,14 +53,11 @@ def for_all_examples(entry: Entry, pairs: list[Pair]) -> list[Pair]:
     ]
 
 
-def first_epoch_s(entry: Entry) -> float | None:
+def first_epoch_s(entry: Entry) -> float:
     """Return how much longer the first epoch's steps take, which decode and store each example."""
-    plain, filling = entry.screening[0][0], entry.first
-    if not (filling and plain.epoch_steps):
-        return None
-    took_s = filling.one_off_s + filling.call_s * filling.result.whole.calls
-    extra_s = took_s - filling.result.restart_ns / 1e9 - entry.call_s * filling.result.whole.calls
-    filled_calls = min(_pool_calls(plain) or math.inf, plain.epoch_steps)
-    # An earlier try, or a job that reads few files, may have left nothing to fill.
-    call_s = max(extra_s / filled_calls, entry.plain_call_s - entry.call_s)
-    return call_s * plain.epoch_steps * _share_that_fits(entry)
+    plain, latest = entry.screening[0][0], entry.latest
+    if not (latest and plain.loader and plain.epoch_steps):
+        return 0
+    storing_s = plain.result.samples * latest.result.storing_ns / 1e9 / max(plain.loader.workers, 1)
+    step_s = entry.plain_call_s - entry.call_s + storing_s
+    return step_s * plain.epoch_steps * _share_that_fits(entry)

@@ -73,7 +73,7 @@ class Evaluation:
         first = Block(settle_calls, 2 * settle_calls, begins_comparison=True)
         if caching.fills_first(entry.change) and not self.policy.is_real_run:
             runner.filling_calls = caching.filling_calls(self.examined.diagnosis)
-        entry.first = entry.latest = runner.run(entry.setup, first)
+        entry.latest = runner.run(entry.setup, first)
         if entry.latest.one_off_s >= LEAST_ONE_OFF_S + entry.latest.result.restart_ns / 1e9:
             entry.trial.one_off_s = round(entry.latest.one_off_s, 1)
         if not any(fix.gave_up for fix in entry.latest.result.fixes):

@@ -28,7 +28,6 @@ class Entry:
     # Each is a block without the change and one with it.
     screening: list[tuple[Measurement, Measurement]] = field(default_factory=list)
     rounds: list[tuple[Measurement, Measurement]] = field(default_factory=list)
-    first: Measurement | None = None  # With the change switched on, and its one-off costs.
     latest: Measurement | None = None
     takes_turns: bool = False  # In its rounds, as a job of its own beside the other arm's.
     lines: dict[str, list[Place]] = field(default_factory=dict)

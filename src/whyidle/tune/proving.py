@@ -135,7 +135,7 @@ class Proving:
         if caching.fills_first(entry.change) and not self._is_real_run:
             # The first evaluation fills it too.
             with_pauses = self._tally.step_s / self._tally.examined[0].rhythm.step_s
-            trial.one_off_s = (caching.first_epoch_s(entry) or 0) * with_pauses or None
+            trial.one_off_s = caching.first_epoch_s(entry) * with_pauses or None
         has_own_cost = bool(trial.one_off_s)
         if one_off_s := sum(each.one_off_s or 0 for each in (trial, baseline.trial) if each):
             trial.one_off_s = round(one_off_s, 1)

@@ -27,7 +27,10 @@ class Cache(Fix[Any]):
         store.set_state(FILLING if self.value == "fill" else ON)
 
     def facts(self) -> Dict[str, Any]:
-        return {"cache_capacity": self.store.tally.capacity if self.store else None}
+        tally = self.store.tally if self.store else None
+        if not (tally and tally.entries):
+            return {}
+        return {"cache_capacity": tally.capacity, "storing_ns": tally.storing_ns // tally.entries}
 
     def obstacle(self) -> Optional[str]:
         if not hasattr(os, "preadv"):

@@ -11,6 +11,7 @@ import io
 import os
 from typing import Any, Callable, Iterable, Iterator, Optional, Tuple
 
+from ..core.clock import now_ns
 from ..core.imports import after_import
 from ..core.patches import lasting
 from ..core.transparent import wraps
@@ -157,10 +158,11 @@ def _pieces(file: Any) -> Iterator[bytes]:
     return iter(functools.partial(file.read, PIECE_BYTES), b"")
 
 
-def _keep(store: SharedStore, key: bytes, options: Any, read: Reader, answer: Reader) -> None:
+def _keep(store: SharedStore, key: bytes, options: Any, read: Reader, answer: Any) -> None:
     with contextlib.suppress(Exception):  # An answer of an unknown kind, or a lack of memory.
+        began_ns = now_ns()
         if _key_of(options, read) == key:  # The file may have been rewritten while it was decoded.
-            store.put(key, *answer())
+            store.put(key, answer(), began_ns)
 
 
 def _is_simple(image: Any) -> bool:

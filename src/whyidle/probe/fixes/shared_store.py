@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import fcntl
+import operator
 import os
 import struct
 import threading
 import time
-from typing import Any, Iterator, List, NamedTuple, Optional
+from typing import Any, Iterator, List, NamedTuple, Optional, Sequence
 
+from ..core.clock import now_ns
 from ..core.heap import available_bytes
 
 NAME = "whyidle cache"
@@ -31,6 +33,7 @@ class Tally(NamedTuple):
     free_bytes: int  # When the store was made.
     used_bytes: int
     entries: int
+    storing_ns: int  # That those cost the job, beyond decoding them.
 
     @property
     def capacity(self) -> Optional[float]:
@@ -39,7 +42,7 @@ class Tally(NamedTuple):
         return min(room, SLOTS / 2) if self.entries else None
 
 
-_TALLY = struct.Struct("<3Q")
+_TALLY = struct.Struct("<4Q")
 
 
 class SharedStore:
@@ -65,7 +68,7 @@ class SharedStore:
     def create(cls, link: str) -> "Optional[SharedStore]":
         """Open the store behind a link, or make it. It lasts as long as any process has it open."""
         descriptor = ctypes.CDLL(None).memfd_create(NAME.encode(), _CLOSE_ON_EXEC)
-        os.pwrite(descriptor, _TALLY.pack(available_bytes(), 0, 0), _TALLY_AT)
+        os.pwrite(descriptor, _TALLY.pack(available_bytes(), 0, 0, 0), _TALLY_AT)
         os.ftruncate(descriptor, _DATA_AT)
         if not os.path.exists(link):  # Its maker may have ended.
             with contextlib.suppress(OSError):
@@ -132,7 +135,7 @@ class SharedStore:
             if stop.wait(min(max(wait_s, SHORTEST_LOOK_S), LOOK_EVERY_S)):
                 return
 
-    def put(self, key: bytes, *parts: bytes) -> None:
+    def put(self, key: bytes, parts: Sequence[bytes], began_ns: int) -> None:
         size = sum(map(len, parts))
         with self._alone():
             tally, first_at = self.tally, _first_slot_at(key)
@@ -143,7 +146,7 @@ class SharedStore:
                 return
             start, slot_at = _DATA_AT + tally.used_bytes, first_at + keys.index(_EMPTY) * _SLOT.size
             if os.pwritev(self._file, parts, start) == size:
-                grown = (tally.free_bytes, tally.used_bytes + size, tally.entries + 1)
+                grown = map(operator.add, tally, (0, size, 1, now_ns() - began_ns))
                 os.pwrite(self._file, _TALLY.pack(*grown), _TALLY_AT)
                 # The key goes in last, since readers take no lock.
                 os.pwrite(self._file, _SLOT.pack(_EMPTY, start, size), slot_at)

@@ -13,6 +13,7 @@ from whyidle.rules.common.rule import CHANGES_LEARNING, Claim, DeviceContext
 
 DECODING, READING, COLLATING = "decoding", "reading", "collating"
 LEAST_SHARE, LEAST_CACHED_SHARE, LEAST_KNOWN_SHARE = 0.1, 0.15, 0.4
+LEAST_CONVERTING_SHARE = 0.25
 MOST_NAMED = 4
 LEAST_PIXEL_RATIO = 6  # A random crop needs some to choose from.
 _DECODER = re.compile(
@@ -23,6 +24,7 @@ _DECODER = re.compile(
 _OPENCV_DECODER = re.compile(r"\bim(read|decode)\(")
 _READER = re.compile(r"/PIL/Image\.py:open$|/numpy/lib/_?npyio(_impl)?\.py:load$|:pil_loader$")
 _CONTAINERS = re.compile(r"Compose|Sequential|OneOf|SomeOf|Random(Apply|Choice|Order)|Transform$")
+_NOT_RANDOM = re.compile(r"(PIL)?To(Tensor|Image|Dtype)|Normalize|Resize|CenterCrop|Grayscale|Pad")
 _SHRINKS = re.compile(r"Crop$|^Resize$")
 
 
@@ -35,6 +37,14 @@ class Stages(NamedTuple):
     @property
     def is_worth_caching(self) -> bool:
         return self.shares.get(DECODING, 0) >= LEAST_CACHED_SHARE
+
+    @property
+    def only_converts(self) -> bool:
+        """Whether the time goes on transforms that draw nothing at random, and no other is seen."""
+        listed = (call.function for calls in self.transform_lists for call in calls)
+        converting = sum(each for name, each in self.shares.items() if name != COLLATING)
+        names = {*self.shares, *listed} - {COLLATING}
+        return converting >= LEAST_CONVERTING_SHARE and all(map(_NOT_RANDOM.fullmatch, names))
 
 
 def stages_of(context: DeviceContext) -> Stages:
