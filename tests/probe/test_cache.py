@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from whyidle.collect.cache import CacheWatch
 from whyidle.probe.core.clock import now_ns
 from whyidle.probe.fixes import shared_store
-from whyidle.probe.fixes.shared_store import ON, RELEASED, SharedStore
+from whyidle.probe.fixes.shared_store import FILLING, OFF, ON, RELEASED, SharedStore
 
 ANSWERS = """
     import io, os, pickle, sys
@@ -199,3 +200,12 @@ def test_tune_judges_it_by_the_second_epoch_without_reaching_it(shell, epochs, i
     (trial,) = done.report["trials"]
     assert trial["speedup"] > 2 and bool(done.report["best"]) == is_kept, done.stdout
     assert done.report["confirmed"] if is_kept else "too short" in trial["reason"]
+
+
+def test_filling_before_the_diagnosis_stops_at_its_cost(tmp_path):
+    watch = CacheWatch(tmp_path)
+    for number, state in enumerate([FILLING, FILLING, OFF]):
+        watch.fill_for(15)
+        assert watch.store.state == state
+        watch.store.put(key(number), [b"picture"], now_ns() - 10 * 10**9)
+    watch.close()

@@ -158,6 +158,19 @@ def test_a_short_evaluation_gets_a_verdict_although_its_job_has_an_optimizer(she
     )
 
 
+@pytest.mark.long
+def test_a_job_that_compiles_a_part_still_gets_its_heaviest_line(shell):
+    job = """
+        points, update = torch.randn(600, 600), torch.compile(lambda: x + 1, backend="eager")
+        for _ in range(30):
+            nearest = points @ points
+            step()
+            update()
+    """
+    compute = shell.script(WITH_OPTIMIZER, job).report["compute"]
+    assert compute["lines"][0]["place"]["code"] == "nearest = points @ points"
+
+
 @pytest.mark.slow
 def test_a_recompilation_names_the_guard_that_failed(shell):
     job = """

@@ -31,8 +31,10 @@ class Breakdown(NamedTuple):
 def breakdown_of(account: Account, timeline: Timeline, compute_ms: float) -> Breakdown | None:
     """The profiled steps give the proportions of `compute_ms`."""
     modules = timeline.modules
-    period_ns = tuple(modules.start_ns[[0, -1]].tolist()) if modules else account.profile.judged_ns
-    at_ns, took_ns, names = _work(account, timeline, *period_ns)
+    # Only in its traced steps does a live run know its lines. A compiled model has no modules.
+    traced = modules or (timeline.lines if account.process.run else None)
+    period_ns = tuple(traced.start_ns[[0, -1]].tolist()) if traced else account.profile.judged_ns
+    at_ns, took_ns, names = _work(account, timeline, bool(traced), *period_ns)
     if not took_ns.sum():
         return None
     scale = compute_ms / int(took_ns.sum())
@@ -94,13 +96,13 @@ def _recomputation(timeline: Timeline, operators: Operators) -> Track:
 
 
 def _work(
-    account: Account, timeline: Timeline, from_ns: int, to_ns: int
+    account: Account, timeline: Timeline, is_traced: bool, from_ns: int, to_ns: int
 ) -> tuple[Ints, Ints, Ints]:
     """When the host started each piece of computing, its length, and its name if it has one."""
     host, track, work = timeline.host, account.profile.track, account.profile.work
     assert track is not None
     if work is not None:
-        if timeline.modules:
+        if is_traced:
             work = timeline.device.take(
                 timeline.device.device == int(account.device.partition(":")[2])
             )
@@ -108,9 +110,7 @@ def _work(
         at_ns = np.where(
             work.launch == ABSENT, work.start_ns, np.append(host.start_ns, 0)[work.launch]
         )
-        inside = (
-            (at_ns >= from_ns) & (at_ns < to_ns) if timeline.modules else np.ones(len(work), bool)
-        )
+        inside = (at_ns >= from_ns) & (at_ns < to_ns) if is_traced else np.ones(len(work), bool)
         return at_ns[inside], (work.end_ns - work.start_ns)[inside], work.name[inside]
     if timeline.graph_runtime:
         own = host.take((host.thread != MAIN_THREAD) & (host.kind == HostKind.OPERATOR))

@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 
 from whyidle.probe.fixes.decoders import LINK_NAME
-from whyidle.probe.fixes.shared_store import FILLING, SharedStore
+from whyidle.probe.fixes.shared_store import FILLING, OFF, SharedStore
 
 
 class CacheWatch:
@@ -12,11 +12,13 @@ class CacheWatch:
         self.store: SharedStore | None = None
         self._link, self._stop = folder / LINK_NAME, threading.Event()
 
-    def begin_filling(self) -> None:
-        """Make the cache for the job, whose decoders find it by themselves."""
+    def fill_for(self, most_s: float) -> None:
+        """Make the cache, which the job's decoders find, or stop it once it has cost this long."""
         if self.store is None and (made := SharedStore.create(str(self._link))):
             made.set_state(FILLING)
             self._guard(made)
+        elif self.store and self.store.tally.storing_ns > 1e9 * most_s:
+            self.store.set_state(OFF)
 
     def attach(self) -> None:
         """Open the cache once the job has made it, and from then on free it if memory is short."""

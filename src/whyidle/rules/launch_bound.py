@@ -43,18 +43,16 @@ def check(context: DeviceContext) -> Claim | None:
         {"forward_operators_per_step": per_step},
         {Cause.DISPATCH: share - latency} | ({Cause.QUEUED: latency} if latency else {}),
     )
-    if loop := small_operators.main_loop(context):
-        claim.message, claim.advice, claim.where = (
-            loop.message,
-            [loop.advice],
-            context.where(loop.sites),
-        )
+    if operators and (loop := small_operators.main_loop(context)):
         # The rest of the dispatch stays when the loop has gone.
-        assert operators is not None
         own = sum(loop.sites.values()) / (len(operators.events) + len(operators.backward))
-        claim.takes = {cause: each * own for cause, each in claim.takes.items()}
-        claim.takes[Cause.PYTHON] = context.share(Cause.PYTHON) * own
-        return claim
+        if not any(map(context.is_blamed, loop.sites)):
+            takes = claim.takes | {Cause.PYTHON: context.share(Cause.PYTHON)}
+            takes = {cause: each * own for cause, each in takes.items()}
+            where = context.where(loop.sites)
+            return Claim(loop.message, [loop.advice], where, claim.evidence, takes)
+        if share * (1 - own) < LEAST_SHARE_AS_MAIN_CAUSE:  # An earlier finding has its cure.
+            return None
     if not context.is_eager:
         _advise_on_graph(context, claim)
     else:

@@ -53,8 +53,6 @@ def main_loop(context: DeviceContext) -> Loop | None:
         is_repeated = max(sites.values()) / (operators.steps or 1) >= FEWEST_ROUNDS
         if sites.total() < LEAST_SHARE * len(operators.events) or not is_repeated:
             continue
-        if any(map(context.is_blamed, sites)):  # Its cure is the earlier finding's.
-            return None
         issues = f"{over[:LONGEST_QUOTE]}, issues {per_step:,.0f} small operators"
         if "expert" in over.lower():
             return Loop(f"A loop over experts, {issues} a step.", GROUPED, dict(sites))

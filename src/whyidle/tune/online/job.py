@@ -25,6 +25,7 @@ CACHE = "cache=true"
 POLL_S = 0.02
 WARM_SHARE = 0.1  # A data set may hold a few files twice.
 LATE_STEPS_BEFORE_FILLING = 3
+EARLY_FILLING_S = 0.8  # A job of one epoch gets nothing back for it.
 UNDIAGNOSED_POLL_S = 0.2  # The job may take minutes to start, and may never train.
 
 
@@ -118,7 +119,7 @@ class OnlineJob:
                     return results, []
             # A first diagnosis can take all of a short epoch, whose files the next one wants.
             if not self._number and self.progress.steps_late_for_input >= LATE_STEPS_BEFORE_FILLING:
-                self.progress.cache.begin_filling()
+                self.progress.cache.fill_for(EARLY_FILLING_S)
             self.wait(POLL_S if self._number else UNDIAGNOSED_POLL_S)
 
     def examine(self, baseline: Baseline, diagnosis: Measurement) -> Examination:
