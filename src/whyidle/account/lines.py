@@ -31,6 +31,12 @@ def operators_in(
     rows = rows[nesting_depth(host.start_ns[rows], host.end_ns[rows]) == 0]
     rows = rows[(inside & (host.kind == HostKind.OPERATOR) & ~is_node[host.name])[rows]]
     events = host.take(rows[timed.at(host.start_ns[rows]) == ABSENT] if timed else rows)
+    # A compiled region has no number of its own, and would leave its backward pass to another.
+    numbered = host.take((host.thread == MAIN_THREAD) & (host.sequence != ABSENT))
+    first = np.searchsorted(numbered.start_ns, events.start_ns)
+    holds_one = np.append(numbered.start_ns, events.end_ns.max(initial=0))[first] < events.end_ns
+    inherits = holds_one & (events.sequence == ABSENT)
+    events.sequence[inherits] = numbered.sequence[first[inherits]]
     backward = host.take(is_node[host.name] & inside)
     return Operators(events, _stacks_of(timeline, events).tolist(), backward, steps)
 

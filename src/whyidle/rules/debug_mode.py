@@ -2,9 +2,12 @@ import numpy as np
 
 from whyidle.account.track import Track
 from whyidle.model.cause import Cause
+from whyidle.model.columns import ABSENT
 from whyidle.rules.common.rule import Claim, DeviceContext, Rule
 
 SLOWED = (Cause.DISPATCH, Cause.PYTHON, Cause.SYNC, Cause.QUEUED)
+LARGEST_SHARE = 0.9
+DEEPEST_RATIO = 3  # Of a usual traceback's cost to the shortest one's.
 NAN_CHECKS = ("aten::isnan", "aten::_is_any_true")
 
 
@@ -31,7 +34,8 @@ def check(context: DeviceContext) -> Claim | None:
         return None
     overhead = context.share(*SLOWED)
     if settings.anomaly_detection and not context.account.on_gpu:
-        overhead = max(overhead, _anomaly_share(context))
+        # Freeing the tracebacks and acting on the checks comes between the operators.
+        overhead = min(max(overhead, _anomaly_share(context) + overhead / 2), LARGEST_SHARE)
     return Claim(
         message,
         [advice],
@@ -50,26 +54,27 @@ def check(context: DeviceContext) -> Claim | None:
 def _anomaly_share(context: DeviceContext) -> float:
     """Return the share of a CPU's step in tracebacks and NaN checks, which pass for computing.
 
-    Each autograd node costs one traceback. That is nearly all that the quickest operator does.
+    Each autograd node costs one traceback. That is nearly all that the quickest operators do.
     """
-    operators, timeline = context.profile.operators, context.timeline
-    if operators is None or timeline is None or not len(operators.backward):
+    run, timeline, (from_ns, to_ns) = context.run, context.timeline, context.profile.judged_ns
+    if run is None or timeline is None or not context.profile.steps:
         return 0
-    forward, backward, host = operators.events, operators.backward, timeline.host
-    nodes = np.bincount(operators.owners() + 1, minlength=len(forward) + 1)[1:]
-    forward_ns, has_nodes = forward.end_ns - forward.start_ns, nodes > 0
-    traceback_ns = min(
-        (
-            float(np.median((forward_ns / nodes.clip(1))[has_nodes & (forward.name == name)]))
-            for name in set(forward.name[has_nodes].tolist())
-        ),
-        default=0,
+    host = timeline.host.take((timeline.host.start_ns >= from_ns) & (timeline.host.end_ns <= to_ns))
+    took_ns, names = host.end_ns - host.start_ns, np.array(timeline.names)[host.name]
+    is_node = np.char.startswith(names, "autograd::") & (host.sequence != ABSENT)
+    in_backward = (
+        Track.covering(host.start_ns[is_node], host.end_ns[is_node]).at(host.start_ns) == 1
     )
-    checks = host.take(np.isin(timeline.names, NAN_CHECKS)[host.name])
-    in_backward = Track.covering(backward.start_ns, backward.end_ns).at(checks.start_ns) == 1
-    lost_ns = traceback_ns * nodes.sum() + (checks.end_ns - checks.start_ns)[in_backward].sum()
-    all_ns = forward_ns.sum() + (backward.end_ns - backward.start_ns).sum()
-    return min(float(lost_ns / all_ns), 1) * context.share(Cause.COMPUTE, *SLOWED)
+    makes_node = ~in_backward & np.isin(host.sequence, host.sequence[is_node])
+    # Of the operators that share a number, the last has made the node.
+    rows = list({host.sequence[row]: row for row in np.flatnonzero(makes_node)}.values())
+    if not rows:
+        return 0
+    traceback_ns = min(np.quantile(took_ns[rows], 0.25), DEEPEST_RATIO * took_ns[rows].min())
+    lost_ns = traceback_ns * len(rows) + took_ns[in_backward & np.isin(names, NAN_CHECKS)].sum()
+    steps = run.steps.take((run.steps.start_ns >= from_ns) & (run.steps.end_ns <= to_ns))
+    share = lost_ns / len(steps) / np.median(steps.end_ns - steps.start_ns)
+    return min(float(share), context.share(Cause.COMPUTE))
 
 
 RULE = Rule(

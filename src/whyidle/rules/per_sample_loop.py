@@ -59,12 +59,18 @@ def check(context: DeviceContext) -> Claim | None:
         return None
 
     issued = sum(len(calls[site]) for site in loops)
-    # The backward pass repeats each forward operator, so the loop has the same part in both.
-    takes = {Cause.DISPATCH: context.share(Cause.DISPATCH) * issued / len(operators.events)}
+    in_loop = np.isin([context.recording.stacks.site(n) for n in operators.stacks], list(loops))
+    nodes = int(np.append(in_loop, False)[operators.owners()].sum())
+    own = (issued + nodes) / (len(operators.events) + len(operators.backward))
+    own = max(own, issued / len(operators.events))  # Nodes that add up gradients have no owner.
+    takes = {Cause.DISPATCH: context.share(Cause.DISPATCH) * own}
     if latency := launch_latency_share(context):
-        takes[Cause.QUEUED] = latency * issued / len(operators.events)
+        takes[Cause.QUEUED] = latency * own
     weights = {site: sum(takes.values()) * len(calls[site]) / issued for site in loops}
     repeated = loops | _run_as_often(context, issued / len(loops))
+    # A comprehension has a frame of its own, on the line that gathers its results.
+    stacks = context.recording.stacks
+    repeated |= {stacks.node_parent[n] for n in loops if stacks.leaf(n).function == "<listcomp>"}
     for cause in (Cause.PYTHON, Cause.SYNC):
         lines = context.lines(cause)
         total, takes[cause] = sum(lines.values()), 0
@@ -89,6 +95,7 @@ def check(context: DeviceContext) -> Claim | None:
         {"operators": per_step, "samples": operators.samples},
         takes,
         estimate=host_share + wasted if wasted > min(host_share, 1 - host_share) / 4 else None,
+        curable_share=host_share + wasted if wasted else None,
         would_not_help=["a larger batch (the cost is per sample)"],
     )
 
@@ -105,7 +112,8 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
     # A CPU reads all the weights for each call, which the ledger counts as computing. One text's
     # tokens already share that cost, and a large batch of texts only adds padding.
     fills_cpu = has_tokens and not (on_gpu or context.settings.generates)
-    wasted = 0 if on_gpu or fills_cpu else SHARED_COMPUTING * context.share(Cause.COMPUTE)
+    spared = max(SHARED_COMPUTING, RECOVERABLE * _share_of_single_rows(context))
+    wasted = 0 if on_gpu or fills_cpu else spared * context.share(Cause.COMPUTE)
     size = 8 if fills_cpu else 32
     # The loop is the job's own, however deep in a library the model is called.
     own = [n for n in stacks.nodes(run.training_stacks[-1]) if stacks.leaf(n).origin == "user"]
@@ -118,6 +126,7 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
         {"samples": 1},
         {cause: share for cause, share in takes.items() if share},
         estimate=sum(takes.values()) + wasted if wasted > fixed / 2 else None,
+        curable_share=sum(takes.values()) + wasted if wasted else None,
     )
     if run.loaders and run.loaders[0].batch_size == 1:
         built = context.setting(run.loaders[0].built_at)[:1]
@@ -127,6 +136,16 @@ def _of_single_calls(context: DeviceContext) -> Claim | None:
     if has_tokens:
         claim.advice.append("Sort the texts by length first, or padding can undo the gain.")
     return claim
+
+
+def _share_of_single_rows(context: DeviceContext) -> float:
+    """Return the share of the operators' time in which they work on one row, as in an MLP."""
+    operators, timeline = context.profile.operators, context.timeline
+    if operators is None or timeline is None:
+        return 0
+    is_row = np.array([*(max(each[:-1], default=0) == 1 for each in timeline.shapes), False])
+    took_ns = operators.events.end_ns - operators.events.start_ns
+    return int(took_ns[is_row[operators.events.shape]].sum()) / max(int(took_ns.sum()), 1)
 
 
 def _from_stacks(context: DeviceContext, attached: Attached) -> Claim | None:
