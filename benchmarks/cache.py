@@ -36,12 +36,13 @@ loader = torch.utils.data.DataLoader(Pictures(), 12, True, num_workers=workers)
 for epoch in range(epochs):
     if epoch == epochs // 2:
         shutil.copy(names[2], names[0])
+        halfway_s = time.monotonic()
     for batch in loader:
         optimizer.zero_grad()
         (model(batch) - batch.mean()).square().mean().backward()
         optimizer.step()
 weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
-print(time.monotonic() - began_s, hashlib.sha1(weights).hexdigest())
+print(time.monotonic() - began_s, time.monotonic() - halfway_s, hashlib.sha1(weights).hexdigest())
 """
 AUTO = [sys.executable, "-m", "whyidle", "run", "--auto", "--"]
 PICTURE_KIB, CACHE_SHARE = 1200, 0.4
@@ -55,10 +56,11 @@ PARTS = {
 }
 
 
-def train(folder: Path, prefix: list[str], *arguments: object) -> tuple[float, str]:
+def train(folder: Path, prefix: list[str], *arguments: object) -> tuple[float, float, str]:
     command = [*prefix, sys.executable, "job.py", *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, capture_output=True, check=True, text=True)
-    return float(done.stdout.split()[0]), done.stdout.split()[1]
+    whole_s, second_half_s, weights = done.stdout.split()
+    return float(whole_s), float(second_half_s), weights
 
 
 def with_room_for(pictures: int, folder: Path) -> list[str]:
@@ -85,10 +87,11 @@ def main() -> None:
                 train(folder, prefix, workers, count, is_by_hand, options.epochs)
                 for prefix, is_by_hand in (([], 0), (limit + AUTO, 0), ([], 1))
             )
+            whole, later = ((plain[n] - auto[n]) / (plain[n] - by_hand[n]) for n in (0, 1))
             print(
                 f"{name}: {plain[0] / auto[0]:.2f}×, and {plain[0] / by_hand[0]:.2f}× by hand; "
-                f"{(plain[0] - auto[0]) / (plain[0] - by_hand[0]):.0%} of the time saved, of "
-                f"{plain[0]:.0f} s; identical weights: {plain[1] == auto[1]}",
+                f"{whole:.0%} of the time saved, of {plain[0]:.0f} s, and {later:.0%} in the "
+                f"second half; identical weights: {plain[2] == auto[2]}",
                 flush=True,
             )
 

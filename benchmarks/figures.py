@@ -49,8 +49,12 @@ def gains(only: list[str], rounds: int) -> None:
         if only and job.stem not in only:
             continue
         pairs = [(report(job), report(job, "--fixed", flags=("--light",))) for _ in range(rounds)]
-        stated = median(n["findings"] and n["findings"][0]["at_most"] for n, _ in pairs)
-        true = median(gain(*each) for each in pairs)
+        # Other load only ever slows a run.
+        faulty, cured = (
+            min(runs, key=lambda n: n["throughput"]["step_ms"]) for runs in zip(*pairs, strict=True)
+        )
+        stated = next((each["at_most"] for each in faulty["findings"]), None) or math.nan
+        true = gain(faulty, cured)
         print(
             f"{job.stem}: stated {stated}, true {true:.2f}, ratio {true / stated:.2f}", flush=True
         )

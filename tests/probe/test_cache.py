@@ -36,7 +36,7 @@ ANSWERS = """
         if isinstance(value, tuple):
             return [*map(facts, value)]
         if torch.is_tensor(value):
-            return value.stride(), facts(value.numpy())
+            return value.stride(), value.untyped_storage().resizable(), facts(value.numpy())
         if not isinstance(value, np.ndarray):
             return value
         seen = value.shape, value.strides, value.dtype, value.tobytes()

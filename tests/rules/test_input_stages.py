@@ -47,4 +47,4 @@ def test_samples_are_to_be_built_once_only_if_no_transform_is_random(shell, othe
             model.weight.data -= 0.001
     """
     advice = " ".join(shell.script(source).report["findings"][0]["advice"])
-    assert ("3 kB each, build them once: pass list(dataset)" in advice) == ("Random" not in other)
+    assert ("3 kB each, build them once: pass [dataset[i]" in advice) == ("Random" not in other)

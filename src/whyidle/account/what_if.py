@@ -50,8 +50,10 @@ def _step(account: Account, run: Run, ceilings: Ceilings, gpu: float, host: floa
         workers, batches = max(n.workers for n in run.loaders), account.throughput.batches_per_step
         pace = (run.worker_batch_ns or 0) * (batches or 1) / workers / span_ns
         usual = rest + exposed[Cause.INPUT]
-        pace = usual if exposed[Cause.INPUT] > LEAST_STARVED_SHARE else min(pace, usual)
-        exposed[Cause.INPUT] *= exposed[Cause.INPUT] <= LEAST_STARVED_SHARE
+        # The rest of the input time, such as freeing a large batch, is the training process's own.
+        is_starved = min(hooked[Cause.INPUT], exposed[Cause.INPUT]) > LEAST_STARVED_SHARE
+        pace = usual if is_starved else min(pace, usual)
+        exposed[Cause.INPUT] *= not is_starved
         hooked[Cause.INPUT] = exposed[Cause.INPUT]
     own = {c: max(hooked.get(c, 0), share) for c, share in exposed.items()}
     hidden = sum(own.values()) - sum(exposed.values())  # Behind the GPU's work.

@@ -11,6 +11,7 @@ from whyidle.rules import RULES
 from whyidle.rules.common.rule import Claim, Group, Peer, Rule
 
 LARGEST_SYMPTOM = 2
+COLD_CACHE_COST = 0.1  # Of a CPU's computing, where nearly all the time is lost. From benchmarks.
 HOOKED = {Cause.INPUT, Cause.CHECKPOINT, Cause.EVALUATION, Cause.ROLLOUT, Cause.COMPILE, Cause.GC}
 
 
@@ -81,6 +82,12 @@ def _is_timed(account: Account, claim: Claim) -> bool:
     return account.on_gpu and claim.takes.keys() <= HOOKED and not is_unhooked
 
 
+def _with_warm_caches(speedup: float, computing_share: float) -> float:
+    """Allow for a CPU computing faster once the lost time no longer empties its caches."""
+    left = 1 / speedup
+    return 1 / (left - COLD_CACHE_COST * (1 - left) * min(computing_share, left))
+
+
 def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
     peer, claim = max(made, key=lambda pair: _share(pair[1]) or 0)
     share, gain = _share(claim), claim.gain
@@ -88,6 +95,9 @@ def _merged(rule: Rule, made: list[tuple[Peer | None, Claim]]) -> Found:
         gain = speedup_without(PARTLY * share), speedup_without(claim.needless_share or share)
     if gain and round(gain[1], 2) <= 1:
         gain = None  # The replay could not take it out.
+    if gain and peer and not (peer.account.on_gpu or claim.needless_share):
+        computing = peer.share(Cause.COMPUTE)
+        gain = _with_warm_caches(gain[0], computing), _with_warm_caches(gain[1], computing)
     accounts = [each.account for each, _ in made if each]
     finding = Finding(
         rule=rule.name,

@@ -60,8 +60,9 @@ def _anomaly_share(context: DeviceContext) -> float:
     if run is None or timeline is None or not context.profile.steps:
         return 0
     host = timeline.host.take((timeline.host.start_ns >= from_ns) & (timeline.host.end_ns <= to_ns))
-    took_ns, names = host.end_ns - host.start_ns, np.array(timeline.names)[host.name]
-    is_node = np.char.startswith(names, "autograd::") & (host.sequence != ABSENT)
+    took_ns, is_check = host.end_ns - host.start_ns, np.isin(timeline.names, NAN_CHECKS)[host.name]
+    is_node = np.char.startswith(timeline.names, "autograd::")[host.name]
+    is_node &= host.sequence != ABSENT
     in_backward = (
         Track.covering(host.start_ns[is_node], host.end_ns[is_node]).at(host.start_ns) == 1
     )
@@ -71,7 +72,7 @@ def _anomaly_share(context: DeviceContext) -> float:
     if not rows:
         return 0
     traceback_ns = min(np.quantile(took_ns[rows], 0.25), DEEPEST_RATIO * took_ns[rows].min())
-    lost_ns = traceback_ns * len(rows) + took_ns[in_backward & np.isin(names, NAN_CHECKS)].sum()
+    lost_ns = traceback_ns * len(rows) + took_ns[in_backward & is_check].sum()
     steps = run.steps.take((run.steps.start_ns >= from_ns) & (run.steps.end_ns <= to_ns))
     share = lost_ns / len(steps) / np.median(steps.end_ns - steps.start_ns)
     return min(float(share), context.share(Cause.COMPUTE))

@@ -71,7 +71,8 @@ def _advise_on_stages(context: DeviceContext, claim: Claim) -> None:
         cached = (
             "If each sample is the same in every epoch, and they fit in memory"
             + f" at {sample_kb:,.0f} kB each" * (sample_kb >= 1)
-            + f", build them once: pass list(dataset){at(context.setting(loader.built_at)[:1])}."
+            + ", build them once: pass [dataset[i] for i in range(len(dataset))]"
+            + f"{at(context.setting(loader.built_at)[:1])}."
         )
     claim.advice = [cached if each == CHEAPER else each for each in claim.advice]
     input_stages.describe(stages, claim)

@@ -34,7 +34,10 @@ def _described(value: Any, parts: List[Any]) -> Any:
     if type(value) in (int, float):
         return value
     is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-    array = value.numpy() if is_tensor else value
+    # A tensor that NumPy has seen can no longer be resized, so NumPy never sees the job's.
+    array = value.detach().clone().numpy() if is_tensor else value
+    if is_tensor and array.strides != tuple(n * array.itemsize for n in value.stride()):
+        raise TypeError
     parts.append(_bytes_of(array))
     return [array.shape, array.dtype.str, array.strides, is_tensor]
 
@@ -52,7 +55,6 @@ def _allocated(value: Any, parts: List[Any]) -> Any:
         answer = torch.empty_strided(
             shape, strides, dtype=torch.from_numpy(array).dtype, device="cpu"
         )
-        # A tensor that NumPy has seen can no longer be resized.
         parts.append((ctypes.c_char * array.nbytes).from_address(answer.data_ptr()))
     else:
         parts.append(_bytes_of(array))
