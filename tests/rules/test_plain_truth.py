@@ -1,8 +1,8 @@
 """Jobs whose line is easy to find, and easy to say something untrue about."""
 
 import pytest
-from planted import BY_HAND, TINY, WITH_OPTIMIZER
-from traces import Trace
+from planted import BY_HAND, JOBS, TINY, WITH_OPTIMIZER
+from traces import Trace, explained
 
 from whyidle.readers.feeding import feeding_lines
 
@@ -194,6 +194,12 @@ def test_what_if_follows_from_the_share_of_each_side():
 def test_a_faster_gpu_gains_only_until_the_host_that_it_hid_is_the_limit():
     gains = Trace().steps(lambda t: (t.python(2000), t.launch(3000)), 40).report().what_if
     assert (gains.gpu_2x, gains.cpu_2x) == pytest.approx((1.5, 1), rel=0.04)
+
+
+def test_freeing_large_batches_is_not_taken_for_workers_that_set_the_pace():
+    # The simulator ran this job 1.32 times as fast with a device of twice the pace.
+    report = explained(JOBS.with_name("fixtures") / "simulated_video_clips.whyidle")
+    assert report.what_if.gpu_2x == pytest.approx(1.32, rel=0.15)
 
 
 def test_acting_is_no_part_of_building_the_batch(tmp_path):

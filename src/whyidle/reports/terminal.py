@@ -17,6 +17,7 @@ from whyidle.model.report import (
 from whyidle.reports.run_facts import compute_lines, counts_text, phase_lines, startup_lines
 from whyidle.reports.text import line, number, printable, short_path, times
 
+LEAST_RANGE = 1.12  # Of an estimate's two ends.
 MOST_CAUSES = 4
 MOST_FINDINGS = 3
 MOST_DEVICES = 8
@@ -240,9 +241,8 @@ def gain_text(finding: Finding) -> str:
     most, likely = finding.at_most or 1, 1 / (1 - min(finding.share or 0, 0.999))
     if finding.is_ceiling:
         return f"at most {times(most)} faster without it"
-    span = f"{times(likely)} to " * (
-        finding.estimated and times(most) != times(likely) and most > likely
-    )
+    is_range = finding.estimated and most > LEAST_RANGE * likely and times(most) != times(likely)
+    span = f"{times(likely)} to " * is_range
     return f"an estimated {span}{times(most)} faster without it"
 
 
