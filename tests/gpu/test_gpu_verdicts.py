@@ -35,7 +35,7 @@ def test_many_reads_are_host_sync_and_get_no_graph(shell):
 def test_a_loop_that_is_blamed_for_its_reads_does_not_make_the_model_too_small(shell):
     job = """
         model.cuda()
-        x, tensors = x.cuda(), torch.ones(200, 8, device="cuda").unbind()
+        x, tensors = x.cuda(), torch.ones(90, 8, device="cuda").unbind()
         for _ in range(40):
             for tensor in tensors:
                 square = tensor.flatten().mul(tensor).sum()
